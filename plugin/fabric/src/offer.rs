@@ -89,6 +89,9 @@ pub struct Capabilities {
     pub names_writers: bool,
     /// A write with data uses up a posted receive. Both ends must agree on this.
     pub writes_use_receives: bool,
+    /// A write may use up a posted receive, and its completion then has that receive's context.
+    /// Elsewhere the context means nothing: the `efa` fabric leaves an earlier operation's there.
+    pub writes_name_receives: bool,
     /// Its bytes are copied by the thread that posts or polls, and a thread can sleep until it is
     /// needed. Before libfabric 1.19, tcp's descriptor for that is always readable.
     pub suits_threads: bool,
@@ -154,6 +157,7 @@ impl Offer {
             if efa && version >= Version(1, 21) {
                 (*domain).control_progress = sys::FI_PROGRESS_CONTROL_UNIFIED;
             }
+            let writes_use_receives = (*entry).mode & sys::FI_RX_CQ_DATA != 0;
             let capabilities = Capabilities {
                 efa,
                 direct,
@@ -169,7 +173,9 @@ impl Offer {
                 length_in_data: data_bytes >= 8,
                 names_writers: ["efa", "tcp"].contains(&provider.as_str()),
                 data_follows_write: ["tcp;ofi_rxm", "net;ofi_rxm"].contains(&provider.as_str()),
-                writes_use_receives: (*entry).mode & sys::FI_RX_CQ_DATA != 0,
+                writes_use_receives,
+                // libfabric 2.1 to 2.3 do not say whether writes on `efa-direct` use up receives.
+                writes_name_receives: direct || writes_use_receives,
                 suits_threads: provider == "tcp" && version >= Version(1, 19),
                 tx_depth: tx.size.max(1),
                 rx_depth: rx.size.max(1),

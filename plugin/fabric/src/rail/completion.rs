@@ -138,7 +138,6 @@ impl<T: Copy + Default> Rail<T> {
     #[inline(always)]
     fn interpret(&mut self, place: usize) -> Option<Completion<T>> {
         let entry = self.batch.entries.get(place)?;
-        let found = self.contexts.find(entry.op_context);
         if entry.flags & sys::FI_REMOTE_WRITE != 0 {
             let len = if self.capabilities.length_in_data {
                 (entry.data >> 32) as u32
@@ -147,13 +146,15 @@ impl<T: Copy + Default> Rail<T> {
             };
             let (data, source) = (entry.data as u32, self.batch.sources[place]);
             let named = self.capabilities.names_writers && source != sys::FI_ADDR_NOTAVAIL;
-            // It may have used up a receive.
-            if let Some((index, _)) = found.filter(|(_, context)| context.role.is_receive()) {
+            if self.capabilities.writes_name_receives
+                && let Some((index, context)) = self.contexts.find(entry.op_context)
+                && context.role.is_receive()
+            {
                 self.repost(index);
             }
             return Some(Completion::Landed { from: named.then_some(source), data, len });
         }
-        let (index, context) = found?;
+        let (index, context) = self.contexts.find(entry.op_context)?;
         match context.role {
             Role::Receive => {
                 context.parts = 0;

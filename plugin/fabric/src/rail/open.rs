@@ -97,12 +97,9 @@ impl<T: Copy + Default> Rail<T> {
         let data_address = address_of(&library, &data)?;
         let control_address = address_of(&library, control.as_ref().unwrap_or(&data))?;
 
-        // libfabric 2.1 to 2.3 do not say whether writes use up receives, so `efa-direct` always has
-        // some. On an endpoint that takes packets too, the packets' receives serve.
+        // On an endpoint that takes packets too, the packets' receives serve.
         let takes_packets = packets > 0 && control.is_none();
-        let for_writes =
-            (capabilities.direct || capabilities.writes_use_receives) && !takes_packets;
-        let write_receives = match for_writes {
+        let write_receives = match capabilities.writes_name_receives && !takes_packets {
             true => WRITE_RECEIVES.min(capabilities.rx_depth),
             // In one tcp domain, all packets that wait for a receive form one queue. A stray one at
             // the data endpoint would head that for ever.

@@ -5,6 +5,7 @@
 //! providers is data, in [`Capabilities`].
 
 mod arena;
+mod capabilities;
 mod discover;
 mod error;
 mod fid;
@@ -14,10 +15,11 @@ mod rail;
 mod random;
 
 pub use arena::{Arena, Chunk};
+pub use capabilities::{Capabilities, WriteStyle};
 pub use discover::Wishes;
 pub use error::Error;
 pub use library::{Libfabric, LoadError, Version};
-pub use offer::{Capabilities, Offer};
+pub use offer::Offer;
 pub use rail::{
     Access, Completion, Descriptor, Local, Memory, Packet, PacketOptions, Rail, RailOptions,
     Refusal, RegionId, Remote, Source, Trouble,

@@ -4,8 +4,9 @@ use std::ptr::NonNull;
 
 use libfabric_sys as sys;
 
+use crate::capabilities::Advertised;
 use crate::library::text;
-use crate::{Error, Libfabric, Version};
+use crate::{Capabilities, Error, Libfabric, Version};
 
 /// The `efa` fabric pins 9 KB for each entry of its queues: 110 MB an endpoint, by default.
 const EFA_DEPTH: usize = 1024;
@@ -60,49 +61,6 @@ impl Drop for Info {
     }
 }
 
-/// How a provider differs from others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Capabilities {
-    /// It is one of EFA's fabrics, which have endpoint options, an event queue and no connections.
-    pub efa: bool,
-    /// Each call is one work request of the NIC: nothing is queued in software, and nothing
-    /// protects a completion queue from overrun.
-    pub direct: bool,
-    /// An address can be removed safely. On tcp that would close a socket on which the peer may be
-    /// saying hello again. On `efa` it would reset our half of the count of messages. And
-    /// `efa-direct` before 2.6 can crash if the peer's queue pair number has been used again.
-    pub removes_addresses: bool,
-    /// It takes GPU memory.
-    pub gpu_memory: bool,
-    /// It takes GPU memory as a DMA-BUF.
-    pub dmabuf: bool,
-    /// Remote memory is named by its address, and not by an offset into its region.
-    pub virtual_addresses: bool,
-    /// How many bytes of a key we choose; 0 if the provider chooses.
-    pub own_key_bytes: usize,
-    /// A write's completion data has room for its length too, which libfabric 1.17 does not report.
-    pub length_in_data: bool,
-    /// A write's data must travel in an empty write behind it. `ofi_rxm` over TCP crashes if a
-    /// connection ends in the middle of a write with data: its error path follows a null context.
-    pub data_follows_write: bool,
-    /// A write's completion names the writer. `ofi_rxm` and `net` leave a stale number there.
-    pub names_writers: bool,
-    /// A write with data uses up a posted receive. Both ends must agree on this.
-    pub writes_use_receives: bool,
-    /// A write may use up a posted receive, and its completion then has that receive's context.
-    /// Elsewhere the context means nothing: the `efa` fabric leaves an earlier operation's there.
-    pub writes_name_receives: bool,
-    /// Its bytes are copied by the thread that posts or polls, and a thread can sleep until it is
-    /// needed. Before libfabric 1.19, tcp's descriptor for that is always readable.
-    pub suits_threads: bool,
-    /// How many operations one endpoint's transmit queue holds.
-    pub tx_depth: usize,
-    /// How many receives can be posted on one endpoint.
-    pub rx_depth: usize,
-    /// How many endpoints the NIC has, for all processes together.
-    pub max_endpoints: usize,
-}
-
 /// One NIC or interface of the chosen provider.
 pub struct Offer {
     pub(crate) info: Info,
@@ -145,42 +103,32 @@ impl Offer {
             let (domain, fabric) =
                 (NonNull::new((*entry).domain_attr)?.as_ptr(), (*entry).fabric_attr.as_ref()?);
             let (provider, fabric) = (text(fabric.prov_name), text(fabric.name));
-            let (mr_mode, data_bytes) = ((*domain).mr_mode, (*domain).cq_data_size);
-            let gpu_memory = (*entry).caps & sys::FI_HMEM != 0;
-            let (efa, direct, version) =
-                (provider == "efa", fabric == "efa-direct", info.library.version());
+            let (data_bytes, version) = ((*domain).cq_data_size, info.library.version());
             let (tx, rx) = ((*entry).tx_attr.as_mut()?, (*entry).rx_attr.as_mut()?);
-            if efa && !direct {
+            if provider == "efa" && fabric != "efa-direct" {
                 (tx.size, rx.size) = (tx.size.min(EFA_DEPTH), rx.size.min(EFA_DEPTH));
             }
-            // EFA then takes no lock to poll. libfabric 2 does not pass this on from the hints.
-            if efa && version >= Version(1, 21) {
-                (*domain).control_progress = sys::FI_PROGRESS_CONTROL_UNIFIED;
-            }
-            let writes_use_receives = (*entry).mode & sys::FI_RX_CQ_DATA != 0;
-            let capabilities = Capabilities {
-                efa,
-                direct,
-                removes_addresses: direct && version >= Version(2, 6),
-                gpu_memory,
-                dmabuf: gpu_memory && version >= Version(1, 20),
-                virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
-                own_key_bytes: if mr_mode & sys::FI_MR_PROV_KEY == 0 {
-                    (*domain).mr_key_size.clamp(1, 8)
-                } else {
-                    0
-                },
-                length_in_data: data_bytes >= 8,
-                names_writers: ["efa", "tcp"].contains(&provider.as_str()),
-                data_follows_write: ["tcp;ofi_rxm", "net;ofi_rxm"].contains(&provider.as_str()),
-                writes_use_receives,
-                // libfabric 2.1 to 2.3 do not say whether writes on `efa-direct` use up receives.
-                writes_name_receives: direct || writes_use_receives,
-                suits_threads: provider == "tcp" && version >= Version(1, 19),
-                tx_depth: tx.size.max(1),
-                rx_depth: rx.size.max(1),
-                max_endpoints: (*domain).ep_cnt,
+            let advertised = Advertised {
+                provider: &provider,
+                fabric: &fabric,
+                caps: (*entry).caps,
+                mode: (*entry).mode,
+                mr_mode: (*domain).mr_mode,
+                key_bytes: (*domain).mr_key_size,
+                data_bytes,
+                tx_depth: tx.size,
+                rx_depth: rx.size,
+                endpoints: (*domain).ep_cnt,
             };
+            let capabilities = Capabilities::new(&advertised, version);
+            if capabilities.efa && version >= Version(1, 21) {
+                // EFA then takes no lock to poll. libfabric 2 does not pass this on from the hints.
+                (*domain).control_progress = sys::FI_PROGRESS_CONTROL_UNIFIED;
+            } else if capabilities.efa {
+                // These versions have no option against shared memory, through which a flush would
+                // never cross PCIe. Without this bit they reach the same host through the NIC.
+                (*entry).caps &= !sys::FI_LOCAL_COMM;
+            }
             let nic = (*entry).nic.as_ref();
             let bus = nic
                 .and_then(|nic| nic.bus_attr.as_ref())

@@ -173,13 +173,9 @@ impl Network {
         let least_shared =
             || ports.iter().min_by_key(|port| port.strong_count()).and_then(Weak::upgrade);
 
-        let capabilities = device.rails[0].capabilities;
         // A port has two endpoints on its first NIC.
-        let budget = if capabilities.efa {
-            capabilities.max_endpoints / PROCESSES_PER_NIC / 2
-        } else {
-            usize::MAX
-        };
+        let endpoints = device.rails[0].capabilities.max_endpoints;
+        let budget = endpoints.map_or(usize::MAX, |count| count / PROCESSES_PER_NIC / 2);
         if ports.len() >= budget
             && let Some(shared) = least_shared()
         {

@@ -1,6 +1,6 @@
 //! The address vector, with the reference counts that EFA's lacks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_char;
 use std::ptr;
 
@@ -14,11 +14,14 @@ use crate::library::text;
 pub(super) struct Addresses {
     av: Fid<sys::fid_av>,
     references: BTreeMap<sys::fi_addr_t, usize>,
+    /// The peers whose handshake is over, where writes must wait for that. Those providers remove
+    /// no address, so a number never comes to mean another peer.
+    pub greeted: BTreeSet<sys::fi_addr_t>,
 }
 
 impl Addresses {
     pub fn new(av: Fid<sys::fid_av>) -> Self {
-        Self { av, references: BTreeMap::new() }
+        Self { av, references: BTreeMap::new(), greeted: BTreeSet::new() }
     }
 }
 

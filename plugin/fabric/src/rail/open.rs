@@ -47,7 +47,7 @@ pub struct PacketOptions {
     pub max_bytes: usize,
     /// Whether they should have that endpoint.
     pub own_endpoint: bool,
-    /// Whether it asks for the low-latency traffic class.
+    /// Whether it asks for the low-latency traffic class, where there is one.
     pub low_latency: bool,
 }
 
@@ -219,7 +219,7 @@ fn open_control(
     if !packets.own_endpoint || (offer.capabilities.efa && !offer.capabilities.direct) {
         return Ok(None);
     }
-    if packets.low_latency {
+    if packets.low_latency && offer.capabilities.efa {
         // SAFETY: this copy is the rail's own, and an offer has its `tx_attr`.
         unsafe { (*(*info.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
     }

@@ -6,8 +6,8 @@ use libfabric_sys as sys;
 
 use super::contexts::{Context, Role};
 use super::{Descriptor, Packet, Rail};
-use crate::Error;
 use crate::fid::{call, call_known};
+use crate::{Error, WriteStyle};
 
 /// Bytes of a region.
 #[derive(Clone, Copy, Debug)]
@@ -87,8 +87,8 @@ impl<T: Copy + Default> Rail<T> {
             | if self.capabilities.length_in_data { u64::from(from.len) << 32 } else { 0 };
         // SAFETY: by the caller's promise.
         unsafe {
-            if self.capabilities.data_follows_write {
-                return self.write_in_two(to, from, at, data, note);
+            if self.capabilities.write_style != WriteStyle::Plain {
+                return self.write_with_care(to, from, at, data, note);
             }
             let post = |rail: &Self, context| rail.write_with_data(to, from, at, data, context);
             self.transfer("fi_writedata", note, post).map(drop)
@@ -116,9 +116,40 @@ impl<T: Copy + Default> Rail<T> {
         }
     }
 
+    /// Writes in one of the styles that steer round a provider's fault.
+    ///
     /// # Safety
     /// As for [`Self::write`].
     #[cold]
+    #[inline(never)]
+    unsafe fn write_with_care(
+        &mut self,
+        to: u64,
+        from: Local,
+        at: Remote,
+        data: u64,
+        note: T,
+    ) -> Result<(), Refusal> {
+        if self.capabilities.write_style == WriteStyle::DataFollows {
+            // SAFETY: by the caller's promise.
+            return unsafe { self.write_in_two(to, from, at, data, note) };
+        }
+        if self.addresses.greeted.contains(&to) {
+            // SAFETY: by the caller's promise.
+            let post =
+                |rail: &Self, context| unsafe { rail.write_with_data(to, from, at, data, context) };
+            return self.transfer("fi_writedata", note, post).map(drop);
+        }
+        // Asked for delivery, the provider starts its handshake and is busy until that is over.
+        let flags = sys::FI_REMOTE_CQ_DATA | sys::FI_DELIVERY_COMPLETE;
+        // SAFETY: by the caller's promise.
+        unsafe { self.write_with_flags(to, from, at, data, flags, note) }?;
+        self.addresses.greeted.insert(to);
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::write`].
     unsafe fn write_in_two(
         &mut self,
         to: u64,
@@ -159,10 +190,24 @@ impl<T: Copy + Default> Rail<T> {
         at: Remote,
         note: T,
     ) -> Result<(), Refusal> {
-        let mut descriptor = from.descriptor.0;
         // A NIC's acknowledgement means as much. A software protocol has to be asked.
-        let flags = sys::FI_COMPLETION
-            | if self.capabilities.direct { 0 } else { sys::FI_DELIVERY_COMPLETE };
+        let flags = if self.capabilities.direct { 0 } else { sys::FI_DELIVERY_COMPLETE };
+        // SAFETY: by the caller's promise.
+        unsafe { self.write_with_flags(to, from, at, 0, flags, note) }
+    }
+
+    /// # Safety
+    /// As for [`Self::write`].
+    unsafe fn write_with_flags(
+        &mut self,
+        to: u64,
+        from: Local,
+        at: Remote,
+        data: u64,
+        flags: u64,
+        note: T,
+    ) -> Result<(), Refusal> {
+        let (mut descriptor, flags) = (from.descriptor.0, flags | sys::FI_COMPLETION);
         self.transfer("fi_writemsg", note, |rail, context| {
             let iov =
                 sys::iovec { iov_base: from.address as *mut c_void, iov_len: from.len as usize };
@@ -175,7 +220,7 @@ impl<T: Copy + Default> Rail<T> {
                 rma_iov: &raw const target,
                 rma_iov_count: 1,
                 context,
-                data: 0,
+                data,
             };
             // SAFETY: as in `write`. The provider copies the message and its lists during the call.
             unsafe { call!(rail.data, rma.writemsg(&raw const message, flags)) }

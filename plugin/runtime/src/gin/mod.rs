@@ -79,7 +79,7 @@ impl Listener {
             // Only packets can be checked: a window may be written again at any time.
             direct: rails.writes_natively() && network.gpudirect.is_some() && !settings.checksum,
             flushes: !network.writes_visible && !settings.gdr_flush_disable,
-            connects: !device.rails[0].capabilities.efa,
+            connects: device.rails[0].capabilities.connects,
             min_stripe_bytes: network.min_stripe_bytes(),
             max_landings: rails.max_landings,
             connect_timeout: settings.connect_timeout,

@@ -80,8 +80,7 @@ impl Rails {
             .transpose();
         Ok(Self {
             pulses: pulses.map_err(|error| Error::of_system("listen", &error))?,
-            // Only a NIC's own completion queue can overflow. Those in software grow.
-            max_landings: if first.capabilities.efa {
+            max_landings: if first.capabilities.cq_on_nic {
                 RailOptions { cq_size, ..rail_options(first, settings, 0) }.room_for_writes()
             } else {
                 usize::MAX

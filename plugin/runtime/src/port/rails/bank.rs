@@ -13,11 +13,10 @@ const PACKET_PADDING: usize = TRAILER_BYTES.next_multiple_of(64);
 
 /// How rail `index` of a device is opened.
 pub(crate) fn rail_options(offer: &Offer, settings: &Settings, index: usize) -> RailOptions {
-    let low_latency = offer.capabilities.efa && settings.use_low_latency_tc;
     let packets = PacketOptions {
         max_bytes: MAX_PACKET_BYTES + PACKET_PADDING,
         own_endpoint: index == 0,
-        low_latency,
+        low_latency: settings.use_low_latency_tc,
     };
     RailOptions {
         packets: (index == 0 || fails_over(offer)).then_some(packets),

@@ -1,0 +1,122 @@
+//! How providers and versions of libfabric differ, as data.
+//!
+//! This is the only place that compares their names and numbers in order to decide on behaviour.
+//! `docs/architecture.md` has a table of what each one reports.
+
+use libfabric_sys as sys;
+
+use crate::Version;
+
+/// What an `fi_info` says of a provider.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Advertised<'a> {
+    pub provider: &'a str,
+    pub fabric: &'a str,
+    pub caps: u64,
+    pub mode: u64,
+    pub mr_mode: i32,
+    pub key_bytes: usize,
+    pub data_bytes: usize,
+    pub tx_depth: usize,
+    pub rx_depth: usize,
+    pub endpoints: usize,
+}
+
+/// How a write with data is posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteStyle {
+    /// By one call.
+    Plain,
+    /// The data travels in an empty write behind it. `ofi_rxm` over TCP crashes if a connection
+    /// ends in the middle of a write with data: its error path follows a null context.
+    DataFollows,
+    /// The first write to a peer waits for the provider's handshake. Without that, `efa` before
+    /// libfabric 1.19 asks the target to read a large write, and a target that cannot read crashes.
+    AfterHandshake,
+}
+
+/// How a provider, in one version of libfabric, differs from others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// It is one of EFA's fabrics, which have endpoint options, an event queue, traffic classes,
+    /// keys of 32 bits and the NIC's statuses.
+    pub efa: bool,
+    /// Each call is one work request of the NIC: nothing is queued in software.
+    pub direct: bool,
+    /// It makes a connection to each peer, with the first operation.
+    pub connects: bool,
+    /// The NIC writes to the completion queue, so its size is limited and nothing protects it from
+    /// overrun. A queue in software grows.
+    pub cq_on_nic: bool,
+    /// An address can be removed safely. On tcp that would close a socket on which the peer may be
+    /// saying hello again. On `efa` it would reset our half of the count of messages. And
+    /// `efa-direct` before 2.6 can crash if the peer's queue pair number has been used again.
+    pub removes_addresses: bool,
+    /// It takes GPU memory.
+    pub gpu_memory: bool,
+    /// It takes GPU memory as a DMA-BUF.
+    pub dmabuf: bool,
+    /// Remote memory is named by its address, and not by an offset into its region.
+    pub virtual_addresses: bool,
+    /// How many bytes of a key we choose; 0 if the provider chooses.
+    pub own_key_bytes: usize,
+    /// A write's completion data has room for its length too, so the writer puts it there.
+    pub length_in_data: bool,
+    /// The target takes a write's length from that data, since the sockets providers of libfabric
+    /// 1.17 report none. EFA always reports it, and only 1.17 has the room there.
+    pub length_from_data: bool,
+    /// How a write with data is posted.
+    pub write_style: WriteStyle,
+    /// A write's completion names the writer. `ofi_rxm` and `net` leave a stale number there.
+    pub names_writers: bool,
+    /// A write with data uses up a posted receive. Both ends must agree on this.
+    pub writes_use_receives: bool,
+    /// A write may use up a posted receive, and its completion then has that receive's context.
+    /// Elsewhere the context means nothing: the `efa` fabric leaves an earlier operation's there.
+    pub writes_name_receives: bool,
+    /// Its bytes are copied by the thread that posts or polls, and a thread can sleep until it is
+    /// needed. Before libfabric 1.19, tcp's descriptor for that is always readable.
+    pub suits_threads: bool,
+    /// How many operations one endpoint's transmit queue holds.
+    pub tx_depth: usize,
+    /// How many receives can be posted on one endpoint.
+    pub rx_depth: usize,
+    /// How many endpoints the NIC has, for all processes together, if they are scarce.
+    pub max_endpoints: Option<usize>,
+}
+
+impl Capabilities {
+    pub(crate) fn new(info: &Advertised<'_>, version: Version) -> Self {
+        let (efa, direct) = (info.provider == "efa", info.fabric == "efa-direct");
+        let gpu_memory = info.caps & sys::FI_HMEM != 0;
+        let writes_use_receives = info.mode & sys::FI_RX_CQ_DATA != 0;
+        let write_style = match info.provider {
+            "tcp;ofi_rxm" | "net;ofi_rxm" => WriteStyle::DataFollows,
+            "efa" if version < Version(1, 19) => WriteStyle::AfterHandshake,
+            _ => WriteStyle::Plain,
+        };
+        let chooses_keys = info.mr_mode & sys::FI_MR_PROV_KEY != 0;
+        Self {
+            efa,
+            direct,
+            connects: !efa,
+            cq_on_nic: efa,
+            removes_addresses: direct && version >= Version(2, 6),
+            gpu_memory,
+            dmabuf: gpu_memory && version >= Version(1, 20),
+            virtual_addresses: info.mr_mode & sys::FI_MR_VIRT_ADDR != 0,
+            own_key_bytes: if chooses_keys { 0 } else { info.key_bytes.clamp(1, 8) },
+            length_in_data: info.data_bytes >= 8,
+            length_from_data: info.data_bytes >= 8 && !efa,
+            write_style,
+            names_writers: efa || info.provider == "tcp",
+            writes_use_receives,
+            // libfabric 2.1 to 2.3 do not say whether writes on `efa-direct` use up receives.
+            writes_name_receives: direct || writes_use_receives,
+            suits_threads: info.provider == "tcp" && version >= Version(1, 19),
+            tx_depth: info.tx_depth.max(1),
+            rx_depth: info.rx_depth.max(1),
+            max_endpoints: efa.then_some(info.endpoints),
+        }
+    }
+}

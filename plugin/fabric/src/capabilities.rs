@@ -43,6 +43,12 @@ pub struct Capabilities {
     pub efa: bool,
     /// Each call is one work request of the NIC: nothing is queued in software.
     pub direct: bool,
+    /// It runs a protocol of its own over the NIC, as the `efa` fabric does. So a transfer may be
+    /// reported again after it has failed, once for each of its packets before libfabric 2.3.1. And
+    /// what the provider does for a peer can fail, with nothing to say for which.
+    pub has_own_protocol: bool,
+    /// A handshake that fails is reported as an empty write, with the context of an earlier operation.
+    pub handshakes_borrow_contexts: bool,
     /// It makes a connection to each peer, with the first operation.
     pub connects: bool,
     /// The NIC writes to the completion queue, so its size is limited and nothing protects it from
@@ -99,6 +105,8 @@ impl Capabilities {
         Self {
             efa,
             direct,
+            has_own_protocol: efa && !direct,
+            handshakes_borrow_contexts: efa && !direct && version < Version(1, 21),
             connects: !efa,
             cq_on_nic: efa,
             removes_addresses: direct && version >= Version(2, 6),

@@ -13,6 +13,7 @@ mod library;
 mod offer;
 mod rail;
 mod random;
+mod status;
 
 pub use arena::{Arena, Chunk};
 pub use capabilities::{Capabilities, WriteStyle};

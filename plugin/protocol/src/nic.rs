@@ -191,6 +191,9 @@ pub enum Event<'a> {
         /// How many bytes it wrote.
         len: u32,
     },
+    /// A transfer with one peer has failed, and nothing says with which. That peer may never learn
+    /// of it. The rail still serves the others.
+    Unattributed(NicError),
     /// The rail itself has failed.
     Broken(NicError),
 }

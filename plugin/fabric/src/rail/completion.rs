@@ -1,14 +1,12 @@
 //! Reading completions.
 
-use std::ffi::c_char;
-
 use libfabric_sys as sys;
 
 use super::contexts::Role;
+use super::errors::Subject;
 use super::{Packet, Rail};
 use crate::Error;
-use crate::fid::{call, call_known};
-use crate::library::text;
+use crate::fid::call_known;
 
 /// Something that happened on a [`Rail`].
 #[repr(u8)]
@@ -36,6 +34,9 @@ pub enum Trouble<T> {
     Failed(T, Error),
     /// A packet of ours has failed. These were its bytes.
     Undelivered(T, Error, Vec<u8>),
+    /// A transfer with one peer has failed, and the provider does not say with which. The rail
+    /// still serves the others.
+    Unattributed(Error),
     /// The rail is of no more use.
     Broken(Error),
 }
@@ -45,8 +46,8 @@ pub(super) struct Batch {
     entries: Box<[sys::fi_cq_data_entry]>,
     sources: Box<[sys::fi_addr_t]>,
     unread: std::ops::Range<usize>,
-    /// An operation that failed, by its context, or with none a failure of the rail.
-    error: Option<(Option<usize>, Box<Error>)>,
+    /// An error that waits to be told.
+    pub error: Option<(Subject, Box<Error>)>,
     /// Whether there may be an error to tell or a receive to post, so that an idle poll looks once.
     pub chores: bool,
 }
@@ -65,11 +66,6 @@ impl Batch {
         }
     }
 }
-
-/// An error entry, and room for the fields that newer libraries may add.
-#[derive(Default)]
-#[repr(C)]
-struct Padded<T>(T, [u64; 8]);
 
 impl<T: Copy + Default> Rail<T> {
     /// Drives the provider and takes a batch of completions, once all of the last have been read.
@@ -109,7 +105,7 @@ impl<T: Copy + Default> Rail<T> {
             return false;
         }
         if let Err(error) = self.post_receives() {
-            self.batch.error = Some((None, error));
+            self.batch.error = Some((Subject::Rail, error));
             return false;
         }
         self.batch.chores = self.contexts.has_idle(Role::Receive);
@@ -154,7 +150,9 @@ impl<T: Copy + Default> Rail<T> {
             }
             return Some(Completion::Landed { from: named.then_some(source), data, len });
         }
-        let (index, context) = self.contexts.find(entry.op_context)?;
+        let Some((index, context)) = self.contexts.find(entry.op_context) else {
+            return self.on_unposted(entry.op_context).map(Completion::Trouble);
+        };
         match context.role {
             Role::Receive => {
                 context.parts = 0;
@@ -176,104 +174,6 @@ impl<T: Copy + Default> Rail<T> {
                 self.contexts.release(index);
                 Some(Completion::Finished(self.contexts.all[index].note))
             }
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn take_error(&mut self) -> Option<Box<Trouble<T>>> {
-        match self.batch.error.take()? {
-            (Some(context), error) => self.contexts.fail(context, Some(error)),
-            (None, error) => Some(Trouble::Broken(*error).into()),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn on_poll_error(&mut self, status: isize) {
-        // No later poll may take another error before this one is told.
-        self.batch.chores = true;
-        if status == -(sys::FI_EAVAIL as isize) {
-            return self.read_error();
-        }
-        self.batch.error = Some((None, self.library.error("fi_cq_readfrom", status).into()));
-    }
-
-    fn read_error(&mut self) {
-        let mut padded = Padded::<sys::fi_cq_err_entry>::default();
-        // SAFETY: the entry is zeroed, and at least as large as the library's.
-        let status = unsafe { call!(self.cq, ops.readerr((&raw mut padded).cast(), 0)) };
-        if status <= 0 {
-            let broken = status < 0 && status != -sys::FI_EAGAIN as isize;
-            self.batch.error =
-                broken.then(|| (None, self.library.error("fi_cq_readerr", status).into()));
-            return;
-        }
-        let entry = padded.0;
-        let found = self.contexts.find(entry.op_context);
-        let (context, role) = found.map(|(index, context)| (index, context.role)).unzip();
-        let operation = match role {
-            Some(Role::Send) => "a send",
-            Some(Role::Transfer) => "an RDMA transfer",
-            _ => "a receive",
-        };
-        let mut error = self.library.error(operation, entry.err as isize);
-        if self.capabilities.efa {
-            error.text += &format!(" (status {}: {})", entry.prov_errno, self.explain(&entry));
-            // Before libfabric 2.4, `connect` cannot see that the ends differ in this.
-            const FEATURE_MISMATCH: i32 = 18;
-            if entry.prov_errno == FEATURE_MISMATCH {
-                error.text += "; set WEFT_DISABLE_UNSOLICITED_WRITE=1 on all hosts";
-            }
-        }
-        self.batch.error = match context {
-            Some(context) if !role.is_some_and(Role::is_receive) => {
-                Some((Some(context), error.into()))
-            }
-            // With no connection to lose, a receive is cancelled only if its queue has failed.
-            Some(_) if self.capabilities.direct && error.code == sys::FI_ECANCELED => {
-                Some((None, Error { code: sys::FI_EIO, ..error }.into()))
-            }
-            // A peer's write has failed here. Nothing says whose, and the writer may never know.
-            None if self.capabilities.efa => Some((None, error.into())),
-            // It was too long, or its sender went away. That is no reason to stop hearing others.
-            _ => {
-                tracing::debug!("{}: {error}", self.name);
-                context.into_iter().for_each(|context| self.repost(context));
-                None
-            }
-        };
-    }
-
-    fn explain(&self, entry: &sys::fi_cq_err_entry) -> String {
-        let mut buffer = [0 as c_char; 512];
-        let cq = self.cq.as_ptr();
-        // SAFETY: the entry is the last one read, so its data is still valid. The last byte of the
-        // buffer stays 0, and the result is null, that buffer or another C string.
-        unsafe {
-            let Some(strerror) = (*cq).ops.as_ref().and_then(|ops| ops.strerror) else {
-                return String::new();
-            };
-            text(strerror(
-                cq,
-                entry.prov_errno,
-                entry.err_data,
-                buffer.as_mut_ptr(),
-                buffer.len() - 1,
-            ))
-        }
-    }
-
-    /// Looks for an error that belongs to no operation. It then comes as [`Completion::Broken`].
-    pub fn check_events(&mut self) {
-        let Some(eq) = self.eq.as_ref().filter(|_| self.batch.error.is_none()) else { return };
-        let mut padded = Padded::<sys::fi_eq_err_entry>::default();
-        // SAFETY: the entry is zeroed, and at least as large as the library's.
-        if unsafe { call!(eq, ops.readerr((&raw mut padded).cast(), 0)) } > 0 {
-            let mut error = self.library.error("the provider", padded.0.err as isize);
-            let hint = if error.is_exhaustion() { "; check `ulimit -l`" } else { "" };
-            error.text += &format!(" (status {}){hint}", padded.0.prov_errno);
-            (self.batch.error, self.batch.chores) = (Some((None, error.into())), true);
         }
     }
 }

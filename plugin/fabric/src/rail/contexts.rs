@@ -1,6 +1,7 @@
 //! The context of each operation: 64 bytes that the provider may use, and what we keep with it.
 
 use std::cell::UnsafeCell;
+use std::collections::VecDeque;
 use std::ffi::c_void;
 
 use libfabric_sys as sys;
@@ -37,6 +38,9 @@ pub(super) struct Contexts<T> {
     pub all: Box<[Context<T>]>,
     /// The first of the receives, the sends and the transfers that are not posted.
     idle: [u32; 3],
+    /// Transfers' contexts that are out of use, longest first. One that fails changes places with the
+    /// first, so that a late report of its failure cannot be taken for a new operation's.
+    resting: VecDeque<usize>,
 }
 
 const BYTES: usize = size_of::<sys::fi_context2>();
@@ -56,15 +60,18 @@ impl Role {
 }
 
 impl<T: Copy + Default> Contexts<T> {
-    pub fn new(wanted: impl Iterator<Item = (Role, Chunk)>) -> Self {
+    /// The last `spares` of them, which are for transfers, start at rest.
+    pub fn new(wanted: impl Iterator<Item = (Role, Chunk)>, spares: usize) -> Self {
         let context = |(role, chunk)| {
             let (error, note) = Default::default();
             Context { role, parts: 0, error, note, chunk, len: 0, next_idle: NONE }
         };
         let all: Box<[_]> = wanted.map(context).collect();
         let scratch = all.iter().map(|_| UnsafeCell::default()).collect();
-        let mut contexts = Self { scratch, all, idle: [NONE; 3] };
-        (0..contexts.all.len()).rev().for_each(|index| contexts.release(index));
+        let in_use = all.len() - spares;
+        let resting = (in_use..all.len()).collect();
+        let mut contexts = Self { scratch, all, idle: [NONE; 3], resting };
+        (0..in_use).rev().for_each(|index| contexts.release(index));
         contexts
     }
 
@@ -99,10 +106,21 @@ impl<T: Copy + Default> Contexts<T> {
     /// `None` for a pointer that is not that of a posted context of ours, such as null.
     #[inline(always)]
     pub fn find(&mut self, pointer: *mut c_void) -> Option<(usize, &mut Context<T>)> {
+        let index = self.index_of(pointer);
+        Some((index, self.all.get_mut(index).filter(|context| context.parts > 0)?))
+    }
+
+    /// `None` unless the pointer is that of a context of ours which is not posted.
+    pub fn role_of_unposted(&self, pointer: *mut c_void) -> Option<Role> {
+        let context = self.all.get(self.index_of(pointer))?;
+        (context.parts == 0).then_some(context.role)
+    }
+
+    #[inline(always)]
+    fn index_of(&self, pointer: *mut c_void) -> usize {
         // An offset that is no multiple of the size comes out huge.
         let offset = pointer.addr().wrapping_sub(self.scratch.as_ptr().addr());
-        let index = offset.rotate_right(BYTES.ilog2());
-        Some((index, self.all.get_mut(index).filter(|context| context.parts > 0)?))
+        offset.rotate_right(BYTES.ilog2())
     }
 
     /// Takes a completion for a send or a transfer that has failed, now or in an earlier part, and
@@ -118,7 +136,33 @@ impl<T: Copy + Default> Contexts<T> {
             Role::Send => Trouble::Undelivered(*note, error, chunk[..*len as usize].to_vec()),
             _ => Trouble::Failed(*note, error),
         };
-        self.release(index);
+        let rested = (*role == Role::Transfer).then(|| self.resting.pop_front()).flatten();
+        if rested.is_some() {
+            self.resting.push_back(index);
+        }
+        self.release(rested.unwrap_or(index));
         Some(trouble.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Arena;
+
+    #[test]
+    fn a_failed_transfers_context_rests_while_there_are_spares() {
+        const SPARES: usize = 3;
+        let mut arena = Arena::new(1).unwrap();
+        let wanted = (0..=SPARES).map(|_| (Role::Transfer, arena.take(0)));
+        let (mut contexts, mut used) = (Contexts::<()>::new(wanted, SPARES), Vec::new());
+        for _ in 0..2 * (SPARES + 1) {
+            let (index, _, pointer) = contexts.take(Role::Transfer).unwrap();
+            assert!(!contexts.has_idle(Role::Transfer));
+            assert!(contexts.fail(index, Some(Error::invalid("fi_write", "").into())).is_some());
+            assert!(contexts.role_of_unposted(pointer) == Some(Role::Transfer));
+            used.push(index);
+        }
+        assert_eq!(used, [0, 1, 2, 3, 0, 1, 2, 3]);
     }
 }

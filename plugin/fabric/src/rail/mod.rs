@@ -3,6 +3,7 @@
 mod addresses;
 mod completion;
 mod contexts;
+mod errors;
 mod open;
 mod post;
 mod region;

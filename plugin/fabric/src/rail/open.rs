@@ -107,14 +107,16 @@ impl<T: Copy + Default> Rail<T> {
         };
         let sink = arena.take(SINK_BYTES);
         let receives = if offer.is_tcp() { TCP_RECEIVES } else { PACKETS };
+        let transfers = TRANSFERS.min(capabilities.tx_depth);
+        let spares = if capabilities.has_own_protocol { transfers } else { 0 };
         let roles = [
             (Role::Receive, receives.min(packets).min(capabilities.rx_depth), packet_bytes),
             (Role::WriteReceive, write_receives, 0),
             (Role::Send, packets, packet_bytes),
-            (Role::Transfer, TRANSFERS.min(capabilities.tx_depth), 0),
+            (Role::Transfer, transfers + spares, 0),
         ];
         let each = roles.into_iter().flat_map(|(role, count, len)| repeat_n((role, len), count));
-        let contexts = Contexts::new(each.map(|(role, len)| (role, arena.take(len))));
+        let contexts = Contexts::new(each.map(|(role, len)| (role, arena.take(len))), spares);
 
         let mut rail = Self {
             addresses: Addresses::new(av),

@@ -66,6 +66,9 @@ impl Endpoint {
             return None;
         }
         *heard = Some((farewell, messages));
+        if Failure::of(farewell).is_some() {
+            self.unattributed.on_peer_failed(self.now);
+        }
         self.settle(nic, id);
         Some(())
     }
@@ -103,6 +106,9 @@ impl Endpoint {
             self.fail_peer(nic, id, &error);
             self.forget_peer_if_unused(nic, id);
         }
+        if let Some(error) = self.unattributed.overdue(self.now, self.config.peer_timeout) {
+            self.fail_all(nic, error.into());
+        }
         if self.config.introduction.pulse.is_some() {
             self.watch_for_loss(nic);
         }
@@ -113,6 +119,9 @@ impl Endpoint {
     pub(super) fn fail_peer(&mut self, nic: &mut impl Nic, peer: PeerId, error: &NicError) {
         let theirs = self.connections.iter().filter(|(_, connection)| connection.peer == peer);
         let ids: Vec<_> = theirs.map(|(index, _)| ConnectionId(index)).collect();
+        if error.fault != Fault::Local {
+            self.unattributed.on_peer_failed(self.now);
+        }
         // Keeps the peer while its connections go.
         self.peers[peer].connections += 1;
         let waiting = self.peers[peer].outbox.len();

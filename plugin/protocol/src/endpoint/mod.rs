@@ -14,6 +14,7 @@ mod report;
 mod send;
 mod transfer;
 mod transmit;
+mod unattributed;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -24,6 +25,7 @@ use self::audit::Audit;
 use self::connection::Connection;
 pub use self::handshake::ListenerId;
 use self::handshake::{Dial, Listener};
+use self::unattributed::Unattributed;
 use crate::paths::PROBE;
 use crate::peer::{Peer, PeerId};
 use crate::receiver::Eager;
@@ -104,6 +106,7 @@ pub struct Endpoint {
     polls: u8,
     /// The totals of the peers that are gone.
     forgotten: Report,
+    unattributed: Unattributed,
     broken: Option<Failure>,
     dropped: u64,
 }
@@ -157,6 +160,7 @@ impl Endpoint {
             next_watch: now,
             polls: 0,
             forgotten: Report::new(config.introduction.rails.len()),
+            unattributed: Unattributed::default(),
             broken: None,
             dropped: 0,
             config,
@@ -255,6 +259,7 @@ impl Endpoint {
                 }
             }
             Event::Packet(bytes) => self.on_packet(nic, rail, &bytes),
+            Event::Unattributed(error) => self.unattributed.on_error(error, self.now),
             Event::Broken(error) => self.fail_all(nic, error.into()),
         }
     }

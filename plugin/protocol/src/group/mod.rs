@@ -325,7 +325,8 @@ impl Group {
             Event::Undelivered(op, error, bytes) => {
                 return self.on_undelivered(nic, op, error, bytes);
             }
-            Event::Broken(error) => return self.fail(error.into()),
+            // A group fails as a whole, whichever rank is at fault.
+            Event::Unattributed(error) | Event::Broken(error) => return self.fail(error.into()),
             Event::Landed { from, cookie, len } => self.on_landed(rail, from, cookie, len),
             Event::Packet(bytes) if *bytes == *PROBE => Some(()),
             Event::Packet(bytes) => self.on_packet(nic, memory, rail, &bytes),

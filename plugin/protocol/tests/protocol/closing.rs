@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
-use weft_protocol::{Cookie, Event, Failure, Fault, Route};
+use weft_protocol::{Cookie, Event, Failure, Fault, NicError, Route};
 
 use crate::network::{CONNECT_TIMEOUT, Shape, World};
 
@@ -150,6 +150,60 @@ fn a_peer_that_has_gone_fails_its_own_connections_alone() {
         matches!(world.test(0, doomed.sender, lost), Err(Failure::Nic(error)) if error.fault == Fault::Peer)
     );
     assert_eq!(world.test(0, other.sender, fine), Ok(Some(vec![8])));
+}
+
+fn unattributed() -> Event<'static> {
+    Event::Unattributed(NicError { text: "some peer".into(), fault: Fault::Peer })
+}
+
+/// Lets `time` pass a second at a time. The peer timeout here equals [`CONNECT_TIMEOUT`].
+fn pass(world: &mut World, time: Duration) {
+    for _ in 0..time.as_secs() {
+        world.now += Duration::from_secs(1);
+        world.settle();
+    }
+}
+
+#[test]
+fn a_failure_that_names_no_peer_is_put_down_to_one_that_dies_or_aborts_around_then() {
+    for (aborts, error_comes_first) in [(false, false), (false, true), (true, false), (true, true)]
+    {
+        let mut world = World::new(1, 0.0, &[Shape::default(), Shape::default(), Shape::default()]);
+        let (doomed, other) = (world.connect(1, 0), world.connect(2, 0));
+        let target = world.register(0, vec![0; 8], true);
+        let request = world.receive(doomed, &[(target, 0)]).unwrap().unwrap();
+        world.settle();
+        if error_comes_first {
+            world.wires.borrow_mut().inject(0, unattributed());
+        }
+        match aborts {
+            true => world.on(1, |endpoint, nic| endpoint.abort(nic)),
+            false => world.host(1, |host| host.dead = true),
+        }
+        let failure = world.until(|world| {
+            pass(world, Duration::from_secs(1));
+            world.test(0, doomed.receiver, request).err()
+        });
+        assert!(!failure.to_string().contains("some peer"), "{failure}");
+        if !error_comes_first {
+            world.wires.borrow_mut().inject(0, unattributed());
+        }
+        pass(&mut world, 2 * CONNECT_TIMEOUT);
+        assert!(world.receive(other, &[(target, 0)]).is_ok());
+    }
+}
+
+#[test]
+fn a_failure_that_names_no_peer_fails_all_connections_if_every_peer_lives() {
+    let (mut world, pipe) = World::pair(1);
+    let target = world.register(1, vec![0; 8], true);
+    let request = world.receive(pipe, &[(target, 0)]).unwrap().unwrap();
+    world.wires.borrow_mut().inject(1, unattributed());
+    pass(&mut world, CONNECT_TIMEOUT - Duration::from_secs(1));
+    assert_eq!(world.test(1, pipe.receiver, request), Ok(None));
+    pass(&mut world, Duration::from_secs(3));
+    assert_eq!(world.test(1, pipe.receiver, request).unwrap_err().to_string(), "some peer");
+    assert_eq!(world.send(pipe, weft_protocol::Buffer::EMPTY, 0), Err(Failure::PeerAborted));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Turning the rails' completions into the protocol's events.
 
 use weft_fabric::{Completion, Trouble};
-use weft_protocol::{Cookie, Event, Fault, Op, Route};
+use weft_protocol::{Cookie, Event, Fault, NicError, Op, Route};
 
 use super::Rails;
 use crate::port::checksum::{Checksums, TRAILER_BYTES};
@@ -121,6 +121,13 @@ impl Rails {
             Trouble::Undelivered(op, error, mut bytes) => {
                 bytes.truncate(bytes.len() - self.checksums.as_ref().map_or(0, |_| TRAILER_BYTES));
                 Event::Undelivered(op, self.blame(rail, error), bytes)
+            }
+            Trouble::Unattributed(error) => {
+                let NicError { text, .. } = self.blame(rail, error);
+                let text = format!(
+                    "{text}; libfabric does not say which peer, so it need not be one that is named here"
+                );
+                Event::Unattributed(NicError { text: text.into(), fault: Fault::Peer })
             }
             Trouble::Broken(error) => Event::Broken(self.blame(rail, error)),
         };

@@ -43,6 +43,31 @@ fn context_of(entry: &sys::fi_cq_err_entry, capabilities: &Capabilities) -> *mut
     if is_stale { ptr::null_mut() } else { entry.op_context }
 }
 
+impl<T> Rail<T> {
+    /// The next error entry, if there is one. Its data is valid until the queue is read again.
+    fn next_error_entry(&mut self) -> Result<Option<sys::fi_cq_err_entry>, Error> {
+        let mut padded = Padded::<sys::fi_cq_err_entry>::default();
+        // SAFETY: the entry is zeroed, and at least as large as the library's.
+        let status = unsafe { call!(self.cq, ops.readerr((&raw mut padded).cast(), 0)) };
+        if status != -sys::FI_EAGAIN as isize {
+            self.library.check("fi_cq_readerr", status)?;
+        }
+        Ok((status > 0).then_some(padded.0))
+    }
+}
+
+/// From libfabric 2.3, a read of `efa-direct`'s queue that meets an error behind some successes
+/// leaves the NIC's poll open until that error is taken. To close an endpoint meanwhile would use
+/// freed memory, or spin on a lock that this thread holds.
+impl<T> Drop for Rail<T> {
+    fn drop(&mut self) {
+        if self.capabilities.direct {
+            // This takes no new completions from the NIC, so it ends.
+            while let Ok(Some(_)) = self.next_error_entry() {}
+        }
+    }
+}
+
 impl<T: Copy + Default> Rail<T> {
     #[cold]
     #[inline(never)]
@@ -65,17 +90,6 @@ impl<T: Copy + Default> Rail<T> {
             Some((Subject::Rail, self.library.error("fi_cq_readfrom", status)))
         };
         self.batch.error = error.map(|(subject, error)| (subject, error.into()));
-    }
-
-    /// The next error entry, if there is one. Its data is valid until the queue is read again.
-    fn next_error_entry(&mut self) -> Result<Option<sys::fi_cq_err_entry>, Error> {
-        let mut padded = Padded::<sys::fi_cq_err_entry>::default();
-        // SAFETY: the entry is zeroed, and at least as large as the library's.
-        let status = unsafe { call!(self.cq, ops.readerr((&raw mut padded).cast(), 0)) };
-        if status != -sys::FI_EAGAIN as isize {
-            self.library.check("fi_cq_readerr", status)?;
-        }
-        Ok((status > 0).then_some(padded.0))
     }
 
     /// Takes an error entry, and gives what there is to tell of it.

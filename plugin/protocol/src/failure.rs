@@ -40,7 +40,10 @@ pub enum Failure {
     OtherFabric,
     #[error("the endpoint has reached its limit of {0} connections")]
     TooManyConnections(usize),
-    #[error("the group is larger than its limit of {0} ranks; on EFA, WEFT_CQ_SIZE raises that")]
+    #[error(
+        "the group is larger than its limit of {0} ranks; on EFA, WEFT_CQ_SIZE raises that \
+         if the NIC has larger completion queues"
+    )]
     TooManyRanks(usize),
 
     #[error("it could not register its part of the window; its own log says why")]

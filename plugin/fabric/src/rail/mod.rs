@@ -40,6 +40,7 @@ pub struct Rail<T> {
 
     contexts: Contexts<T>,
     batch: Batch,
+    cq_size: usize,
     /// Of the region that holds the packet buffers and the sink.
     own: Descriptor,
     /// Takes the bytes that nobody reads: those of flushes, and of sends to the data endpoint.
@@ -82,6 +83,11 @@ impl<T: Copy + Default> Rail<T> {
     /// The name of its NIC.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The entries of its completion queue, which may be fewer than were asked for.
+    pub fn cq_size(&self) -> usize {
+        self.cq_size
     }
 
     /// Where it takes writes.

@@ -24,6 +24,8 @@ const PACKETS: usize = 128;
 const TCP_RECEIVES: usize = 16;
 /// The receives posted for writes to use up.
 const WRITE_RECEIVES: usize = 256;
+/// A completion queue is not cut below this, which leaves room for writes beside all that we post.
+const LEAST_CQ_SIZE: usize = 4096;
 const SINK_BYTES: usize = 128;
 
 /// How to open a [`Rail`].
@@ -31,7 +33,7 @@ const SINK_BYTES: usize = 128;
 pub struct RailOptions {
     /// Set if it carries packets as well as writes.
     pub packets: Option<PacketOptions>,
-    /// The entries of its completion queue.
+    /// The entries of its completion queue. A NIC that refuses so many gives as many as it can.
     pub cq_size: usize,
     /// The most completions taken in one read.
     pub batch: usize,
@@ -51,13 +53,6 @@ pub struct PacketOptions {
     pub low_latency: bool,
 }
 
-impl RailOptions {
-    /// How many completion entries are left for peers' writes, whatever we post.
-    pub fn room_for_writes(&self) -> usize {
-        self.cq_size.saturating_sub(TRANSFERS + 2 * PACKETS + WRITE_RECEIVES)
-    }
-}
-
 /// What an endpoint is bound to.
 struct Bindings<'a> {
     domain: &'a Fid<sys::fid_domain>,
@@ -67,6 +62,14 @@ struct Bindings<'a> {
 }
 
 impl<T: Copy + Default> Rail<T> {
+    /// How many completion entries are left for peers' writes, whatever we post.
+    pub fn room_for_writes(&self) -> usize {
+        match self.capabilities.cq_on_nic {
+            true => self.cq_size.saturating_sub(TRANSFERS + 2 * PACKETS + WRITE_RECEIVES),
+            false => usize::MAX,
+        }
+    }
+
     /// Opens a rail on the NIC of `offer`.
     pub fn open(offer: &Offer, options: RailOptions) -> Result<Self, Error> {
         let (info, capabilities) = (offer.info.try_clone()?, offer.capabilities);
@@ -77,7 +80,8 @@ impl<T: Copy + Default> Rail<T> {
         let mut arena = Arena::new(SINK_BYTES + 2 * packets * packet_bytes)?;
         let (fabric, domain) = open_domain(&info)?;
         let eq = capabilities.efa.then(|| open_eq(&library, &fabric)).transpose()?;
-        let (av, cq) = open_queues(&library, &domain, options)?;
+        let av = open_av(&library, &domain)?;
+        let (cq, cq_size) = open_cq(offer, &domain, options)?;
         let bindings = Bindings { domain: &domain, av: &av, cq: &cq, eq: eq.as_ref() };
         let (data, writes) = open_endpoint(offer, &info, &bindings, true)?;
         let control = options
@@ -127,6 +131,7 @@ impl<T: Copy + Default> Rail<T> {
             data,
             regions,
             cq,
+            cq_size,
             eq,
             domain,
             contexts,
@@ -186,27 +191,44 @@ fn open_eq(library: &Libfabric, fabric: &Fid<sys::fid_fabric>) -> Result<Fid<sys
     }
 }
 
-fn open_queues(
-    library: &Libfabric,
+fn open_av(library: &Libfabric, domain: &Fid<sys::fid_domain>) -> Result<Fid<sys::fid_av>, Error> {
+    let mut attr = sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..Default::default() };
+    // SAFETY: the domain is open, and the call stores an address vector.
+    unsafe {
+        Fid::open(library, "fi_av_open", |out| {
+            call!(domain, ops.av_open(&raw mut attr, out, ptr::null_mut()))
+        })
+    }
+}
+
+/// The queue and its size. libfabric does not tell a NIC's limit, nor that a refusal is for the size.
+fn open_cq(
+    offer: &Offer,
     domain: &Fid<sys::fid_domain>,
     options: RailOptions,
-) -> Result<(Fid<sys::fid_av>, Fid<sys::fid_cq>), Error> {
-    let mut av_attr = sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..Default::default() };
-    let mut cq_attr = sys::fi_cq_attr {
-        size: options.cq_size,
-        format: sys::FI_CQ_FORMAT_DATA,
-        wait_obj: if options.waitable { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE },
-        ..Default::default()
-    };
-    // SAFETY: the domain is open, and each call stores an object of the kind asked for.
-    unsafe {
-        let av = Fid::open(library, "fi_av_open", |out| {
-            call!(domain, ops.av_open(&raw mut av_attr, out, ptr::null_mut()))
-        })?;
-        let cq = Fid::open(library, "fi_cq_open", |out| {
-            call!(domain, ops.cq_open(&raw mut cq_attr, out, ptr::null_mut()))
-        })?;
-        Ok((av, cq))
+) -> Result<(Fid<sys::fid_cq>, usize), Error> {
+    let mut size = options.cq_size;
+    loop {
+        let mut attr = sys::fi_cq_attr {
+            size,
+            format: sys::FI_CQ_FORMAT_DATA,
+            wait_obj: if options.waitable { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE },
+            ..Default::default()
+        };
+        // SAFETY: the domain is open, and the call stores a completion queue.
+        let opened = unsafe {
+            Fid::open(&offer.info.library, "fi_cq_open", |out| {
+                call!(domain, ops.cq_open(&raw mut attr, out, ptr::null_mut()))
+            })
+        };
+        match opened {
+            Err(error) if offer.capabilities.cq_on_nic && size > LEAST_CQ_SIZE => {
+                tracing::debug!("{}: no completion queue of {size} entries: {error}", offer.domain);
+                // The NIC rounds a size up to a power of two, so none in between would fare better.
+                size = size.next_power_of_two() / 2;
+            }
+            opened => return opened.map(|cq| (cq, size)),
+        }
     }
 }
 

@@ -21,7 +21,7 @@ use self::windows::Windows;
 use crate::port::{Machine, Port, PortOwner, Rails};
 use crate::{Error, ErrorKind, HandleBytes, Network, Result, setup};
 
-/// Room for a write on 4 rails from each of 32,000 ranks.
+/// Room for a write on 4 rails from each of 32,000 ranks. A NIC may have less.
 const LARGE_CQ_SIZE: usize = 1 << 17;
 /// NCCL tests every unfinished request on each turn, and its host API may call nothing else.
 const TESTS_PER_TICK: u8 = 8;
@@ -42,11 +42,9 @@ impl Listener {
         network.check()?;
         let device = &network.devices[index];
         // Any rank may write at any time, so a large group needs the largest queues that the NIC has.
-        let open = |cq_size| Rails::open(&network, device, false, cq_size);
         let (usual, direct) = (network.settings.cq_size, device.rails[0].capabilities.direct);
-        let large = (direct && usual < LARGE_CQ_SIZE).then(|| open(LARGE_CQ_SIZE).ok()).flatten();
-        let opened = large
-            .map_or_else(|| open(usual), Ok)
+        let cq_size = if direct { usual.max(LARGE_CQ_SIZE) } else { usual };
+        let opened = Rails::open(&network, device, false, cq_size)
             .and_then(|rails| Ok((rails.introduce(&network)?, rails)));
         let (introduction, rails) =
             opened.map_err(|error| setup::explain_open_failure(&device.properties.name, &error))?;

@@ -8,8 +8,7 @@ use std::fmt::Display;
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 use weft_fabric::{
-    Access, Arena, Chunk, Descriptor, Dice, Error, Local, Memory, Rail, RailOptions, Refusal,
-    Remote, Source,
+    Access, Arena, Chunk, Descriptor, Dice, Error, Local, Memory, Rail, Refusal, Remote, Source,
 };
 use weft_protocol::{
     Address, Buffer, ConnectionId, Event, Fault, Introduction, MAX_EAGER_BYTES, Nic, NicError, Op,
@@ -80,11 +79,7 @@ impl Rails {
             .transpose();
         Ok(Self {
             pulses: pulses.map_err(|error| Error::of_system("listen", &error))?,
-            max_landings: if first.capabilities.cq_on_nic {
-                RailOptions { cq_size, ..rail_options(first, settings, 0) }.room_for_writes()
-            } else {
-                usize::MAX
-            },
+            max_landings: bank.own.iter().map(Rail::room_for_writes).fold(usize::MAX, usize::min),
             registry: Registry::new(!settings.mr_cache_disable),
             bounces: (0..count).map(|_| arena.take(MAX_EAGER_BYTES)).collect(),
             dice: Dice::default(),

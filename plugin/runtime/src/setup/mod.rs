@@ -29,10 +29,23 @@ enum Setback {
 struct Provider {
     library: Libfabric,
     offers: Vec<Offer>,
-    order: Order,
-    writes_natively: bool,
+    trial: Trial,
     /// With the way that it works, or why it does not.
     gpudirect: Result<(GpuDirect, String), String>,
+}
+
+/// What a rail on the first NIC has shown.
+struct Trial {
+    order: Order,
+    writes_natively: bool,
+    cq_size: usize,
+}
+
+impl Trial {
+    fn of(rail: &Rail<()>, offer: &Offer, host: &Host) -> Self {
+        let (writes_natively, cq_size) = (rail.writes_natively(), rail.cq_size());
+        Self { order: order(rail, offer, host), writes_natively, cq_size }
+    }
 }
 
 pub(crate) fn discover() -> Result<Network> {
@@ -101,21 +114,14 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
         let probed = open(&offers[0]).map_err(|error| error.to_string()).and_then(|mut rail| {
             let (gpu, no_dmabuf) = gpudirect::probe(&mut rail, offers[0].capabilities, settings)?;
             Ok((
-                order(&rail, &offers[0], host),
-                rail.writes_natively(),
+                Trial::of(&rail, &offers[0], host),
                 gpu,
                 no_dmabuf.map_or("DMA-BUF".to_owned(), |why| format!("by address: {why}")),
             ))
         });
         match probed {
-            Ok((order, writes_natively, gpu, how)) => {
-                return Ok(Provider {
-                    library,
-                    offers,
-                    order,
-                    writes_natively,
-                    gpudirect: Ok((gpu, how)),
-                });
+            Ok((trial, gpu, how)) => {
+                return Ok(Provider { library, offers, trial, gpudirect: Ok((gpu, how)) });
             }
             Err(why) => (offers, no_gpudirect) = (find(false)?, why),
         }
@@ -125,8 +131,7 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
     })?;
     Ok(Provider {
         library,
-        order: order(&rail, &offers[0], host),
-        writes_natively: rail.writes_natively(),
+        trial: Trial::of(&rail, &offers[0], host),
         offers,
         gpudirect: Err(no_gpudirect),
     })
@@ -172,10 +177,19 @@ fn check_expectations(
 }
 
 fn assemble(
-    Provider { library, offers, order, writes_natively, gpudirect }: Provider,
+    Provider { library, offers, trial, gpudirect }: Provider,
     host: &Host,
     mut settings: Settings,
 ) -> Network {
+    let Trial { order, writes_natively, cq_size } = trial;
+    if cq_size < settings.cq_size {
+        tracing::warn!(
+            "{} has no completion queue of {} entries, so Weft uses {cq_size}; lower WEFT_CQ_SIZE to that",
+            offers[0].domain,
+            settings.cq_size
+        );
+        settings.cq_size = cq_size;
+    }
     devices::choose_threads(&offers[0], &mut settings);
     let first = &offers[0];
     let (capabilities, provider) =

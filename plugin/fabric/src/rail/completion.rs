@@ -41,6 +41,18 @@ pub enum Trouble<T> {
     Broken(Error),
 }
 
+impl<T> Trouble<T> {
+    /// Its cause.
+    pub fn error(&self) -> &Error {
+        match self {
+            Self::Failed(_, error)
+            | Self::Undelivered(_, error, _)
+            | Self::Unattributed(error)
+            | Self::Broken(error) => error,
+        }
+    }
+}
+
 /// What one read of the completion queue gave.
 pub(super) struct Batch {
     entries: Box<[sys::fi_cq_data_entry]>,

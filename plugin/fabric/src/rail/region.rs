@@ -140,9 +140,24 @@ impl Region {
                 })
             } {
                 Err(error) if error.code == sys::FI_ENOKEY as i32 && tries < 16 => tries += 1,
-                opened => return opened.map(|mr| Self { mr, address }),
+                opened => return Self { mr: opened?, address }.checked(capabilities),
             }
         }
+    }
+
+    /// Where the NIC cannot reach a GPU, EFA makes up a key that is too wide for the NIC, and
+    /// registers nothing. `efa-direct` of libfabric 2.1 and 2.2 would crash on the first transfer.
+    fn checked(self, capabilities: Capabilities) -> Result<Self, Error> {
+        if capabilities.efa && u32::try_from(self.key()).is_err() {
+            let text = "libfabric found that the NIC cannot reach this memory";
+            return Err(Error::invalid("fi_mr_regattr", text));
+        }
+        Ok(self)
+    }
+
+    fn key(&self) -> u64 {
+        // SAFETY: the region is open.
+        unsafe { (*self.mr.as_ptr()).key }
     }
 
     pub fn descriptor(&self) -> Descriptor {
@@ -185,11 +200,9 @@ impl<T: Copy + Default> Rail<T> {
     /// How a peer names the first byte of `region`.
     pub fn remote(&self, region: RegionId) -> Remote {
         let region = &self.regions[region.0];
-        // SAFETY: the region is open.
-        let key = unsafe { (*region.mr.as_ptr()).key };
         Remote {
             address: if self.capabilities.virtual_addresses { region.address } else { 0 },
-            key,
+            key: region.key(),
         }
     }
 }

@@ -1,20 +1,27 @@
 //! Finding out whether a NIC can reach GPU memory, and how.
 //!
-//! Once NCCL has been told that it can, a registration that fails ends the job. So one is tried.
+//! Once NCCL has been told that it can, a registration that fails ends the job. So one is tried,
+//! and a write to it.
 
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
-use weft_fabric::{Access, Capabilities, Memory, Rail, Source};
+use weft_fabric::{
+    Access, Arena, Capabilities, Completion, Error, Local, Memory, Rail, Refusal, Source,
+};
 use weft_gpu::{DeviceBuffer, Driver, NoDmaBuf};
 use weft_settings::Settings;
 
 use crate::GpuDirect;
 
 const PROBE_BYTES: usize = 4096;
+const WRITE_BYTES: u32 = 8;
+/// How long the write may take. One that takes longer says nothing about GPU memory.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// What works, with why DMA-BUF does not if it does not; or why nothing does.
 pub(super) fn probe(
-    rail: &mut Rail<()>,
+    rail: Rail<()>,
     nic: Capabilities,
     settings: &Settings,
 ) -> Result<(GpuDirect, Option<String>), String> {
@@ -38,10 +45,13 @@ pub(super) fn probe(
     // NCCL calls `init` in a context. Without one there is no memory to try, and we create none.
     if let Some(context) = context {
         let buffer = DeviceBuffer::new(&context, PROBE_BYTES).map_err(text)?;
-        let mut register = |source: Source<'_>| {
+        let arena = Arena::new(WRITE_BYTES as usize).map_err(|error| error.to_string())?;
+        // Declared last, so that it closes before the memory goes.
+        let mut rail = rail;
+        let mut try_as = |source: Source<'_>| {
             let memory = Memory { address: buffer.address(), len: PROBE_BYTES, source };
-            // SAFETY: no operation ever names the region, which is closed before the buffer goes.
-            unsafe { rail.register(&memory, Access::Target).map(|region| rail.deregister(region)) }
+            // SAFETY: the buffer and the arena outlive the rail.
+            unsafe { write_to(&mut rail, &memory, &arena) }
         };
         if no_dmabuf.is_none() {
             no_dmabuf =
@@ -52,7 +62,7 @@ pub(super) fn probe(
                             fd: ours.fd.as_fd(),
                             offset: ours.offset,
                         };
-                        register(source)
+                        try_as(source)
                             .err()
                             .map(|error| format!("the NIC refuses a DMA-BUF: {error}"))
                     }
@@ -60,9 +70,49 @@ pub(super) fn probe(
                 };
         }
         if let Some(why) = &no_dmabuf {
-            register(Source::Gpu { ordinal: gpu.ordinal })
+            try_as(Source::Gpu { ordinal: gpu.ordinal })
                 .map_err(|error| format!("{why}, and without it the NIC needs a peer-memory driver such as efa_nv_peermem: {error}"))?;
         }
     }
     Ok((GpuDirect { driver, dmabuf: no_dmabuf.is_none() }, no_dmabuf))
+}
+
+/// Registers `target`, and has the NIC write to it from `arena`. The regions close with the rail.
+///
+/// # Safety
+/// `target` is what it is said to be, and both it and the arena outlive the rail.
+unsafe fn write_to(rail: &mut Rail<()>, target: &Memory<'_>, arena: &Arena) -> Result<(), Error> {
+    let source = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
+    // SAFETY: by the caller's promise.
+    let (to, from) = unsafe {
+        (rail.register(target, Access::Target)?, rail.register(&source, Access::Source)?)
+    };
+    let from =
+        Local { descriptor: rail.descriptor(from), address: source.address, len: WRITE_BYTES };
+    let (at, itself) = (rail.remote(to), rail.insert_itself()?);
+    let (deadline, mut is_posted) = (Instant::now() + PATIENCE, false);
+    while Instant::now() < deadline {
+        if !is_posted {
+            // SAFETY: the route and the regions stay until the rail closes.
+            match unsafe { rail.write_through(itself, from, at, ()) } {
+                Ok(()) => is_posted = true,
+                Err(Refusal::Busy | Refusal::Full) => {}
+                Err(Refusal::Failed(error)) => return Err(*error),
+            }
+        }
+        rail.check_events();
+        rail.poll();
+        match rail.next_completion() {
+            Some(Completion::Finished(())) => return Ok(()),
+            // A NIC that is cut off is for the first connection to report, or to fail over from.
+            Some(Completion::Trouble(trouble)) if trouble.error().is_timeout() => break,
+            Some(Completion::Trouble(trouble)) => return Err(trouble.error().clone()),
+            _ => std::thread::yield_now(),
+        }
+    }
+    tracing::info!(
+        "{} did not answer a write to itself, so only registration was tried",
+        rail.name()
+    );
+    Ok(())
 }

@@ -36,7 +36,8 @@ struct Provider {
 
 /// What a rail on the first NIC has shown.
 struct Trial {
-    order: Order,
+    /// With the reason, where LL and LL128 are ruled out.
+    order: Result<Order, String>,
     writes_natively: bool,
     cq_size: usize,
 }
@@ -111,13 +112,11 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
         false => format!("provider {} takes host memory only", offers[0].provider),
     };
     if offers[0].capabilities.gpu_memory {
-        let probed = open(&offers[0]).map_err(|error| error.to_string()).and_then(|mut rail| {
-            let (gpu, no_dmabuf) = gpudirect::probe(&mut rail, offers[0].capabilities, settings)?;
-            Ok((
-                Trial::of(&rail, &offers[0], host),
-                gpu,
-                no_dmabuf.map_or("DMA-BUF".to_owned(), |why| format!("by address: {why}")),
-            ))
+        let probed = open(&offers[0]).map_err(|error| error.to_string()).and_then(|rail| {
+            let trial = Trial::of(&rail, &offers[0], host);
+            let (gpu, no_dmabuf) = gpudirect::probe(rail, offers[0].capabilities, settings)?;
+            let how = no_dmabuf.map_or("DMA-BUF".to_owned(), |why| format!("by address: {why}"));
+            Ok((trial, gpu, how))
         });
         match probed {
             Ok((trial, gpu, how)) => {
@@ -137,16 +136,16 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
     })
 }
 
-fn order(rail: &Rail<()>, offer: &Offer, host: &Host) -> Order {
-    let why = match rail.writes_in_order() {
-        Some(Ok(())) => return Order::Lines,
-        Some(Err(_)) if host.platform().writes_in_order => return Order::Lines,
-        Some(Err(refusal)) => format!("{} promises no order: {refusal}", offer.domain),
-        None if offer.is_tcp() => return Order::Words,
-        None => format!("no NIC does the writes of {} ({}) in order", offer.provider, offer.domain),
-    };
-    tracing::info!("NCCL's LL and LL128 protocols are ruled out, since {why}");
-    Order::None
+fn order(rail: &Rail<()>, offer: &Offer, host: &Host) -> Result<Order, String> {
+    match rail.writes_in_order() {
+        Some(Ok(())) => Ok(Order::Lines),
+        Some(Err(_)) if host.platform().writes_in_order => Ok(Order::Lines),
+        Some(Err(refusal)) => Err(format!("{} promises no order: {refusal}", offer.domain)),
+        None if offer.is_tcp() => Ok(Order::Words),
+        None => {
+            Err(format!("no NIC does the writes of {} ({}) in order", offer.provider, offer.domain))
+        }
+    }
 }
 
 /// Holds the provider against what sysfs says that this machine can do.
@@ -182,6 +181,10 @@ fn assemble(
     mut settings: Settings,
 ) -> Network {
     let Trial { order, writes_natively, cq_size } = trial;
+    let order = order.unwrap_or_else(|why| {
+        tracing::info!("NCCL's LL and LL128 protocols are ruled out, since {why}");
+        Order::None
+    });
     if cq_size < settings.cq_size {
         tracing::warn!(
             "{} has no completion queue of {} entries, so Weft uses {cq_size}; lower WEFT_CQ_SIZE to that",

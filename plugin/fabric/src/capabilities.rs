@@ -49,6 +49,14 @@ pub struct Capabilities {
     pub has_own_protocol: bool,
     /// A handshake that fails is reported as an empty write, with the context of an earlier operation.
     pub handshakes_borrow_contexts: bool,
+    /// Closing an endpoint waits until all that it has sent has ended. From libfabric 2.5 the `efa`
+    /// fabric waits only for its own acknowledgements, and gives up on a peer that does not answer.
+    pub close_awaits_sends: bool,
+    /// The domains of a NIC share a protection domain, so closing one's address vector aborts the
+    /// others' work to the same hosts. And the provider's list of domains has no lock.
+    pub domains_interfere: bool,
+    /// Opening a domain allocates and frees GPU memory, if libfabric has found CUDA.
+    pub domains_call_cuda: bool,
     /// It makes a connection to each peer, with the first operation.
     pub connects: bool,
     /// The NIC writes to the completion queue, so its size is limited and nothing protects it from
@@ -107,6 +115,9 @@ impl Capabilities {
             direct,
             has_own_protocol: efa && !direct,
             handshakes_borrow_contexts: efa && !direct && version < Version(1, 21),
+            close_awaits_sends: efa && !direct && version < Version(2, 5),
+            domains_interfere: efa && version < Version(2, 2),
+            domains_call_cuda: efa && (Version(1, 18)..Version(2, 0)).contains(&version),
             connects: !efa,
             cq_on_nic: efa,
             removes_addresses: direct && version >= Version(2, 6),

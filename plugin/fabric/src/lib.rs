@@ -9,6 +9,7 @@ mod capabilities;
 mod discover;
 mod error;
 mod fid;
+mod hazard;
 mod library;
 mod offer;
 mod rail;
@@ -19,6 +20,7 @@ pub use arena::{Arena, Chunk};
 pub use capabilities::{Capabilities, WriteStyle};
 pub use discover::Wishes;
 pub use error::Error;
+pub use hazard::Hazard;
 pub use library::{Libfabric, LoadError, Version};
 pub use offer::Offer;
 pub use rail::{

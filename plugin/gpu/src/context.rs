@@ -53,7 +53,7 @@ impl Driver {
     }
 
     /// Runs `work` in relaxed stream-capture mode, so that it cannot spoil a graph being captured.
-    pub(crate) fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the call swaps one int.
         let mut exchange = || unsafe { call!(self, cuThreadExchangeStreamCaptureMode(&mut mode)) };

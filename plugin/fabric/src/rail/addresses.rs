@@ -8,21 +8,15 @@ use libfabric_sys as sys;
 
 use super::Rail;
 use crate::Error;
-use crate::fid::{Fid, call};
+use crate::fid::call;
 use crate::library::text;
 
+#[derive(Default)]
 pub(super) struct Addresses {
-    av: Fid<sys::fid_av>,
     references: BTreeMap<sys::fi_addr_t, usize>,
     /// The peers whose handshake is over, where writes must wait for that. Those providers remove
     /// no address, so a number never comes to mean another peer.
     pub greeted: BTreeSet<sys::fi_addr_t>,
-}
-
-impl Addresses {
-    pub fn new(av: Fid<sys::fid_av>) -> Self {
-        Self { av, references: BTreeMap::new(), greeted: BTreeSet::new() }
-    }
 }
 
 impl<T: Copy + Default> Rail<T> {
@@ -38,7 +32,7 @@ impl<T: Copy + Default> Rail<T> {
         // SAFETY: the address has this provider's length, and there is room for one result.
         let inserted = unsafe {
             call!(
-                self.addresses.av,
+                self.domain.av,
                 ops.insert(address.as_ptr().cast(), 1, &raw mut number, 0, ptr::null_mut())
             )
         };
@@ -59,7 +53,7 @@ impl<T: Copy + Default> Rail<T> {
     /// A remote address as the provider prints it.
     pub fn describe(&self, address: &[u8]) -> String {
         let mut buffer = [0 as c_char; 256];
-        let (av, mut len) = (self.addresses.av.as_ptr(), buffer.len() - 1);
+        let (av, mut len) = (self.domain.av.as_ptr(), buffer.len() - 1);
         // SAFETY: the address has this provider's length. The last byte of the buffer stays 0, and
         // the result is null or that buffer.
         unsafe {
@@ -85,7 +79,7 @@ impl<T: Copy + Default> Rail<T> {
         self.addresses.references.remove(&number);
         if self.capabilities.removes_addresses {
             // SAFETY: it is in the vector, and the caller is done with it.
-            let status = unsafe { call!(self.addresses.av, ops.remove(&raw mut number, 1, 0)) };
+            let status = unsafe { call!(self.domain.av, ops.remove(&raw mut number, 1, 0)) };
             if let Err(error) = self.library.check("fi_av_remove", status) {
                 tracing::warn!("{}: {error}", self.name);
             }

@@ -3,6 +3,7 @@
 mod addresses;
 mod completion;
 mod contexts;
+mod domain;
 mod errors;
 mod open;
 mod post;
@@ -16,6 +17,7 @@ use self::addresses::Addresses;
 use self::completion::Batch;
 pub use self::completion::{Completion, Trouble};
 use self::contexts::Contexts;
+use self::domain::Domain;
 pub use self::open::{PacketOptions, RailOptions};
 pub use self::post::{Local, Refusal, Remote};
 use self::region::Region;
@@ -25,19 +27,18 @@ use crate::{Capabilities, Chunk, Error, Libfabric};
 
 /// A rail whose operations each carry a `T`, which comes back with their completion.
 ///
-/// Nothing in its domain is shared, so the provider needs no lock, and dropping the rail ends every
+/// No other rail uses its domain, so the provider needs no lock, and dropping the rail ends every
 /// transfer on it. The fields are in the order in which they must be closed.
 pub struct Rail<T> {
     /// Set if packets have an endpoint of their own.
     control: Option<Fid<sys::fid_ep>>,
     data: Fid<sys::fid_ep>,
     regions: Slab<Region>,
-    addresses: Addresses,
     cq: Fid<sys::fid_cq>,
     eq: Option<Fid<sys::fid_eq>>,
-    domain: Fid<sys::fid_domain>,
-    fabric: Fid<sys::fid_fabric>,
+    domain: Domain,
 
+    addresses: Addresses,
     contexts: Contexts<T>,
     batch: Batch,
     cq_size: usize,

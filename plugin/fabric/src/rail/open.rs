@@ -10,6 +10,7 @@ use slab::Slab;
 use super::addresses::Addresses;
 use super::completion::Batch;
 use super::contexts::{Contexts, Role};
+use super::domain::Domain;
 use super::region::Region;
 use super::{Access, Memory, Rail, Source, Writes};
 use crate::fid::{Fid, call, has};
@@ -78,11 +79,11 @@ impl<T: Copy + Default> Rail<T> {
         let packet_bytes = options.packets.map_or(0, |packets| packets.max_bytes);
         let packets = if options.packets.is_some() { PACKETS } else { 0 };
         let mut arena = Arena::new(SINK_BYTES + 2 * packets * packet_bytes)?;
-        let (fabric, domain) = open_domain(&info)?;
-        let eq = capabilities.efa.then(|| open_eq(&library, &fabric)).transpose()?;
-        let av = open_av(&library, &domain)?;
-        let (cq, cq_size) = open_cq(offer, &domain, options)?;
-        let bindings = Bindings { domain: &domain, av: &av, cq: &cq, eq: eq.as_ref() };
+        let domain = Domain::open(offer, &info)?;
+        let eq = capabilities.efa.then(|| open_eq(&library, &domain.fabric)).transpose()?;
+        let (cq, cq_size) = open_cq(offer, &domain.domain, options)?;
+        let bindings =
+            Bindings { domain: &domain.domain, av: &domain.av, cq: &cq, eq: eq.as_ref() };
         let (data, writes) = open_endpoint(offer, &info, &bindings, true)?;
         let control = options
             .packets
@@ -93,7 +94,8 @@ impl<T: Copy + Default> Rail<T> {
         // Last, since the `efa` fabric leaks its shared memory if a region is open when that is turned off.
         let memory = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
         // SAFETY: the arena lives as long as its chunks, which the rail drops after its regions.
-        let own = unsafe { Region::open(&library, &domain, capabilities, &memory, Access::Own) }?;
+        let own =
+            unsafe { Region::open(&library, &domain.domain, capabilities, &memory, Access::Own) }?;
         let mut regions = Slab::new();
         let descriptor = own.descriptor();
         regions.insert(own);
@@ -123,10 +125,9 @@ impl<T: Copy + Default> Rail<T> {
         let contexts = Contexts::new(each.map(|(role, len)| (role, arena.take(len))), spares);
 
         let mut rail = Self {
-            addresses: Addresses::new(av),
+            addresses: Addresses::default(),
             batch: Batch::new(options.batch),
             name: offer.domain.clone(),
-            fabric,
             control,
             data,
             regions,
@@ -166,20 +167,6 @@ fn check_data_path(
     complete.then_some(()).ok_or_else(lacking)
 }
 
-fn open_domain(info: &Info) -> Result<(Fid<sys::fid_fabric>, Fid<sys::fid_domain>), Error> {
-    let (library, info) = (&info.library, info.as_ptr());
-    // SAFETY: `info` came from this library, and each call stores an object of the kind asked for.
-    unsafe {
-        let fabric = Fid::open(library, "fi_fabric", |out| {
-            (library.sys.fi_fabric)((*info).fabric_attr, out, ptr::null_mut()) as isize
-        })?;
-        let domain = Fid::open(library, "fi_domain", |out| {
-            call!(fabric, ops.domain(info, out, ptr::null_mut()))
-        })?;
-        Ok((fabric, domain))
-    }
-}
-
 /// Without an event queue, EFA aborts the process on an internal error.
 fn open_eq(library: &Libfabric, fabric: &Fid<sys::fid_fabric>) -> Result<Fid<sys::fid_eq>, Error> {
     let mut attr = sys::fi_eq_attr { size: 16, wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
@@ -187,16 +174,6 @@ fn open_eq(library: &Libfabric, fabric: &Fid<sys::fid_fabric>) -> Result<Fid<sys
     unsafe {
         Fid::open(library, "fi_eq_open", |out| {
             call!(fabric, ops.eq_open(&raw mut attr, out, ptr::null_mut()))
-        })
-    }
-}
-
-fn open_av(library: &Libfabric, domain: &Fid<sys::fid_domain>) -> Result<Fid<sys::fid_av>, Error> {
-    let mut attr = sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..Default::default() };
-    // SAFETY: the domain is open, and the call stores an address vector.
-    unsafe {
-        Fid::open(library, "fi_av_open", |out| {
-            call!(domain, ops.av_open(&raw mut attr, out, ptr::null_mut()))
         })
     }
 }

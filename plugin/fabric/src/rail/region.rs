@@ -179,7 +179,7 @@ impl<T: Copy + Default> Rail<T> {
     ) -> Result<RegionId, Error> {
         // SAFETY: by the caller's promise.
         let region = unsafe {
-            Region::open(&self.library, &self.domain, self.capabilities, memory, access)
+            Region::open(&self.library, &self.domain.domain, self.capabilities, memory, access)
         }?;
         Ok(RegionId(self.regions.insert(region)))
     }

@@ -31,6 +31,6 @@ impl<T: Copy + Default> Rail<T> {
     pub fn may_sleep(&mut self) -> bool {
         let mut queue = self.cq.fid().as_ptr();
         // SAFETY: the list has one open queue of this fabric.
-        unsafe { call!(self.fabric, ops.trywait(&raw mut queue, 1)) == 0 }
+        unsafe { call!(self.domain.fabric, ops.trywait(&raw mut queue, 1)) == 0 }
     }
 }

@@ -64,7 +64,11 @@ impl Rails {
         let (first, settings) = (&device.rails[0], &network.settings);
         let count = if eager { BOUNCE_BUFFERS } else { 0 };
         let mut arena = Arena::new(count * MAX_EAGER_BYTES)?;
-        let mut bank = Bank::open(device, settings, cq_size)?;
+        let open = || Bank::open(device, settings, cq_size);
+        // NCCL may connect while another thread captures a graph, which an allocation would spoil.
+        let driver = first.capabilities.domains_call_cuda.then(|| network.driver().ok()).flatten();
+        let relaxed = driver.and_then(|driver| driver.outside_capture(|| Ok(open())).ok());
+        let mut bank = relaxed.unwrap_or_else(open)?;
         let memory = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
         let loopback = bank.own.iter_mut().filter(|_| network.gpudirect.is_some()).map(|rail| {
             // SAFETY: only bounce buffers are named in it, and they keep the arena mapped.

@@ -7,7 +7,7 @@ mod gpudirect;
 
 use std::io::Write as _;
 
-use weft_fabric::{Libfabric, Offer, Rail, Wishes};
+use weft_fabric::{Hazard, Libfabric, Offer, Rail, Wishes};
 use weft_settings::Settings;
 use weft_topology::Host;
 use weft_topology::protocols::Order;
@@ -30,6 +30,8 @@ struct Provider {
     library: Libfabric,
     offers: Vec<Offer>,
     trial: Trial,
+    /// Whether libfabric offers GPU memory, be that of use or not.
+    has_cuda: bool,
     /// With the way that it works, or why it does not.
     gpudirect: Result<(GpuDirect, String), String>,
 }
@@ -111,7 +113,8 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
         true => "libfabric's EFA provider takes no GPU memory; it must be built with CUDA, and find libcudart.so on the loader's path".to_owned(),
         false => format!("provider {} takes host memory only", offers[0].provider),
     };
-    if offers[0].capabilities.gpu_memory {
+    let has_cuda = offers[0].capabilities.gpu_memory;
+    if has_cuda {
         let probed = open(&offers[0]).map_err(|error| error.to_string()).and_then(|rail| {
             let trial = Trial::of(&rail, &offers[0], host);
             let (gpu, no_dmabuf) = gpudirect::probe(rail, offers[0].capabilities, settings)?;
@@ -120,7 +123,13 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
         });
         match probed {
             Ok((trial, gpu, how)) => {
-                return Ok(Provider { library, offers, trial, gpudirect: Ok((gpu, how)) });
+                return Ok(Provider {
+                    library,
+                    offers,
+                    trial,
+                    has_cuda,
+                    gpudirect: Ok((gpu, how)),
+                });
             }
             Err(why) => (offers, no_gpudirect) = (find(false)?, why),
         }
@@ -131,6 +140,7 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
     Ok(Provider {
         library,
         trial: Trial::of(&rail, &offers[0], host),
+        has_cuda,
         offers,
         gpudirect: Err(no_gpudirect),
     })
@@ -176,7 +186,7 @@ fn check_expectations(
 }
 
 fn assemble(
-    Provider { library, offers, trial, gpudirect }: Provider,
+    Provider { library, offers, trial, has_cuda, gpudirect }: Provider,
     host: &Host,
     mut settings: Settings,
 ) -> Network {
@@ -192,6 +202,12 @@ fn assemble(
             settings.cq_size
         );
         settings.cq_size = cq_size;
+    }
+    for hazard in Hazard::all(&offers[0].capabilities, library.version(), has_cuda) {
+        match hazard.strikes_healthy_jobs {
+            true => tracing::warn!("{}; {}", hazard.what, hazard.remedy()),
+            false => tracing::info!("{}; {}", hazard.what, hazard.remedy()),
+        }
     }
     devices::choose_threads(&offers[0], &mut settings);
     let first = &offers[0];

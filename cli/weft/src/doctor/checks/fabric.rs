@@ -83,6 +83,10 @@ fn libfabric(case: &Case<'_>, Outcome { found, death }: &Outcome<Fabric>, report
             None => "not loaded".to_owned(),
         },
     );
+    for (what, fix) in &found.hazards {
+        report.warn((Check::Libfabric, "libfabric-hazard"), what, fix);
+        report.explain(what);
+    }
     if let Some(death) = death {
         let fix =
             format!("{INSTALLERS}; FI_LOG_LEVEL=info fi_info may show which provider is at fault");

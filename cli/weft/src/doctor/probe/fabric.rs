@@ -7,7 +7,7 @@ use std::{env, fs, ptr};
 use anyhow::Result;
 use libfabric_sys as sys;
 use serde::{Deserialize, Serialize};
-use weft_fabric::{Libfabric, Offer, PacketOptions, Rail, RailOptions, Wishes};
+use weft_fabric::{Hazard, Libfabric, Offer, PacketOptions, Rail, RailOptions, Wishes};
 use weft_settings::Settings;
 use weft_topology::PciAddress;
 
@@ -28,6 +28,8 @@ pub struct Fabric {
     /// The provider and fabric that the plugin would choose.
     pub choice: Option<(String, String)>,
     pub takes_gpu_memory: bool,
+    /// What can go wrong with this version on these NICs, each with its remedy.
+    pub hazards: Vec<(String, String)>,
     /// On EFA.
     pub nics: Vec<Nic>,
 }
@@ -83,6 +85,11 @@ pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> 
     let with_gpu = library.discover(&Wishes { gpu_memory: true, ..wishes });
     probe.found.takes_gpu_memory =
         with_gpu.iter().flatten().any(|offer| offer.capabilities.gpu_memory);
+    if let Some(first) = with_gpu.iter().flatten().next() {
+        let hazards =
+            Hazard::all(&first.capabilities, library.version(), probe.found.takes_gpu_memory);
+        probe.found.hazards = hazards.iter().map(|it| (it.what.clone(), it.remedy())).collect();
+    }
 
     let efa: Vec<_> = offers.iter().filter(|offer| offer.capabilities.efa).collect();
     let nic = |offer: &&Offer| {

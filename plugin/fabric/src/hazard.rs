@@ -1,0 +1,80 @@
+//! What can go wrong with a version of libfabric that Weft cannot prevent.
+
+use crate::{Capabilities, Version};
+
+/// A fault of the provider that only a newer libfabric mends.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hazard {
+    /// The version and the fabric, what they do, and what may follow.
+    pub what: String,
+    /// The first version that is free of it.
+    pub mended_in: Version,
+    /// Whether it can strike a job in which nothing else fails or is closed.
+    pub strikes_healthy_jobs: bool,
+}
+
+impl Hazard {
+    /// Those of a provider in `version`. `has_cuda` says whether libfabric offers GPU memory.
+    pub fn all(capabilities: &Capabilities, version: Version, has_cuda: bool) -> Vec<Self> {
+        let known = [
+            (
+                capabilities.domains_call_cuda && has_cuda,
+                "calls cudaMalloc and cudaFree when a communicator first connects, which waits for \
+                 the GPU's kernels and can hang a job whose communicators overlap",
+                Version(2, 0),
+                true,
+            ),
+            (
+                capabilities.domains_interfere,
+                "shares a NIC's address handles among communicators, so closing one can fail the \
+                 transfers of another",
+                Version(2, 2),
+                false,
+            ),
+            (
+                capabilities.close_awaits_sends,
+                "closes an endpoint of the efa fabric only when its sends have ended, so an abort \
+                 can wait for a peer that is stopped or cut off",
+                Version(2, 5),
+                false,
+            ),
+        ];
+        let present = known.into_iter().filter(|&(is_present, ..)| is_present);
+        let hazard = |(_, does, mended_in, strikes_healthy_jobs)| Self {
+            what: format!("the EFA provider of libfabric {version} {does}"),
+            mended_in,
+            strikes_healthy_jobs,
+        };
+        present.map(hazard).collect()
+    }
+
+    /// What to do about it.
+    pub fn remedy(&self) -> String {
+        format!("use libfabric {} or later", self.mended_in)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::capabilities::Advertised;
+
+    fn mended_in(provider: &str, fabric: &str, version: Version, has_cuda: bool) -> Vec<String> {
+        let info = Advertised { provider, fabric, ..Advertised::default() };
+        let hazards = Hazard::all(&Capabilities::new(&info, version), version, has_cuda);
+        assert!(hazards.iter().all(|hazard| hazard.mended_in > version));
+        hazards.iter().map(|hazard| hazard.mended_in.to_string()).collect()
+    }
+
+    #[test]
+    fn each_version_has_the_hazards_that_later_ones_mend() {
+        assert_eq!(mended_in("efa", "efa", Version(1, 17), true), ["2.2", "2.5"]);
+        assert_eq!(mended_in("efa", "efa", Version(1, 22), true), ["2.0", "2.2", "2.5"]);
+        assert_eq!(mended_in("efa", "efa", Version(1, 22), false), ["2.2", "2.5"]);
+        assert_eq!(mended_in("efa", "efa-direct", Version(2, 1), true), ["2.2"]);
+        assert_eq!(mended_in("efa", "efa", Version(2, 4), true), ["2.5"]);
+        assert_eq!(mended_in("efa", "efa", Version(2, 5), true), [""; 0]);
+        assert_eq!(mended_in("efa", "efa-direct", Version(2, 2), true), [""; 0]);
+        assert_eq!(mended_in("tcp", "127.0.0.1/32", Version(1, 18), true), [""; 0]);
+    }
+}

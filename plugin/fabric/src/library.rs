@@ -76,6 +76,16 @@ impl Libfabric {
         self.version
     }
 
+    /// What its EFA provider needs in order to offer GPU memory.
+    pub fn needs_for_gpu_memory(&self) -> &'static str {
+        // Weft does not set that itself, since libfabric then aborts on a NIC that cannot read.
+        if self.version < Version(1, 18) {
+            "it must be built with CUDA, find libcudart.so on the loader's path, and in version 1.17 be given FI_EFA_USE_DEVICE_RDMA=1"
+        } else {
+            "it must be built with CUDA, and find libcudart.so on the loader's path"
+        }
+    }
+
     pub(crate) fn api_version(&self) -> u32 {
         let Version(major, minor) = self.version.min(NEWEST_API);
         sys::fi_version(major, minor)

@@ -29,7 +29,7 @@ const MUST_AGREE: [&str; 6] = [
 /// aborts if told so together with huge pages.
 pub(super) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
     let before = environment::published();
-    let fork_safe = user_value("FI_EFA_USE_HUGE_PAGE").is_none_or(|value| value == "0");
+    let fork_safe = !user_value("FI_EFA_USE_HUGE_PAGE").is_some_and(|value| is_on(&value));
     // Before libfabric 2.4 there is no other way to ask for this.
     let solicited = settings.disable_unsolicited_write;
     let wanted = [
@@ -44,6 +44,11 @@ pub(super) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
         &wanted.map(|(name, value, _)| (name.into(), value.into())).chain(nccl).collect(),
     );
     before
+}
+
+/// Whether libfabric reads `value` as true. It ignores one that it cannot read.
+fn is_on(value: &str) -> bool {
+    ["1", "true", "yes", "on"].iter().any(|word| value.eq_ignore_ascii_case(word))
 }
 
 /// Holds the topology for NCCL to read, until it is dropped.

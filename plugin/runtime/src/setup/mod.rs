@@ -110,7 +110,10 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
 
     let mut offers = find(true)?;
     let mut no_gpudirect = match offers[0].capabilities.efa {
-        true => "libfabric's EFA provider takes no GPU memory; it must be built with CUDA, and find libcudart.so on the loader's path".to_owned(),
+        true => format!(
+            "libfabric's EFA provider takes no GPU memory; {}",
+            library.needs_for_gpu_memory()
+        ),
         false => format!("provider {} takes host memory only", offers[0].provider),
     };
     let has_cuda = offers[0].capabilities.gpu_memory;

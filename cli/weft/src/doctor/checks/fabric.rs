@@ -64,7 +64,7 @@ pub fn fabric(
             severity,
             (Check::Libfabric, "libfabric-no-cuda"),
             "libfabric's EFA provider takes no GPU memory, so data takes a slow detour through the host",
-            format!("{INSTALLERS}, which is built with CUDA, and put libcudart.so on the loader's path"),
+            format!("{INSTALLERS}; {}", fabric.needs_for_gpu_memory),
         );
         report.explain(NO_GPUDIRECT);
     }

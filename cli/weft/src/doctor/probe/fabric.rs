@@ -28,6 +28,8 @@ pub struct Fabric {
     /// The provider and fabric that the plugin would choose.
     pub choice: Option<(String, String)>,
     pub takes_gpu_memory: bool,
+    /// What it needs for that on EFA.
+    pub needs_for_gpu_memory: String,
     /// What can go wrong with this version on these NICs, each with its remedy.
     pub hazards: Vec<(String, String)>,
     /// On EFA.
@@ -62,6 +64,7 @@ pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> 
         }
     };
     probe.found.version = Some(library.version().to_string());
+    probe.found.needs_for_gpu_memory = library.needs_for_gpu_memory().to_owned();
     probe.found.path = loaded_path(settings);
     probe.step("listing its providers")?;
     probe.found.providers = probe.found.path.iter().flat_map(|it| providers(it.as_ref())).collect();

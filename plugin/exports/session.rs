@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weft_runtime::{Context, Error, ErrorKind, Listener, Network, Result, gin};
+use weft_runtime::{Context, Error, ErrorKind, Listener, Nccl, Network, Result, gin};
 
 struct Session {
     /// From the first `init` to the last `finalize`.
@@ -35,8 +35,9 @@ static SESSION: Mutex<Session> = Mutex::new(Session {
 });
 
 impl Session {
-    fn start(&mut self) -> Result<Arc<Network>> {
-        let network = self.network.clone().map_or_else(|| Network::discover().map(Arc::new), Ok)?;
+    fn start(&mut self, nccl: Nccl) -> Result<Arc<Network>> {
+        let network =
+            self.network.clone().map_or_else(|| Network::discover(nccl).map(Arc::new), Ok)?;
         Ok(Arc::clone(self.network.insert(network)))
     }
 
@@ -92,9 +93,9 @@ pub fn network() -> Result<Arc<Network>> {
 }
 
 /// `init` for a table that has no `finalize`.
-pub fn init_for_good() -> Result<()> {
+pub fn init_for_good(nccl: Nccl) -> Result<()> {
     let mut session = SESSION.lock();
-    session.start()?;
+    session.start(nccl)?;
     session.endless = true;
     Ok(())
 }
@@ -102,7 +103,7 @@ pub fn init_for_good() -> Result<()> {
 /// `init` for one communicator, which gets this `ctx`.
 pub fn init() -> Result<*mut c_void> {
     let mut session = SESSION.lock();
-    let (context, number) = (Context::new(session.start()?), session.next_number());
+    let (context, number) = (Context::new(session.start(Nccl::Later)?), session.next_number());
     session.contexts.insert(number, context.into());
     Ok(ptr::without_provenance_mut(number))
 }
@@ -126,14 +127,14 @@ pub fn finalize(ctx: *mut c_void) {
 /// NCCL up to 2.29.7 calls GIN's `init` once, its `finalize` for each communicator, and goes on.
 pub fn network_for_gin() -> Result<Arc<Network>> {
     if SESSION.lock().gin_was_initialised && network().is_err() {
-        init_for_good()?;
+        init_for_good(Nccl::Later)?;
     }
     network()
 }
 
 pub fn init_gin() -> Result<*mut c_void> {
     let mut session = SESSION.lock();
-    session.start()?;
+    session.start(Nccl::Later)?;
     let number = session.next_number();
     session.gin_contexts.insert(number);
     session.gin_was_initialised = true;

@@ -7,7 +7,7 @@ use nccl_sys::{
     NCCL_NET_HANDLE_MAXSIZE, ncclDebugLogger_t, ncclNetCommConfig_v11_t, ncclProfilerCallback_t,
     ncclResult_t,
 };
-use weft_runtime::HandleBytes;
+use weft_runtime::{HandleBytes, Nccl};
 
 use super::profiler;
 use crate::boundary::{guard, null, out};
@@ -16,14 +16,15 @@ use crate::{handles, log};
 
 const _: () = assert!(size_of::<HandleBytes>() == NCCL_NET_HANDLE_MAXSIZE);
 
-pub unsafe extern "C" fn init_for_good(
+pub unsafe fn init_for_good(
+    nccl: Nccl,
     logger: ncclDebugLogger_t,
     profiler: ncclProfilerCallback_t,
 ) -> ncclResult_t {
     guard("init", || {
         log::use_logger(logger);
         profiler::use_callback(profiler);
-        session::init_for_good()
+        session::init_for_good(nccl)
     })
 }
 

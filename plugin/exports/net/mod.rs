@@ -8,6 +8,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use nccl_sys::*;
+use weft_runtime::Nccl;
 
 use self::connect::{
     accept, close_listen, close_recv, close_send, connect, finalize, init, init_for_good, listen,
@@ -45,16 +46,16 @@ table!(ncclNetPlugin_v6: ncclNet_v6_t {
     init: init_v6, listen: listen_v6, connect: connect_v6, accept: accept, isend: isend_v6, irecv: irecv_v6,
 });
 table!(ncclNetPlugin_v7: ncclNet_v7_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
+    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
 } without getDeviceMr, irecvConsumed);
 table!(ncclNetPlugin_v8: ncclNet_v8_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
+    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
 } without getDeviceMr, irecvConsumed);
 table!(ncclNetPlugin_v9: ncclNet_v9_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v9, irecv: irecv_v9,
+    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v9, irecv: irecv_v9,
 } without getDeviceMr, irecvConsumed, makeVDevice);
 table!(ncclNetPlugin_v10: ncclNet_v10_t {
-    init: init_for_good, listen: listen_v6, connect: connect_v10, accept: accept_v7, isend: isend, irecv: irecv,
+    init: init_v10, listen: listen_v6, connect: connect_v10, accept: accept_v7, isend: isend, irecv: irecv,
 } without getDeviceMr, irecvConsumed, makeVDevice);
 table!(ncclNetPlugin_v11: ncclNet_v11_t {
     init: init, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend, irecv: irecv, finalize: finalize,
@@ -67,7 +68,9 @@ table!(ncclNetPlugin_v12: ncclNet_v12_t {
 type Offload = *mut *mut ncclNetDeviceHandle_v7_t;
 
 adapters! {
-    init_v6(logger: ncclDebugLogger_t) => init_for_good(logger, None);
+    init_v6(logger: ncclDebugLogger_t) => init_for_good(Nccl::V2_18, logger, None);
+    init_v7(logger: ncclDebugLogger_t) => init_v10(logger, None);
+    init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCallback_t) => init_for_good(Nccl::Later, logger, profiler);
 
     listen_v6(dev: c_int, handle: Any, out: Out) => listen(Caller::Thread, dev, handle, out);
     listen_v11(ctx: Any, dev: c_int, handle: Any, out: Out) => listen(Caller::Context(ctx), dev, handle, out);

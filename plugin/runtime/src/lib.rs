@@ -21,7 +21,7 @@ mod setup;
 pub use comm::{Comm, DmaBuf, MemoryKind, Message};
 pub use context::{Context, Listener};
 pub use error::{Error, ErrorKind, Result};
-pub use network::{GpuDirect, Network, Properties};
+pub use network::{GpuDirect, Nccl, Network, Properties};
 pub use port::MemoryHandle;
 pub use weft_protocol::{MAX_CONNECTIONS, MAX_GROUP, MAX_MESSAGE_BYTES, MAX_REQUESTS, RequestId};
 pub use weft_settings::{NET_ALIASES, NET_NAME};

@@ -16,6 +16,15 @@ use crate::{Error, ErrorKind, Result};
 /// On EFA, how many processes may share a NIC's queue pairs: one for each GPU of a host.
 const PROCESSES_PER_NIC: usize = 8;
 
+/// The release of NCCL that calls, as far as its choice of table tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nccl {
+    /// It has chosen v6.
+    V2_18,
+    #[allow(missing_docs)]
+    Later,
+}
+
 /// What NCCL is told of a device.
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
@@ -84,8 +93,8 @@ impl Network {
     ///
     /// After an error NCCL uses sockets without a word, so this fails only where there is no
     /// fabric. Where the job must stop, it gives a network on which nothing can connect.
-    pub fn discover() -> Result<Self> {
-        setup::discover()
+    pub fn discover(nccl: Nccl) -> Result<Self> {
+        setup::discover(nccl)
     }
 
     pub(crate) fn placeholder(settings: Settings, cause: &str) -> Self {

@@ -4,6 +4,7 @@ mod defaults;
 mod devices;
 mod environment;
 mod gpudirect;
+mod nvls;
 
 use std::io::Write as _;
 
@@ -15,7 +16,7 @@ use weft_topology::protocols::Order;
 pub(crate) use self::defaults::TopologyFile;
 use self::environment::user_value;
 use crate::port::rail_options;
-use crate::{Error, ErrorKind, GpuDirect, Network, Result};
+use crate::{Error, ErrorKind, GpuDirect, Nccl, Network, Result};
 
 /// Why there is no working network.
 enum Setback {
@@ -51,7 +52,7 @@ impl Trial {
     }
 }
 
-pub(crate) fn discover() -> Result<Network> {
+pub(crate) fn discover(nccl: Nccl) -> Result<Network> {
     let reading = Settings::read(std::env::vars_os());
     let settings = reading.settings;
     for warning in &reading.warnings {
@@ -66,7 +67,7 @@ pub(crate) fn discover() -> Result<Network> {
     let found = choose(&host, &settings)
         .and_then(|provider| check_expectations(&provider, &host, &settings).map(|()| provider));
     match found.inspect_err(|_| environment::publish(&before)) {
-        Ok(provider) => Ok(assemble(provider, &host, settings)),
+        Ok(provider) => Ok(assemble(provider, &host, settings, nccl)),
         Err(Setback::NoFabric(why)) if !settings.strict => Err(Error::new(
             ErrorKind::System,
             format_args!("{why}. NCCL will do without Weft; WEFT_STRICT=1 makes that an error"),
@@ -192,6 +193,7 @@ fn assemble(
     Provider { library, offers, trial, has_cuda, gpudirect }: Provider,
     host: &Host,
     mut settings: Settings,
+    nccl: Nccl,
 ) -> Network {
     let Trial { order, writes_natively, cq_size } = trial;
     let order = order.unwrap_or_else(|why| {
@@ -245,7 +247,8 @@ fn assemble(
     let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")]
         .into_iter()
         .filter(|_| !writes_natively || gpudirect.is_err());
-    let platform: Vec<_> = platform.iter().copied().chain(staged).collect();
+    let nvls = nvls::default_for(nccl).filter(|_| capabilities.efa);
+    let platform: Vec<_> = platform.iter().copied().chain(staged).chain(nvls).collect();
     let mut terms = defaults::publish(&platform, order, topology_file.as_ref());
     if capabilities.efa && (capabilities.writes_use_receives || settings.disable_unsolicited_write)
     {

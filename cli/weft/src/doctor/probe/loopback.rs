@@ -1,12 +1,16 @@
 //! Moves checked messages between two communicators of one process, on each device.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
-use weft_host::{Context, Handle, HostMemory, Memory, MemoryKind, Pattern, RecvComm, SendComm};
+use weft_host::{
+    Comm, Context, Handle, HostMemory, Memory, MemoryKind, Pattern, RecvComm, Registration,
+    Request, SendComm,
+};
 use weft_settings::Settings;
 
 use super::Probe;
@@ -16,6 +20,13 @@ use crate::ranks::spin;
 
 /// One that travels in a packet, and one that by default is striped over eight rails.
 const SIZES: [usize; 2] = [8, 1 << 20];
+
+/// What each end sends in a round of the exchange: a burst of packets, and then messages that are
+/// written. A fault in how the two share a rail's receives shows only when they mix.
+const ROUND: [usize; 12] =
+    [8, 16, 32, 64, 128, 256, 512, 1024, 16 << 10, 16 << 10, 16 << 10, 64 << 10];
+/// Enough for each of a rail's receives to be used several times.
+const ROUNDS: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Loopback {
@@ -89,7 +100,8 @@ fn try_device(
     }
 
     probe.step(format!("connecting on {name}"))?;
-    let comms = connect(ends, device, patience).context("connecting")?;
+    let comms = connect([&ends[0], &ends[1]], device, patience).context("connecting")?;
+    let back = connect([&ends[1], &ends[0]], device, patience).context("connecting")?;
     for memory in buffers {
         let (kind, count): (_, fn(&mut Loopback) -> &mut usize) = match memory[0].kind() {
             MemoryKind::Host => ("host", |found| &mut found.on_host),
@@ -100,6 +112,14 @@ fn try_device(
             probe.step(format!("{step} on {name}"))?;
             transfer(&comms, &memory, size, patience).context(step)?;
             probe.found.bytes += size;
+        }
+        if memory[0].kind() == MemoryKind::Host {
+            let step = "exchanging messages both ways at once";
+            let streams = [Stream::new(&comms)?, Stream::new(&back)?];
+            for round in 0..ROUNDS {
+                probe.step(format!("{step} on {name}"))?;
+                probe.found.bytes += exchange(&streams, round, patience).context(step)?;
+            }
         }
         *count(&mut probe.found) += 1;
     }
@@ -127,7 +147,7 @@ fn fill<T>(
     Ok(slot.is_some())
 }
 
-fn connect(ends: &[Context; 2], device: c_int, patience: Duration) -> Result<(SendComm, RecvComm)> {
+fn connect(ends: [&Context; 2], device: c_int, patience: Duration) -> Result<(SendComm, RecvComm)> {
     let (listener, handle) = ends[1].listen(device)?;
     let (mut handle, mut sender, mut receiver) = (Handle::from(handle.bytes()), None, None);
     until(patience, || {
@@ -164,4 +184,85 @@ fn transfer(
         until(patience, || Ok(receiver.test(&mut flush)?))?;
     }
     pattern.check(&**to, 0..size).context("they arrived wrong")
+}
+
+/// One direction of the exchange, with host memory for a round at each end.
+struct Stream<'a> {
+    comms: &'a (SendComm, RecvComm),
+    source: Registration,
+    sink: Registration,
+}
+
+impl<'a> Stream<'a> {
+    fn new(comms: &'a (SendComm, RecvComm)) -> Result<Self> {
+        let size = ROUND.iter().sum();
+        let memory = || anyhow::Ok(Arc::new(HostMemory::new(size)?) as Arc<dyn Memory>);
+        let source = comms.0.register(&memory()?, 0..size)?;
+        Ok(Self { comms, source, sink: comms.1.register(&memory()?, 0..size)? })
+    }
+}
+
+/// Where message `index` of a round lies.
+fn place(index: usize) -> Range<usize> {
+    let start = ROUND[..index].iter().sum();
+    start..start + ROUND[index]
+}
+
+/// The requests of one comm in a round, which are posted and finished in order.
+#[derive(Default)]
+struct Requests {
+    posted: Vec<Request>,
+    finished: usize,
+}
+
+impl Requests {
+    fn post(
+        &mut self,
+        post: impl Fn(Range<usize>) -> weft_host::Result<Option<Request>>,
+    ) -> Result<()> {
+        while self.posted.len() < ROUND.len()
+            && let Some(request) = post(place(self.posted.len()))?
+        {
+            self.posted.push(request);
+        }
+        Ok(())
+    }
+
+    /// Says whether the whole round has finished.
+    fn test(&mut self, comm: &Comm) -> Result<bool> {
+        while let Some(request) = self.posted.get_mut(self.finished)
+            && let Some(sizes) = comm.test(request)?
+        {
+            ensure!(sizes[0] == ROUND[self.finished], "the plugin reported {} bytes", sizes[0]);
+            self.finished += 1;
+        }
+        Ok(self.finished == ROUND.len())
+    }
+}
+
+/// Moves a round each way at once, and gives the bytes that it has checked.
+fn exchange(streams: &[Stream<'_>; 2], round: usize, patience: Duration) -> Result<usize> {
+    let all = 0..ROUND.iter().sum();
+    let pattern = |way| Pattern::Seeded((2 * round + way) as u64);
+    for (way, stream) in streams.iter().enumerate() {
+        pattern(way).fill(stream.source.memory(), all.clone());
+        Pattern::Blank.fill(stream.sink.memory(), all.clone());
+    }
+    let mut requests: [[Requests; 2]; 2] = Default::default();
+    until(patience, || {
+        // Sends come first, so that the small ones find no grant and leave as packets.
+        for (Stream { comms, source, .. }, [sends, _]) in streams.iter().zip(&mut requests) {
+            sends.post(|range| comms.0.isend(source.region(range)))?;
+        }
+        let mut is_done = true;
+        for (Stream { comms, sink, .. }, [sends, receives]) in streams.iter().zip(&mut requests) {
+            receives.post(|range| comms.1.irecv(&[sink.region(range)]))?;
+            is_done &= sends.test(&comms.0)? & receives.test(&comms.1)?;
+        }
+        Ok(is_done.then_some(()))
+    })?;
+    for (way, stream) in streams.iter().enumerate() {
+        pattern(way).check(stream.sink.memory(), all.clone()).context("they arrived wrong")?;
+    }
+    Ok(streams.len() * all.len())
 }

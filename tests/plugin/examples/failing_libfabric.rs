@@ -1,5 +1,6 @@
 //! A libfabric for `WEFT_LIBFABRIC` that passes each call on to the one in `FAILING_LIBFABRIC_REAL`,
 //! but for one, which fails. With `FAILING_LIBFABRIC_EAGAIN=N`, one post in N is refused at random.
+//! With `FAILING_LIBFABRIC_WIDE_GPU_KEYS`, the key of GPU memory has more than 32 bits.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -113,6 +114,14 @@ unsafe fn divert_opened(name: &CStr, arguments: [usize; 9]) {
         b"fabric" => divert!(1, fid_fabric, ops: fi_ops_fabric[domain eq_open]),
         b"domain" => divert!(2, fid_domain,
             ops: fi_ops_domain[av_open cq_open endpoint], mr: fi_ops_mr[regattr]),
+        b"regattr" if env::var_os("FAILING_LIBFABRIC_WIDE_GPU_KEYS").is_some() => {
+            // SAFETY: those arguments point to the attributes and to the new region.
+            unsafe {
+                if (*(arguments[1] as *const fi_mr_attr)).iface == FI_HMEM_CUDA {
+                    (**(arguments[3] as *mut *mut fid_mr)).key |= 1 << 32;
+                }
+            }
+        }
         b"av_open" => divert!(2, fid_av, ops: fi_ops_av[insert remove]),
         b"cq_open" => divert!(2, fid_cq, ops: fi_ops_cq[readfrom readerr]),
         b"endpoint" => divert!(2, fid_ep,

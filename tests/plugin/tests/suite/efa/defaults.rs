@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::{env, fs};
 
-use weft_host::Code;
 use weft_host::MemoryKind::Host;
+use weft_host::{Code, Version};
 use weft_profiles::Profile;
-use weft_tests::{Footprint, Message};
+use weft_tests::{Footprint, Message, Test};
 
 use super::{Start, assert_both_refuse, assert_delivers, pair, solo};
 use crate::{assert_contains, assert_fails};
@@ -69,10 +69,23 @@ fn the_users_values_win() {
 /// EFA aborts when it is asked for both.
 #[test]
 fn fork_safety_is_not_asked_for_along_with_huge_pages() {
-    solo("g5", Host, &[("FI_EFA_USE_HUGE_PAGE", "1")]).run(|rank| {
-        let _start = Start::quiet(rank);
-        assert_eq!(value("FI_EFA_FORK_SAFE"), None);
-    });
+    for (huge_pages, is_on) in [("1", true), ("Yes", true), ("0", false), ("off", false)] {
+        solo("g5", Host, &[("FI_EFA_USE_HUGE_PAGE", huge_pages)]).run(|rank| {
+            let _start = Start::quiet(rank);
+            assert_eq!(value("FI_EFA_FORK_SAFE").is_none(), is_on);
+        });
+    }
+}
+
+/// No NCCL is loaded here, so its version is hidden.
+#[test]
+fn nvls_is_turned_off_for_nccl_2_18_alone() {
+    for (table, nvls) in [(Version::V6, Some("0")), (Version::V7, None)] {
+        Test::solo().on("p5", Host).tables(&[table]).run(|rank| {
+            let _start = Start::quiet(rank);
+            assert_eq!(value("NCCL_NVLS_ENABLE").as_deref(), nvls);
+        });
+    }
 }
 
 #[test]

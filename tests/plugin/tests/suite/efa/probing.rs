@@ -9,6 +9,7 @@ use weft_tests::Rank;
 
 use super::{Start, Variables, best_buffers, since, solo};
 use crate::assert_contains;
+use crate::faults::shim::Shim;
 
 const ALL: c_int = NCCL_PTR_HOST | NCCL_PTR_CUDA | NCCL_PTR_DMABUF;
 const NO_DMABUF: (&str, &str) = ("EFA_SIM_FAULTS", "call register_dmabuf 1+");
@@ -70,7 +71,8 @@ fn where_dmabuf_does_not_work_gpu_memory_goes_by_address_and_the_log_says_why() 
 
 #[test]
 fn where_nothing_works_only_host_memory_is_offered_and_a_warning_says_why() {
-    let cases: [(Variables, _); 6] = [
+    let cases: [(Variables, _); 7] = [
+        (&[("EFA_SIM_FAULTS", "call fi_writemsg 1+")], "fi_writemsg failed"),
         (&[("EFA_SIM_FAULTS", "call register_dmabuf 1+; call register_gpu_address 1+")], "peermem"),
         (&[NO_ADDRESS, ("WEFT_DISABLE_DMABUF", "1")], "peermem"),
         (&[NO_ADDRESS, ("FAKE_CUDA_VERSION", "11060")], "11.7 or newer"),
@@ -86,6 +88,17 @@ fn where_nothing_works_only_host_memory_is_offered_and_a_warning_says_why() {
             assert_serves(rank, &start, NCCL_PTR_HOST);
         });
     }
+}
+
+/// `efa-direct` of libfabric 2.1 and 2.2 gives such a key for memory that it has not registered.
+#[test]
+fn a_key_that_is_too_wide_for_the_nic_turns_gpudirect_off() {
+    let test = solo("p6-b200", Host, &[("FAILING_LIBFABRIC_WIDE_GPU_KEYS", "1")]);
+    Shim::Libfabric.under(test).run(|rank| {
+        let start = Start::warning_of(rank, &["GPUDirect is off", "cannot reach this memory"]);
+        assert_eq!(rank.network().counts(0, 0).writes, 0);
+        start.assert_works();
+    });
 }
 
 #[test]

@@ -31,10 +31,10 @@ mod load;
 mod party;
 mod queues;
 mod rails;
-mod shim;
+pub mod shim;
 mod silence;
 mod strangers;
-mod stream;
+pub mod stream;
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};

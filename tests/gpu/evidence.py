@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+GPUDIRECT_CHANNELS = (r"\[send\] via NET/Weft/\d+/GDRDMA", r"\[receive\] via NET/Weft/\d+/GDRDMA")
+USER_BUFFER = r"NET register userbuff"
+
 
 @dataclass(frozen=True)
 class Output:
@@ -102,10 +105,10 @@ def sweep(stdout: str, sizes: list[int], in_place_is_checked: bool) -> Iterator[
     yield from has_lines(stdout, [r"^# Out of bounds values\s*: 0 OK$"])
 
 
-def writing_nics(counts: str) -> dict[str, list[dict[str, str]]]:
-    """Reads the simulator's counts: by host, the fields of each NIC that has written."""
+def nics_with(counts: str, name: str) -> dict[str, list[dict[str, str]]]:
+    """Reads a rig's counts: by host, the fields of each NIC on which that count is not zero."""
     hosts: dict[str, list[dict[str, str]]] = {}
-    for line in re.findall(r"^host=.* write_bytes=.*", counts, re.MULTILINE):
+    for line in re.findall(rf"^host=.* {name}=.*", counts, re.MULTILINE):
         nic = dict(field.split("=") for field in line.split())
         hosts.setdefault(nic["host"], []).append(nic)
     return hosts
@@ -114,7 +117,7 @@ def writing_nics(counts: str) -> dict[str, list[dict[str, str]]]:
 def rails(counts: str, expected: int) -> Iterator[str]:
     """On each host that many NICs wrote, each within 10% of an even share of the bytes, and each
     was flushed through."""
-    hosts = writing_nics(counts)
+    hosts = nics_with(counts, "write_bytes")
     if not hosts:
         yield "the simulator counted no write"
     for host, nics in hosts.items():
@@ -126,24 +129,32 @@ def rails(counts: str, expected: int) -> Iterator[str]:
             yield f"host {host} did not flush through every rail"
 
 
-def hosts_wrote(counts: str, expected: int, least_bytes: int) -> Iterator[str]:
-    """That many hosts each moved at least so many bytes by RDMA writes."""
-    hosts = writing_nics(counts).values()
-    written = [sum(int(nic["write_bytes"]) for nic in nics) for nics in hosts]
-    if len(written) != expected or min(written) < least_bytes:
-        yield f"expected {expected} hosts to write {least_bytes} bytes or more, but got {written}"
+def hosts_moved(counts: str, operation: str, expected: int, least_bytes: int) -> Iterator[str]:
+    """That many hosts each moved at least so many bytes by RDMA `write` or `read`."""
+    name = f"{operation}_bytes"
+    moved = [sum(int(nic[name]) for nic in nics) for nics in nics_with(counts, name).values()]
+    if len(moved) != expected or min(moved) < least_bytes:
+        yield f"expected {expected} hosts to {operation} {least_bytes} bytes or more: {moved}"
+
+
+def hosts_used_dmabuf(counts: str, expected: int) -> Iterator[str]:
+    """That many hosts registered GPU memory by DMA-BUF, and none did so by address."""
+    if len(hosts := nics_with(counts, "dmabuf_registrations")) != expected:
+        yield f"expected {expected} hosts to register a DMA-BUF, but got {sorted(hosts)}"
+    if hosts := nics_with(counts, "gpu_address_registrations"):
+        yield f"the hosts {sorted(hosts)} registered GPU memory by address"
 
 
 def others_took_over(counts: str, failed: int, rails: int) -> Iterator[str]:
     """That NIC of host 0 carried data and then gave errors. Rails share the bytes evenly until one
     fails, so another that ends with twice as many wrote the greater part of them afterwards."""
-    nics = {int(nic["nic"]): nic for nic in writing_nics(counts).get("0", [])}
+    nics = {int(nic["nic"]): nic for nic in nics_with(counts, "write_bytes").get("0", [])}
     if sorted(nics) != list(range(rails)):
         yield f"host 0 wrote through NICs {sorted(nics)}, not through 0 to {rails - 1}"
         return
     dead = nics.pop(failed)
     if "errors" not in dead:
-        yield f"the simulator counted no error on NIC {failed}"
+        yield f"no error was counted on NIC {failed}"
     if "remote_writes" not in dead:
         yield f"NIC {failed} failed before any write had landed through it"
     before, others = int(dead["write_bytes"]), [int(nic["write_bytes"]) for nic in nics.values()]

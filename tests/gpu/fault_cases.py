@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import evidence
-from net_cases import oldest_and_newest
 from suite import KIB, MIB, Case, Job, Suite
 
 # From the first of these NCCLs until the second, the plugin's name goes with the last communicator.
@@ -17,20 +16,19 @@ FORGETS_PLUGIN = ((2, 28, 3), (2, 30, 3))
 # of what the sweep gives it.
 OPERATIONS_BEFORE_FAULT = 200
 
-GPUDIRECT = (r"\[send\] via NET/Weft/\d+/GDRDMA", r"\[receive\] via NET/Weft/\d+/GDRDMA")
-
 
 def every(suite: Suite, simulator: Path | None) -> Iterator[Case]:
-    nccls = oldest_and_newest(suite)
+    nccls = suite.oldest_and_newest()
     for n, nccl in enumerate(nccls):
         yield killed_rank("fault-kill", replace(suite.job(nccl, n), rails=4 if n else 1))
     if not simulator:
         return
-    jobs = [replace(suite.on_p5(suite.job(n, -1), simulator), extra_lines=GPUDIRECT) for n in nccls]
+    jobs = [suite.on_p5(suite.job(n, -1), simulator) for n in nccls]
+    jobs = [replace(job, extra_lines=evidence.GPUDIRECT_CHANNELS) for job in jobs]
     yield from (killed_rank("fault-p5-kill", job) for job in jobs)
     # The NCCLs take turns, so that each meets both rails and both choices of protocol.
     for (i, rail), (j, protocol) in itertools.product(enumerate([0, 2]), enumerate(["Simple", ""])):
-        yield failed_rail(suite, jobs[(i + j) % len(jobs)], rail, protocol)
+        yield failed_rail(suite, "fault-p5", jobs[(i + j) % len(jobs)], rail, protocol)
     yield checksums(suite, jobs[-1])
 
 
@@ -57,11 +55,11 @@ def killed_rank(name: str, job: Job) -> Case:
     )
 
 
-def failed_rail(suite: Suite, job: Job, rail: int, protocol: str) -> Case:
+def failed_rail(suite: Suite, prefix: str, job: Job, rail: int, protocol: str) -> Case:
     """Host 0 loses a NIC. Without a protocol, NCCL chooses one for each size."""
     settings = {"EFA_SIM_FAULTS": f"nic {rail} down after {OPERATIONS_BEFORE_FAULT}"}
     settings |= {"NCCL_PROTO": protocol} if protocol else {}
-    name = f"fault-p5-rail-{rail}" + (f"-{protocol}" if protocol else "")
+    name = f"{prefix}-rail-{rail}" + (f"-{protocol}" if protocol else "")
     job = replace(job, extra_settings=settings)
     return replace(
         suite.sweep(name, "all_reduce", job, 64 * KIB, 64 * MIB, 2),

@@ -28,18 +28,22 @@ def every(suite: Suite, programs: Path | None, simulator: Path | None) -> Iterat
     if not jobs:
         return
     newest = jobs[-1]
-    has_host_api = newest.nccl.release >= FIRST_WITH_HOST_API
-    if has_host_api:
+    if newest.nccl.release >= FIRST_WITH_HOST_API:
         yield all_reduce(suite, newest)
-    programs = programs if has_host_api else None
     # Several rails let a signal overtake its data, unless Weft holds it back.
     yield from own_programs("gin", programs, replace(newest, rails=4))
     if simulator:
-        job = suite.on_p5(newest, simulator)
-        for case in [alltoall(suite, "gin-p5", job), *own_programs("gin-p5", programs, job)]:
-            yield replace(
-                case, check_stderr=lambda text: evidence.hosts_wrote(text, job.ranks, LEAST_BYTES)
-            )
+        yield from by_rdma(suite, "gin-p5", programs, suite.on_p5(newest, simulator))
+
+
+def by_rdma(suite: Suite, prefix: str, programs: Path | None, job: Job) -> Iterator[Case]:
+    """The cases for a network whose NICs write to the windows."""
+    job = replace(job, uses_channels=False, uses_windows=True)
+    for case in [alltoall(suite, prefix, job), *own_programs(prefix, programs, job)]:
+        yield replace(
+            case,
+            check_stderr=lambda text: evidence.hosts_moved(text, "write", job.ranks, LEAST_BYTES),
+        )
 
 
 def out_of_reach(suite: Suite) -> Iterator[str]:
@@ -65,7 +69,7 @@ def all_reduce(suite: Suite, job: Job) -> Case:
 
 
 def own_programs(prefix: str, folder: Path | None, job: Job) -> Iterator[Case]:
-    if folder:
+    if folder and job.nccl.release >= FIRST_WITH_HOST_API:
         yield from (own_program(f"{prefix}-{name}", folder / name, job) for name in PROGRAMS)
 
 

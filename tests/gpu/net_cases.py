@@ -1,12 +1,12 @@
 """The cases for send and receive: what each runs, with which settings, and what it has to show."""
 
 import itertools
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import evidence
+import torch_cases
 from suite import KIB, MIB, Case, Job, Suite
 
 # The first libfabric on which rails can have threads.
@@ -20,22 +20,13 @@ def driver_check(program: Path) -> Case:
     )
 
 
-def ddp(job: Job) -> Case:
-    command = [sys.executable, str(Path(__file__).absolute().with_name("ddp.py"))]
-    verdicts = [rf"ddp: rank {rank} of {job.ranks} matches" for rank in range(job.ranks)]
-    return Case(f"ddp.{job.label}", command, job, lambda out: evidence.has_lines(out, verdicts))
-
-
-def oldest_and_newest(suite: Suite) -> list[int]:
-    """The places of the NCCLs that get the long cases. Those in between get the short ones."""
-    return sorted({0, len(suite.nccls) - 1})
-
-
 def over_tcp(suite: Suite) -> list[Case]:
     """The quick cases come first, since a fault that fails them all then shows at once."""
     training = [
-        ddp(replace(suite.job(nccl, n), rails=4)) for n, nccl in enumerate(oldest_and_newest(suite))
+        torch_cases.ddp(replace(suite.job(nccl, n), rails=4))
+        for n, nccl in enumerate(suite.oldest_and_newest())
     ]
+    training += torch_cases.every(suite, "torch", replace(suite.job(0, -1), rails=4))
     return [*ways_to_select(suite), *collectives(suite), *training]
 
 
@@ -43,14 +34,13 @@ def over_simulator(suite: Suite, prebuilt: Path) -> Iterator[Case]:
     """The p5 profile, where NCCL takes its GPUDirect path."""
     lines = (
         r"fabric efa-direct, .*GPUDirect on \(DMA-BUF\)",
-        r"\[send\] via NET/Weft/\d+/GDRDMA",
-        r"\[receive\] via NET/Weft/\d+/GDRDMA",
+        *evidence.GPUDIRECT_CHANNELS,
         r"registering \d+ bytes by NCCL's DMA-BUF",
         # Four rails of 100 Gb/s, and a path from the GPU that its own link alone limits.
         r"NET\[50\.0\]",
         r"GPU/.* NET/\S+ \(\d+/48\.0/PIX\)",
     )
-    for n in oldest_and_newest(suite):
+    for n in suite.oldest_and_newest():
         base = suite.on_p5(suite.job(n, -1), prebuilt)
 
         def job(*more_lines: str, base: Job = base, **settings: str) -> Job:
@@ -63,7 +53,7 @@ def over_simulator(suite: Suite, prebuilt: Path) -> Iterator[Case]:
         for protocol in ("LL", "LL128"):
             polling = job(NCCL_PROTO=protocol)
             yield suite.sweep(f"p5-{protocol}", "all_reduce", polling, 8, 8 * MIB, 4)
-        registered = job(r"NET register userbuff", NCCL_PROTO="Simple", NCCL_ALGO="Ring")
+        registered = job(evidence.USER_BUFFER, NCCL_PROTO="Simple", NCCL_ALGO="Ring")
         yield suite.sweep("p5-registered", "all_reduce", registered, 64, 64 * MIB, 4, "-R", "1")
         yield suite.sweep("p5-alltoall", "alltoall", job(), 64, 64 * MIB, 16)
 
@@ -97,7 +87,7 @@ def collectives(suite: Suite) -> Iterator[Case]:
     # slowly that they get few sizes, and all-to-all rounds a very small size down to nothing.
     steps = {"all_reduce": {2: (8, 2), 4: (8, 32)}, "alltoall": {2: (64, 4), 4: (256, 32)}}
     choices = itertools.product(
-        enumerate([2, 4]), enumerate(steps), enumerate(oldest_and_newest(suite)), enumerate([1, 4])
+        enumerate([2, 4]), enumerate(steps), enumerate(suite.oldest_and_newest()), enumerate([1, 4])
     )
     for (i, ranks), (j, program), (n, nccl), (k, rails) in choices:
         job = replace(suite.job(nccl, i + j + k + n), ranks=ranks, rails=rails)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import evidence
 import gin_cases
-import net_cases
+import torch_cases
 from suite import Case, Suite
 
 LOADED = r"Successfully loaded external network plugin "
@@ -19,7 +19,7 @@ def from_wheel(suite: Suite, wheel: Path) -> Case:
     installed = LOADED + r"\S+/from-wheel/lib/libnccl-net-weft\.so"
     job = replace(suite.job(0, 0), plugin=None, net_name=None, extra_lines=(installed,))
     script = Path(__file__).absolute().with_name("from-wheel")
-    training = net_cases.ddp(job)
+    training = torch_cases.ddp(job)
 
     def check_stdout(text: str) -> Iterator[str]:
         yield from evidence.has_lines(text, ["^weft doctor passed$"])
@@ -37,7 +37,7 @@ def under_ofi_names(suite: Suite, folder: Path) -> Iterator[Case]:
         "ofi-named": ("ofi", "ofi", "libnccl-net-ofi.so"),
         "ofi-ngc": ("aws-ofi", str(folder / "libnccl-ofi-tuner.so"), "libnccl-net-aws-ofi.so"),
     }
-    for n in net_cases.oldest_and_newest(suite):
+    for n in suite.oldest_and_newest():
         if suite.nccls[n].release < gin_cases.FIRST_WITH_GIN:
             continue
         for name, (plugin, tuner, file) in images.items():

@@ -36,6 +36,12 @@ class Network:
 TCP = Network("tcp", {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"})
 
 
+def rig(kind: str, prebuilt: Path, profile: str) -> tuple[str, ...]:
+    """Starts a command line of scripts/on-sim or scripts/on-device. The counts go to stderr."""
+    script = Path(__file__).absolute().parents[2] / "scripts" / f"on-{kind}"
+    return (str(script), "--prebuilt", str(prebuilt), "--counts", profile)
+
+
 @dataclass(frozen=True)
 class Job:
     """Ranks that share GPU 0 and pose as separate hosts, so that all their traffic crosses Weft."""
@@ -67,8 +73,6 @@ class Job:
 
     def settings(self, rank: int) -> dict[str, str]:
         settings = {
-            # PyTorch finds its own NCCL by RPATH, which LD_LIBRARY_PATH does not override.
-            "LD_PRELOAD": self.nccl.path,
             "NCCL_HOSTID": f"weft-host-{rank}",
             "NCCL_NET_PLUGIN": self.plugin,
             "NCCL_NET": self.net_name,
@@ -133,6 +137,10 @@ class Suite:
     nccls: list[Library]
     libfabrics: list[Library]
 
+    def oldest_and_newest(self) -> list[int]:
+        """The places of the NCCLs that get the long cases. Those in between get the short ones."""
+        return sorted({0, len(self.nccls) - 1})
+
     def job(self, nccl: int, libfabric: int) -> Job:
         """A job with the libraries at these places in their lists, which wrap around."""
         return Job(
@@ -143,9 +151,7 @@ class Suite:
 
     def on_p5(self, job: Job, prebuilt: Path) -> Job:
         """Moves a job to the simulator. DMA-BUF needs libfabric 1.20, so it gets the last one."""
-        on_sim = Path(__file__).absolute().parents[2] / "scripts" / "on-sim"
-        prefix = (str(on_sim), "--prebuilt", str(prebuilt), "--counts", "p5")
-        network = Network("efa", {}, prefix, reaches_gpu=True)
+        network = Network("efa", {}, rig("sim", prebuilt, "p5"), reaches_gpu=True)
         return replace(job, network=network, libfabric=self.libfabrics[-1], rails=4)
 
     def nccl_test(self, program: str, nccl: Library) -> Path:

@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize
 use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 use std::thread::JoinHandle;
 
+use efa_model::script::CallFaults;
+
 use crate::config::config;
 use crate::error::{ENOMEM, EOPBADSTATE, Result, say};
-use crate::fault::CallFaults;
 use crate::network::{Bell, ProcessId, network};
 use crate::nic::{Nics, Time};
 
@@ -19,17 +20,24 @@ use crate::nic::{Nics, Time};
 const FAST_TURNS: usize = 64;
 
 /// The simulator's mutable globals. A forked child starts afresh, whatever locks were held.
-#[derive(Default)]
 pub struct Process {
-    pub calls: CallFaults,
+    calls: CallFaults,
     engine: Mutex<Weak<Engine>>,
+}
+
+impl Process {
+    /// Counts a call, and fails if a fault says so.
+    pub fn check_call(&self, name: &str) -> Result<()> {
+        self.calls.check(name, &network().ledger, config())
+    }
 }
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 
 pub fn process() -> &'static Process {
     extern "C" fn renew() {
-        PROCESS.store(Box::leak(Box::default()), Release);
+        let calls = CallFaults::new(std::process::id());
+        PROCESS.store(Box::leak(Box::new(Process { calls, engine: Mutex::default() })), Release);
     }
     static START: Once = Once::new();
     START.call_once(|| {

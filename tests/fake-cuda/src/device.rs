@@ -71,6 +71,12 @@ impl State {
         Ok(())
     }
 
+    /// No GPU reaches the memory of another.
+    pub fn can_access_peer(&self, out: Out<c_int>, device: CUdevice, peer: CUdevice) -> Result {
+        self.check_device(device).and(self.check_device(peer))?;
+        put(out, 0)
+    }
+
     pub fn flush_rdma_writes(&self, _target: c_uint, _scope: c_uint) -> Result {
         self.current().map(drop)
     }

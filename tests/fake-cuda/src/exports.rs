@@ -45,6 +45,7 @@ exports! {
     2000.., cuDeviceGet => device(out: Out<CUdevice>, ordinal: c_int);
     2000.., cuDeviceGetAttribute => device_attribute(out: Out<c_int>, name: c_uint, device: CUdevice);
     4010.., cuDeviceGetPCIBusId => pci_bus_id(out: Text, len: c_int, device: CUdevice);
+    4000.., cuDeviceCanAccessPeer => can_access_peer(out: Out<c_int>, device: CUdevice, peer: CUdevice);
     11030.., cuFlushGPUDirectRDMAWrites => flush_rdma_writes(target: c_uint, scope: c_uint);
 
     7000.., cuDevicePrimaryCtxRetain => retain_primary(out: Out<usize>, device: CUdevice);
@@ -101,6 +102,13 @@ exports! {
     4000.., cuStreamDestroy_v2 => destroy_stream(stream: usize);
     2000.., cuStreamQuery => query_stream(stream: usize);
     2000.., cuStreamSynchronize => synchronize_stream(stream: usize);
+
+    // A libfabric that was built with CUDA looks these up, and calls them only to copy within a host.
+    2000.., cuEventCreate => not_supported();
+    4000.., cuEventDestroy_v2 => not_supported();
+    2000.., cuEventRecord => not_supported();
+    2000.., cuEventQuery => not_supported();
+    2000.., cuEventSynchronize => not_supported();
 }
 
 fn base_name(symbol: &'static str) -> &'static str {
@@ -124,6 +132,10 @@ impl Name {
 }
 
 impl State {
+    fn not_supported(&self) -> Result {
+        Err(NOT_SUPPORTED)
+    }
+
     fn find(&self, name: &str, version: c_int) -> Result<Option<usize>> {
         require(version <= self.knobs.version, INVALID_VALUE)?;
         Ok(look_up(name, version).filter(|_| !self.knobs.missing.iter().any(|m| m == name)))
@@ -164,6 +176,12 @@ unsafe extern "C" fn fakeCudaCount(what: Name) -> u64 {
 #[unsafe(no_mangle)]
 extern "C" fn fakeCudaMapPage(address: u64) -> u64 {
     State::lock().map_page(address).unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fakeCudaMapRest(address: u64, alias: Out<u64>, len: Out<u64>) -> CUresult {
+    let mapped = State::lock().map_rest(address).ok_or(INVALID_VALUE);
+    mapped.and_then(|run| put(alias, run.0).and(put(len, run.1))).err().unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]

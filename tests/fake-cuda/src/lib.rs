@@ -57,6 +57,8 @@
 //! - `void *fakeCudaMapPage(CUdeviceptr page)` lets the CPU at 64 KiB of RDMA-capable GPU memory,
 //!   or returns null. It stays the same memory, even if the address is freed and used again, until
 //!   `void fakeCudaUnmapPage(void *alias)`. The stand-in for GDRCopy is built on these.
+//! - `CUresult fakeCudaMapRest(CUdeviceptr address, void **alias, size_t *len)` does the same from
+//!   any address to the end of its allocation or mapping. The emulated EFA device pins memory so.
 
 mod address_space;
 mod context;

@@ -148,8 +148,17 @@ impl State {
         Some(alias)
     }
 
+    /// As [`Self::map_page`], from any address to the end of its allocation or mapping. Gives the
+    /// CPU's address, and how many bytes lie behind it.
+    pub fn map_rest(&mut self, start: u64) -> Option<(u64, u64)> {
+        let page = start - start % GPU_PAGE;
+        let end = self.region(page)?.end().next_multiple_of(GPU_PAGE);
+        Some((self.map_page(page)? + (start - page), end - start))
+    }
+
     pub fn unmap_page(&mut self, alias: u64) {
-        if let Some(index) = self.aliases.iter().position(|(address, _)| *address == alias) {
+        let is_in_page = |(page, _): &(u64, _)| (*page..page + GPU_PAGE).contains(&alias);
+        if let Some(index) = self.aliases.iter().position(is_in_page) {
             self.aliases.swap_remove(index);
         }
     }

@@ -38,8 +38,8 @@ pub struct Test {
     environments: Vec<Vec<(String, String)>>,
     tables: Vec<Version>,
     is_isolated: bool,
-    is_for_tcp: bool,
-    needs_rail_threads: bool,
+    /// What it needs and this run lacks.
+    unmet_need: Option<&'static str>,
     deadline: Duration,
     /// What it runs on, if not on the rig.
     machine: Option<Machine>,
@@ -53,8 +53,7 @@ impl Test {
             // Those that can finalize come first, since the others leave the plugin running.
             tables: Version::ALL.into_iter().rev().collect(),
             is_isolated: false,
-            is_for_tcp: false,
-            needs_rail_threads: false,
+            unmet_need: None,
             deadline: DEADLINE,
             machine: None,
         }
@@ -94,24 +93,48 @@ impl Test {
         self
     }
 
-    /// Skips the test on every other rig.
-    pub fn only_on_tcp(mut self) -> Self {
-        self.is_for_tcp = true;
+    /// Skips the test unless `is_met`, and then says that it needs `what`.
+    pub fn needing(mut self, what: &'static str, is_met: bool) -> Self {
+        self.unmet_need = self.unmet_need.or((!is_met).then_some(what));
         self
+    }
+
+    /// Skips the test on every other rig.
+    pub fn only_on_tcp(self) -> Self {
+        self.needing("the tcp rig", matches!(Rig::current(), Rig::Tcp))
+    }
+
+    /// Skips the test unless it runs under `scripts/on-device`.
+    pub fn only_on_device(self) -> Self {
+        self.needing("the emulated device", Rig::has_real_provider())
+    }
+
+    /// Skips the test under `scripts/on-device`.
+    pub fn only_on_simulator(self) -> Self {
+        self.needing("the simulator", !Rig::has_real_provider())
+    }
+
+    /// Skips the test where the `efa` provider cannot take GPU memory.
+    pub fn with_gpudirect(self) -> Self {
+        self.needing("a libfabric that was built with CUDA", Rig::provider_has_cuda())
     }
 
     /// Gives the rails threads, and skips the test where they can have none.
-    pub fn with_rail_threads(mut self) -> Self {
-        self.needs_rail_threads = true;
-        self.only_on_tcp().env("WEFT_RAIL_THREADS", "on")
+    pub fn with_rail_threads(self) -> Self {
+        self.only_on_tcp()
+            .needing("libfabric 1.19", libfabric::version() >= (1, 19))
+            .env("WEFT_RAIL_THREADS", "on")
     }
 
-    /// Runs on the simulator's `profile` and the stand-in CUDA driver, whatever the rig. In the
-    /// ranks, that is the current [`Rig`].
+    /// Runs on `profile` and the stand-in CUDA driver: on the emulated device under
+    /// `scripts/on-device`, and otherwise on the simulator. In the ranks, that is the current [`Rig`].
     pub fn on(mut self, profile: &str, buffers: MemoryKind) -> Self {
         let profile = Profile::named(profile).expect("the name of a profile");
         self.machine = Some(Machine { profile, buffers });
-        self
+        // The simulator registers GPU memory by DMA-BUF, which the library beneath it must know.
+        let is_new_enough = Rig::has_real_provider() || libfabric::version() >= (1, 20);
+        let test = self.needing("libfabric 1.20", is_new_enough);
+        if buffers == MemoryKind::Cuda { test.with_gpudirect() } else { test }
     }
 
     /// Connects rank 0 to rank 1, gives each its end, and finalizes when both have returned.
@@ -140,7 +163,7 @@ impl Test {
         for tables in self.tables.chunks(per_launch) {
             let launch = LAUNCHES.replace(LAUNCHES.get() + 1);
             match &role {
-                None => match self.unmet_need() {
+                None => match self.unmet_need {
                     None => self.launch(&name, launch),
                     Some(need) => say_skipped(&name, need),
                 },
@@ -164,16 +187,6 @@ impl Test {
         }
     }
 
-    fn unmet_need(&self) -> Option<&'static str> {
-        if self.is_for_tcp && !matches!(Rig::current(), Rig::Tcp) {
-            return Some("the tcp rig");
-        }
-        if self.needs_rail_threads && libfabric::version() < (1, 19) {
-            return Some("libfabric 1.19");
-        }
-        (self.machine.is_some() && libfabric::version() < (1, 20)).then_some("libfabric 1.20")
-    }
-
     fn launch(&self, name: &str, launch: usize) {
         let scratch = tempfile::tempdir().unwrap();
         let machine = self.machine.as_ref().map(|machine| machine.set_up(scratch.path()));
@@ -185,6 +198,10 @@ impl Test {
             match &machine {
                 Some(configure) => configure(&mut command),
                 None => Rig::current().configure(&mut command, scratch.path()),
+            }
+            if Rig::has_real_provider() {
+                // On one host, all traffic would be a NIC's loopback or go by shared memory.
+                command.env("EFA_SIM_HOST", index.to_string());
             }
             command
                 .args([name, "--exact", "--nocapture", "--include-ignored"])

@@ -5,7 +5,7 @@
 //! test binary again, told to run only that test. It goes through the tables from v12 down to v6,
 //! each on a new thread, and fails on any warning that the test did not take from the log.
 //!
-//! The [`Rig`] is `tcp`, or the simulator under `scripts/on-sim PROFILE cargo test -p weft-tests`.
+//! The [`Rig`] is `tcp`, or an EFA rig when the suite runs under `scripts/on-sim` or `on-device`.
 //! A test that needs one machine names it with [`Test::on`]. `docs/testing.md` has the variables.
 
 pub mod artifacts;

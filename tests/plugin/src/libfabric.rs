@@ -1,23 +1,41 @@
 //! The libfabric that the ranks will load.
 
-use std::env;
+use std::ffi::{CStr, OsStr};
 use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
+use std::{env, fs};
 
 use libloading::Library;
 
+static FI_VERSION: LazyLock<unsafe extern "C" fn() -> u32> = LazyLock::new(|| {
+    let named = env::var("WEFT_LIBFABRIC").unwrap_or_default();
+    let usual = ["libfabric.so.1", "/opt/amazon/efa/lib/libfabric.so.1"];
+    let mut paths = [&named[..]].into_iter().filter(|path| !path.is_empty()).chain(usual);
+    // SAFETY: it is libfabric, that is the function's signature, and it is never unloaded.
+    unsafe {
+        let library = paths.find_map(|path| Library::new(path).ok()).expect("a libfabric");
+        *ManuallyDrop::new(library).get(b"fi_version\0").unwrap()
+    }
+});
+
 /// Its major and minor version.
 pub fn version() -> (u32, u32) {
-    static VERSION: LazyLock<u32> = LazyLock::new(|| {
-        let named = env::var("WEFT_LIBFABRIC").unwrap_or_default();
-        let usual = ["libfabric.so.1", "/opt/amazon/efa/lib/libfabric.so.1"];
-        let mut paths = [&named[..]].into_iter().filter(|path| !path.is_empty()).chain(usual);
-        // SAFETY: it is libfabric, that is the function's signature, and it is never unloaded.
-        unsafe {
-            let library = paths.find_map(|path| Library::new(path).ok()).expect("a libfabric");
-            let library = ManuallyDrop::new(library);
-            library.get::<unsafe extern "C" fn() -> u32>(b"fi_version\0").unwrap()()
-        }
+    // SAFETY: the function takes nothing.
+    let version = unsafe { FI_VERSION() };
+    (version >> 16, version & 0xffff)
+}
+
+/// Whether it was built with CUDA, which shows in the names of the driver's functions in its file.
+pub fn has_cuda() -> bool {
+    static HAS_CUDA: LazyLock<bool> = LazyLock::new(|| {
+        // SAFETY: zeros are a valid `Dl_info`. The address is in a library, whose name is a C string.
+        let path = unsafe {
+            let mut found = std::mem::zeroed::<libc::Dl_info>();
+            assert_ne!(libc::dladdr(*FI_VERSION as *const _, &mut found), 0);
+            OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes())
+        };
+        String::from_utf8_lossy(&fs::read(path).unwrap()).contains("cuPointerGetAttribute")
     });
-    (*VERSION >> 16, *VERSION & 0xffff)
+    *HAS_CUDA
 }

@@ -1,4 +1,5 @@
-//! A simulated machine for one test, set up as `scripts/on-sim` does where there is no GPU.
+//! A machine for one test, set up as `scripts/on-sim` does where there is no GPU. Under
+//! `scripts/on-device`, it is on the emulated device instead.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use weft_host::MemoryKind;
 use weft_profiles::Profile;
 
 use crate::artifacts;
-use crate::rig::{BUFFERS_VARIABLE, clear_settings};
+use crate::rig::{BUFFERS_VARIABLE, Rig, clear_settings};
 
 /// The folder that holds the simulator and the stand-in CUDA driver.
 static BUILT: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os("EFA_SIM_PREBUILT") {
@@ -29,8 +30,13 @@ impl Machine {
         let (sysfs, libraries) = (scratch.join("sys"), scratch.join("lib"));
         self.profile.write_sysfs(&sysfs).unwrap();
         fs::create_dir(&libraries).unwrap();
-        symlink(BUILT.join("libefa_sim_fi.so"), libraries.join("libefa-sim-fi.so")).unwrap();
-        symlink(BUILT.join("libfake_cuda.so"), libraries.join("libcuda.so.1")).unwrap();
+        let link =
+            |file: &str, name: &str| symlink(BUILT.join(file), libraries.join(name)).unwrap();
+        link("libfake_cuda.so", "libcuda.so.1");
+        match Rig::has_real_provider() {
+            true => link("libpeer_shim.so", "libcudart.so"),
+            false => link("libefa_sim_fi.so", "libefa-sim-fi.so"),
+        }
         let inherited = env::var_os("LD_LIBRARY_PATH");
         let folders = inherited.iter().flat_map(env::split_paths);
         let search_path = env::join_paths([libraries.clone()].into_iter().chain(folders)).unwrap();
@@ -49,6 +55,7 @@ impl Machine {
                 .env("EFA_SIM_DIR", scratch.join("network"))
                 .env("FI_PROVIDER_PATH", &libraries)
                 .env("WEFT_SYSFS_ROOT", &sysfs)
+                .env("SYSFS_PATH", &sysfs)
                 .env("LD_LIBRARY_PATH", &search_path)
                 .env("FAKE_CUDA_PCI_BUS_IDS", gpus.join(","))
                 .env(

@@ -15,17 +15,17 @@ pub(crate) const BUFFERS_VARIABLE: &str = "PLUGIN_TEST_BUFFERS";
 const PROVIDER_VARIABLE: &str = "PLUGIN_TEST_PROVIDER";
 /// Whatever the caller has set under these prefixes would change what the tests mean.
 const CLEARED_PREFIXES: [&str; 4] = ["WEFT_", "OFI_NCCL_", "NCCL_", "FI_"];
-const INHERITED: [&str; 2] = ["WEFT_LIBFABRIC", "FI_LOG_LEVEL"];
+const INHERITED: [&str; 3] = ["WEFT_LIBFABRIC", "FI_LOG_LEVEL", "FI_EFA_USE_DATA_PATH_DIRECT"];
 const THREADS_VARIABLE: &str = "PLUGIN_TEST_RAIL_THREADS";
-const SET_BY_ON_SIM: [&str; 2] = ["FI_PROVIDER_PATH", "WEFT_SYSFS_ROOT"];
+const SET_BY_THE_SCRIPTS: [&str; 2] = ["FI_PROVIDER_PATH", "WEFT_SYSFS_ROOT"];
 
 /// A fabric and a kind of buffer. Tests learn of them only from here, so that the whole suite can
 /// be run once per rig.
 pub enum Rig {
     /// libfabric's `tcp` provider on loopback, with host buffers.
     Tcp,
-    /// The EFA simulator, as `scripts/on-sim` sets it up.
-    Simulator {
+    /// The simulator under `scripts/on-sim`, or the emulated device under `scripts/on-device`.
+    Efa {
         /// The machine that it plays.
         profile: &'static Profile,
         /// Where messages lie.
@@ -42,7 +42,7 @@ impl Rig {
                 Ok("gpu") => MemoryKind::Cuda,
                 Ok(other) => panic!("{BUFFERS_VARIABLE} is host or gpu, not {other}"),
             };
-            let rig = env::var("EFA_SIM_PROFILE").map_or(Rig::Tcp, |name| Rig::Simulator {
+            let rig = env::var("EFA_SIM_PROFILE").map_or(Rig::Tcp, |name| Rig::Efa {
                 profile: Profile::named(&name).expect("EFA_SIM_PROFILE names no profile"),
                 buffers,
             });
@@ -53,24 +53,34 @@ impl Rig {
         &RIG
     }
 
+    /// Whether EFA is libfabric's real provider over the emulated device, and not the simulator.
+    pub fn has_real_provider() -> bool {
+        env::var_os("EFA_DEVICE_SOCKET").is_some()
+    }
+
+    /// Whether this run's `efa` provider can take GPU memory at all.
+    pub fn provider_has_cuda() -> bool {
+        !Self::has_real_provider() || libfabric::has_cuda()
+    }
+
     /// The provider that the plugin should pick.
     pub fn provider(&self) -> &'static str {
         match self {
             Self::Tcp if libfabric::version() > (1, 17) => "tcp",
             Self::Tcp if leaves_the_choice() => "net",
             Self::Tcp => "tcp;ofi_rxm",
-            Self::Simulator { .. } => "efa",
+            Self::Efa { .. } => "efa",
         }
     }
 
     /// Whether the plugin should take GPU memory.
     pub fn has_gpudirect(&self) -> bool {
-        matches!(self, Self::Simulator { profile, .. } if profile.gpudirect)
+        matches!(self, Self::Efa { profile, .. } if profile.gpudirect) && Self::provider_has_cuda()
     }
 
     /// Whether NCCL would flush what it has received.
     pub fn needs_flush(&self) -> bool {
-        matches!(self, Self::Simulator { profile, buffers: MemoryKind::Cuda } if profile.needs_flush)
+        matches!(self, Self::Efa { profile, buffers: MemoryKind::Cuda } if profile.needs_flush)
     }
 
     /// Gives `command` the rig's environment. The processes of one test share the folder `scratch`.
@@ -88,9 +98,9 @@ impl Rig {
                 let threads = env::var(THREADS_VARIABLE).unwrap_or_else(|_| "off".into());
                 command.env("WEFT_RAIL_THREADS", threads);
             }
-            Self::Simulator { .. } => {
-                let value = |name| env::var_os(name).expect("run under scripts/on-sim");
-                command.envs(SET_BY_ON_SIM.map(|name| (name, value(name))));
+            Self::Efa { .. } => {
+                let value = |name| Some((name, env::var_os(name)?));
+                command.envs(SET_BY_THE_SCRIPTS.into_iter().filter_map(value));
                 // Each test has a network to itself.
                 command.env("EFA_SIM_DIR", scratch.join("network"));
             }
@@ -100,7 +110,7 @@ impl Rig {
     /// A buffer of the rig's kind.
     pub fn memory(&self, size: usize) -> Arc<dyn Memory> {
         match self {
-            Self::Simulator { buffers: MemoryKind::Cuda, .. } => {
+            Self::Efa { buffers: MemoryKind::Cuda, .. } => {
                 Arc::new(GpuMemory(gpu().alloc(size).unwrap()))
             }
             _ => Arc::new(HostMemory::new(size).unwrap()),
@@ -128,6 +138,10 @@ pub(crate) fn clear_settings(command: &mut Command) {
     command.envs(["FI_TCP_IFACE", "FI_NET_IFACE", "NCCL_SOCKET_IFNAME"].map(|name| (name, "lo")));
     // Debian's libfabric brings a library that would catch a crash and leave a file about it.
     command.env("IPATH_NO_BACKTRACE", "1");
+    if !Rig::provider_has_cuda() {
+        // The plugin would rightly warn, in every test, that GPUDirect is off.
+        command.env("WEFT_DISABLE_GDR_REQUIRED_CHECK", "1");
+    }
 }
 
 /// The primary context of GPU 0.

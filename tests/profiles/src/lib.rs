@@ -1,6 +1,6 @@
 //! EC2 machines for tests: their NICs, their GPUs and a sysfs tree for each.
 //!
-//! The simulator takes its NICs from a [`Profile`], and the plugin reads the tree that the same
+//! The EFA rigs take their NICs from a [`Profile`], and the plugin reads the tree that the same
 //! profile writes, so the two agree as libfabric and sysfs do on a real machine.
 
 #![forbid(unsafe_code)]
@@ -66,6 +66,11 @@ impl Profile {
             .collect()
     }
 
+    /// The PCI device id of the EFA devices.
+    pub fn nic_device_id(&self) -> u16 {
+        0xefa0 + u16::from(self.generation) - 1
+    }
+
     /// The GPUs, in bus order.
     pub fn gpus(&self) -> Vec<PciAddress> {
         let roots = self.hardware.roots.iter();
@@ -90,6 +95,11 @@ impl Profile {
 /// The PCI devices of a tree that a profile wrote under `root`, as a file for `HWLOC_XMLFILE`.
 pub fn hwloc_xml(root: &Path) -> io::Result<String> {
     hwloc::describe(root)
+}
+
+/// The major and minor number of `/dev/infiniband/uverbsN`, for the NIC at that place in a profile.
+pub fn verbs_device(index: usize) -> (u32, u32) {
+    (231, 192 + index as u32)
 }
 
 /// The name that rdma-core's udev rule gives the EFA device at `pci`.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::machines::{Cards, Link, Root, Shape};
-use crate::{PciAddress, Profile, ibdev};
+use crate::{PciAddress, Profile, ibdev, verbs_device};
 
 const AMAZON: u16 = 0x1d0f;
 const NVIDIA: u16 = 0x10de;
@@ -39,6 +39,7 @@ pub(crate) fn write(profile: &Profile, sys: &Path, gpu: Option<PciAddress>) -> i
     for (node, cpumap) in profile.hardware.cpumaps.iter().enumerate() {
         tree.file(Path::new(&format!("devices/system/node/node{node}")), "cpumap", cpumap)?;
     }
+    tree.verbs()?;
     profile.hardware.roots.iter().enumerate().try_for_each(|(index, root)| tree.root(index, root))
 }
 
@@ -51,6 +52,18 @@ struct Tree<'a> {
 }
 
 impl Tree<'_> {
+    /// Writes the device files as libibverbs finds them. Each has the number of its NIC.
+    fn verbs(&self) -> io::Result<()> {
+        let class = Path::new("class/infiniband_verbs");
+        self.file(class, "abi_version", 6)?;
+        self.profile.nics().iter().enumerate().try_for_each(|(index, nic)| {
+            let (dir, (major, minor)) = (class.join(format!("uverbs{index}")), verbs_device(index));
+            self.file(&dir, "ibdev", &nic.ibdev)?;
+            self.file(&dir, "dev", format_args!("{major}:{minor}"))?;
+            self.file(&dir, "abi_version", 1)
+        })
+    }
+
     fn root(&self, index: usize, root: &Root) -> io::Result<()> {
         let hardware = &self.profile.hardware;
         let mut above = PathBuf::from(format!("devices/pci0000:{:02x}", root.bus));
@@ -61,7 +74,7 @@ impl Tree<'_> {
             }
         }
 
-        let device = 0xefa0 + u16::from(self.profile.generation) - 1;
+        let device = self.profile.nic_device_id();
         let efa = Kind { class: 0x02_00_00, vendor: AMAZON, device, driver: "efa" };
         for (position, &place) in root.nics.iter().enumerate() {
             let nic = self.endpoint(&above, root, place, efa, hardware.nic_link)?;
@@ -115,6 +128,14 @@ impl Tree<'_> {
             self.file(&dir, &format!("{prefix}vendor"), format_args!("{:#06x}", kind.vendor))?;
             self.file(&dir, &format!("{prefix}device"), format_args!("{:#06x}", kind.device))?;
         }
+        let Kind { vendor, device, class, .. } = kind;
+        let ids = format!("v{vendor:08X}d{device:08X}sv{vendor:08X}sd{device:08X}");
+        let [_, base, sub, interface] = class.to_be_bytes();
+        self.file(
+            &dir,
+            "modalias",
+            format_args!("pci:{ids}bc{base:02X}sc{sub:02X}i{interface:02X}"),
+        )?;
         self.file(&dir, "numa_node", root.numa_node)?;
         if let Some(Link(rate, lanes)) = link {
             for prefix in ["max", "current"] {
@@ -136,6 +157,7 @@ impl Tree<'_> {
         let dir = nic.join("infiniband").join(name);
         let words = [48, 32, 16, 0].map(|shift| format!("{:04x}", (guid >> shift) & 0xffff));
         self.file(&dir, "node_guid", words.join(":"))?;
+        self.file(&dir, "node_type", "7: unspecified")?;
         let port = dir.join("ports/1");
         self.file(&port, "state", "4: ACTIVE")?;
         self.file(&port, "rate", format_args!("{} Gb/sec", self.profile.hardware.nic_gbps))?;

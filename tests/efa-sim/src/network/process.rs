@@ -90,7 +90,7 @@ impl Network {
         let pid = std::process::id();
         let (_, start_time) = read_stat(pid)?;
         self.reap();
-        self.exclusively(|| {
+        self.ledger.exclusively(|| {
             let shared = self.shared();
             let slot = shared.processes.iter().position(|process| process.id.load(SeqCst) == 0);
             let slot = slot.ok_or(io::Error::other("the simulated network is full"))?;
@@ -107,14 +107,14 @@ impl Network {
 
     /// Takes a process out of the table, and frees all that it held.
     pub(crate) fn detach(&self, id: ProcessId) {
-        self.exclusively(|| {
+        self.ledger.exclusively(|| {
             let process = self.process(id);
             if process.id.load(SeqCst) != id.0 {
                 return;
             }
             for index in 0..MAX_NICS {
                 let nic = NicId::new(process.host.load(Relaxed) as usize, index);
-                for owner in self.nic(nic).owners.iter().filter(|it| it.load(SeqCst) == id.0) {
+                for owner in self.owners(nic).iter().filter(|it| it.load(SeqCst) == id.0) {
                     owner.store(0, SeqCst);
                 }
                 for resource in Resource::ALL {

@@ -1,42 +1,43 @@
-//! What a faulty NIC does to the bytes that reach it, and the messages that it makes up.
+//! What the faults in force do to an operation.
 
 use std::borrow::Cow;
+use std::time::Duration;
+
+use efa_model::paths::Paths;
 
 use super::{Header, Id, Nics};
-use crate::fault::Stray;
-use crate::network::ProcessId;
+use crate::network::{ProcessId, network};
 
-/// How many sends back a replay may reach.
-const HISTORY: usize = 1024;
+impl Header {
+    /// Whether packets pass between the two ends of the operation, which these processes own.
+    pub(super) fn has_path(&self, paths: &Paths, processes: [ProcessId; 2]) -> bool {
+        let pids = || processes.map(|id| network().pid(id));
+        let is_open = |nics| paths.is_open(&network().ledger, nics, pids());
+        paths.is_intact() || self.nics().is_some_and(is_open)
+    }
+
+    /// How long slow NICs hold the operation up, if it starts now.
+    pub(super) fn slowness(&self, paths: &mut Paths) -> Duration {
+        self.nics().map(|nics| paths.slowness(nics, self.len)).unwrap_or_default()
+    }
+}
 
 impl Nics {
     /// A packet's payload, with the middle byte of its operation changed if a fault says so.
     pub(super) fn as_received<'a>(&self, header: &Header, payload: &'a [u8]) -> Cow<'a, [u8]> {
-        let mut payload = Cow::Borrowed(payload);
-        let middle = (header.len / 2).checked_sub(header.offset).filter(|&at| at < payload.len());
-        if let Some(middle) = middle.filter(|_| self.paths.corrupts(header)) {
-            payload.to_mut()[middle] ^= 1;
+        let damaged = |nic| self.paths.damaged_byte(nic, header.len, header.offset, payload);
+        let mut received = Cow::Borrowed(payload);
+        if let Some(middle) = header.target.nic().and_then(damaged) {
+            received.to_mut()[middle] ^= 1;
         }
-        payload
+        received
     }
 
     /// Gives endpoint `id` a stray message beside this send, if a fault says so.
     pub(super) fn add_stray(&mut self, id: Id, from: ProcessId, header: Header, payload: &[u8]) {
-        let Some(kind) = self.paths.strays(&header).filter(|_| !payload.is_empty()) else { return };
-        let choice = self.scrambler.bits() as usize;
-        let (like, bytes) = match kind {
-            Stray::Junk => {
-                // The first byte is small, as that of a real message is likely to be.
-                let noise = (0..choice % 200).map(|_| self.scrambler.bits() as u8);
-                (header, [(choice >> 16) as u8 % 32].into_iter().chain(noise).collect())
-            }
-            Stray::Truncated => (header, payload[..choice % payload.len()].to_vec()),
-            Stray::Replayed => {
-                self.heard.truncate(HISTORY - 1);
-                self.heard.push_front((header, payload.to_vec()));
-                self.heard[choice % self.heard.len()].clone()
-            }
-        };
+        let stray =
+            |nic| self.strays.beside((header, payload), nic, &self.paths, &mut self.scrambler);
+        let Some((like, bytes)) = header.target.nic().and_then(stray) else { return };
         // It is not the last packet of anything, so nobody is answered.
         let stray = Header { target: header.target, len: bytes.len(), last: false, ..like };
         let _ = self.match_receive(id, from, stray, &bytes);

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use efa_model::scramble::Plan;
 use libfabric_sys::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
 
 use super::cq::{Context, Entry, Slot};
-use super::scramble::Plan;
 use super::{Buffer, Event, Header, Id, Kind, Nics, Route, Time, Transfer, Verb};
 use crate::config::{Replay, config};
 use crate::error::Status;
@@ -75,14 +75,7 @@ impl Nics {
         if let Some(status) = op.flaw {
             return self.finish(id, status);
         }
-        let counters = network().counters(endpoint.setup.nic);
-        let (count, bytes) = match header.verb {
-            Verb::Send => (&counters.sends, &counters.send_bytes),
-            Verb::Write => (&counters.writes, &counters.write_bytes),
-            Verb::Read => (&counters.reads, &counters.read_bytes),
-        };
-        count.fetch_add(1, Relaxed);
-        bytes.fetch_add(header.len as u64, Relaxed);
+        network().counters(endpoint.setup.nic).count_start(header.verb, header.len);
         if self.next_watch == Time::NEVER {
             self.next_watch = Time::now() + WATCH_INTERVAL;
         }
@@ -91,7 +84,7 @@ impl Nics {
         op.peer = nic.and_then(|nic| network().owner(nic, header.target.qpn));
         let Some(peer) = op.peer else {
             op.stage = Stage::Lost;
-            if nic.is_some() && self.paths.is_open(&header, [self.me; 2]) {
+            if nic.is_some() && header.has_path(&self.paths, [self.me; 2]) {
                 self.answered(header, Status::NoSuchQp);
             }
             return;
@@ -141,8 +134,11 @@ impl Nics {
     /// Lets a transfer begin after the delays of the wire, the faults and the scrambler.
     fn dispatch(&mut self, transfer: Transfer) {
         let header = &transfer.header;
-        let slowness =
-            if header.kind == Kind::Work { self.paths.slowness(header) } else { Duration::ZERO };
+        let slowness = if header.kind == Kind::Work {
+            header.slowness(&mut self.paths)
+        } else {
+            Duration::ZERO
+        };
         let mut delay = slowness + self.scrambler.delay();
         if transfer.places_itself() {
             delay += config().wire_delay;
@@ -170,7 +166,7 @@ impl Nics {
 
     pub(super) fn hear(&mut self, header: Header, status: Status) {
         let Some(op) = self.ops.get(&header.op) else { return };
-        if !self.paths.is_open(&header, [self.me, op.peer.unwrap_or(self.me)]) {
+        if !header.has_path(&self.paths, [self.me, op.peer.unwrap_or(self.me)]) {
             return self.parked.push(Event::Answer(header, status));
         }
         self.responsive.insert(header.target.gid);
@@ -231,7 +227,7 @@ impl Nics {
         let (mut expired, mut acknowledged) = (Vec::new(), Vec::new());
         for (&id, op) in self.ops.iter_mut().filter(|(_, op)| op.stage != Stage::Posted) {
             let health = op.peer.map_or(Health::Running, |peer| peers[&peer]);
-            let open = self.paths.is_open(&op.header, [self.me, op.peer.unwrap_or(self.me)]);
+            let open = op.header.has_path(&self.paths, [self.me, op.peer.unwrap_or(self.me)]);
             let orphaned = health == Health::Gone && op.stage != Stage::Answered;
             if open && !orphaned && op.stage != Stage::Lost {
                 op.blocked_since = None;

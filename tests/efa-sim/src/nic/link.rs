@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use efa_model::scramble::Plan;
+
 use super::initiator::Stage;
-use super::scramble::Plan;
 use super::{Buffer, Event, Header, Kind, Nics, Route, Time, Verb};
 use crate::config::config;
 use crate::error::{Status, fatal, say};
@@ -80,7 +81,7 @@ impl Nics {
 
     fn place(&mut self, &Transfer { header, peer, .. }: &Transfer) -> bool {
         static WARNING: std::sync::Once = std::sync::Once::new();
-        let open = self.paths.is_open(&header, [self.me, peer]);
+        let open = header.has_path(&self.paths, [self.me, peer]);
         let Some(op) = self.ops.get_mut(&header.op).filter(|op| open && !op.buffer.is_closed())
         else {
             return false;
@@ -244,7 +245,7 @@ impl Nics {
                 return Step::Sent(0);
             }
         };
-        if !self.paths.is_open(&header, [self.me, peer]) {
+        if !header.has_path(&self.paths, [self.me, peer]) {
             if transfer.fetched.is_some() {
                 self.answer(peer, &header, Status::Unresponsive);
             } else {

@@ -1,16 +1,16 @@
 //! Registered memory, and the bus over which a NIC reaches it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 
 use arrayvec::ArrayVec;
+use efa_model::cuda::{self, Copier, DeviceMemory, Stale};
+use efa_model::hidden::HiddenWrites;
 use libfabric_sys::{FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_WRITE};
 
 use super::{BLOCK, Id, Time};
 use crate::config::config;
-use crate::cuda::{Copier, DeviceMemory, Stale};
 use crate::error::Rule;
 use crate::network::NicId;
 
@@ -23,7 +23,7 @@ pub fn is_readable(address: u64) -> bool {
     let read = unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
     let faulted = std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT);
     // A sandbox may forbid the call, and the kernel cannot follow every mapping of the driver's.
-    read == 1 || crate::cuda::is_on_device(address).map_or(!faulted, |on_device| !on_device)
+    read == 1 || cuda::is_on_device(address).map_or(!faulted, |on_device| !on_device)
 }
 
 /// Where a region's first byte really is.
@@ -175,7 +175,6 @@ struct Hidden {
     region: Arc<Region>,
     offset: usize,
     bytes: Vec<u8>,
-    due: Time,
 }
 
 impl Hidden {
@@ -193,7 +192,7 @@ impl Hidden {
 /// anything that depends on one can be seen.
 #[derive(Default)]
 pub struct Bus {
-    hidden: VecDeque<Hidden>,
+    hidden: HiddenWrites<Hidden>,
     copier: Copier,
 }
 
@@ -208,8 +207,8 @@ impl Bus {
                     insist(region, self.copier.write(memory, offset, bytes));
                 }
                 (Some((region, _)), offset) => {
-                    let (region, due) = (region.clone(), Time::now() + config().hide);
-                    self.hidden.push_back(Hidden { region, offset, bytes: bytes.to_vec(), due });
+                    let write = Hidden { region: region.clone(), offset, bytes: bytes.to_vec() };
+                    self.hidden.hide(region.nic, Time::now() + config().hide, write);
                 }
             }
         }
@@ -256,19 +255,18 @@ impl Bus {
     }
 
     pub fn flush(&mut self, nic: NicId) {
-        let writes = self.hidden.iter().filter(|write| write.region.nic == nic);
-        writes.for_each(|write| write.land(&mut self.copier));
-        self.hidden.retain(|write| write.region.nic != nic);
+        self.hidden.flush(nic).for_each(|write| write.land(&mut self.copier));
     }
 
     /// Lands what has waited long enough: a kernel that polls a flag sees it in the end.
     pub fn settle(&mut self, now: Time) {
-        let ripe = self.hidden.partition_point(|write| write.due <= now);
-        self.hidden.drain(..ripe).for_each(|write| write.land(&mut self.copier));
+        while let Some(write) = self.hidden.take_due(now) {
+            write.land(&mut self.copier);
+        }
     }
 
     pub fn due(&self) -> Time {
-        self.hidden.front().map_or(Time::NEVER, |write| write.due)
+        self.hidden.due()
     }
 }
 

@@ -12,25 +12,25 @@ mod initiator;
 mod link;
 mod memory;
 mod packet;
-mod paths;
 mod post;
-mod scramble;
 mod software;
 mod target;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
-
 pub use cq::Entry;
+pub use efa_model::nic::{BLOCK, Verb};
+use efa_model::paths::{Paths, Strays};
+use efa_model::scramble::Scrambler;
+pub use efa_model::time::Time;
 pub use endpoint::{EventQueue, Limits, Options, Setup, Tag};
 use link::Transfer;
 use memory::Buffer;
 pub use memory::{Backing, Region, is_readable};
-pub use packet::{Address, BLOCK, MAX_PAYLOAD, Verb};
+pub use packet::Address;
 use packet::{Header, Kind, Route};
 pub use post::{Post, descriptor};
 
@@ -40,31 +40,6 @@ use crate::network::{ProcessId, Resource, network};
 
 /// Names a domain, AV, CQ or endpoint within its process.
 pub type Id = u64;
-
-/// Nanoseconds on the monotonic clock.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Time(pub u64);
-
-impl Time {
-    pub const NEVER: Self = Self(u64::MAX);
-
-    pub fn now() -> Self {
-        let now = clock_gettime(ClockId::Monotonic);
-        Self(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
-    }
-
-    pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_nanos(self.0.saturating_sub(earlier.0))
-    }
-}
-
-impl std::ops::Add<Duration> for Time {
-    type Output = Self;
-
-    fn add(self, duration: Duration) -> Self {
-        Self(self.0 + duration.as_nanos() as u64)
-    }
-}
 
 enum Event {
     Send(Transfer),
@@ -96,11 +71,10 @@ pub struct Nics {
     next_watch: Time,
     /// When the rings next need a turn: at once if one stopped short to let calls in.
     next_packet: Time,
-    paths: paths::Paths,
-    /// The latest sends that a NIC may receive again.
-    heard: VecDeque<(Header, Vec<u8>)>,
+    paths: Paths,
+    strays: Strays<Header>,
     bus: memory::Bus,
-    scrambler: scramble::Scrambler,
+    scrambler: Scrambler,
 }
 
 impl Nics {
@@ -123,9 +97,9 @@ impl Nics {
             next_watch: Time::NEVER,
             next_packet: Time::NEVER,
             paths: Default::default(),
-            heard: VecDeque::new(),
+            strays: Strays::default(),
             bus: Default::default(),
-            scrambler: scramble::Scrambler::new(me),
+            scrambler: Scrambler::new(config(), me.0),
         }
     }
 
@@ -136,7 +110,7 @@ impl Nics {
 
     /// Takes in new faults, and lets held-up events try again.
     pub fn catch_up(&mut self) {
-        if self.paths.refresh() {
+        if self.paths.refresh(&network().ledger, config()) {
             std::mem::take(&mut self.parked).into_iter().for_each(|event| self.fire(event));
         }
     }

@@ -2,16 +2,9 @@
 
 use std::fmt;
 
-use super::Time;
+use super::{Time, Verb};
 use crate::error::Status;
-use crate::network::{MAX_HOSTS, MAX_NICS, NicId};
-
-/// The most bytes in one packet.
-pub const MAX_PAYLOAD: usize = 256 << 10;
-/// The unit inside which a NIC may promise order, in bytes.
-pub const BLOCK: usize = 128;
-
-const GID_PREFIX: [u8; 14] = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0x0e, 0xfa, 0, 0xff, 0xfe, 0];
+use crate::network::NicId;
 
 /// An endpoint's name. It may be one that no NIC has.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,16 +19,11 @@ impl Address {
     pub const LEN: usize = 32;
 
     pub fn new(nic: NicId, qpn: u16, qkey: u32) -> Self {
-        let mut gid = [0; 16];
-        gid[..14].copy_from_slice(&GID_PREFIX);
-        gid[14..].copy_from_slice(&[nic.host, nic.index]);
-        Self { gid, qpn, qkey }
+        Self { gid: nic.gid(), qpn, qkey }
     }
 
     pub fn nic(&self) -> Option<NicId> {
-        let [prefix @ .., host, index] = self.gid;
-        let exists = usize::from(host) < MAX_HOSTS && usize::from(index) < MAX_NICS;
-        (prefix == GID_PREFIX && exists).then_some(NicId { host, index })
+        NicId::of_gid(self.gid)
     }
 
     pub fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
@@ -62,13 +50,6 @@ impl fmt::Display for Address {
             self.qkey
         )
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verb {
-    Send,
-    Write,
-    Read,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -135,6 +116,11 @@ pub struct Header {
 impl Header {
     pub fn with(self, kind: Kind) -> Self {
         Self { kind, offset: 0, completes: true, last: true, ..self }
+    }
+
+    /// The initiator's NIC and the target's, if both exist.
+    pub fn nics(&self) -> Option<[NicId; 2]> {
+        Some([self.initiator.nic()?, self.target.nic()?])
     }
 
     pub fn is_emulated(&self) -> bool {

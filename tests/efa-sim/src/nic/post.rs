@@ -78,6 +78,11 @@ impl Post<'_> {
 }
 
 impl Nics {
+    /// Whether a post is to meet a full queue, whatever room there is.
+    fn refuses(&mut self) -> bool {
+        config().eagain > 0 && self.scrambler.one_in(config().eagain)
+    }
+
     pub fn post_transmit(&mut self, id: Id, verb: Verb, post: &Post) -> Result<()> {
         let serial = self.new_id();
         let setup = &self.endpoints[&id].setup;
@@ -91,7 +96,7 @@ impl Nics {
         };
         let header = self.header(id, serial, verb, target, post);
 
-        let refused = self.scrambler.refuses();
+        let refused = self.refuses();
         let endpoint = self.endpoint(id);
         if refused || endpoint.tx_used == endpoint.setup.tx_depth {
             network().counters(endpoint.setup.nic).queue_full.fetch_add(1, Relaxed);
@@ -121,7 +126,7 @@ impl Nics {
         self.contexts.stamp(context, serial);
         let buffer = self.gather(setup, post, true)?;
 
-        let refused = self.scrambler.refuses();
+        let refused = self.refuses();
         let endpoint = self.endpoint(id);
         if refused || endpoint.rx_used == endpoint.setup.rx_depth {
             network().counters(endpoint.setup.nic).queue_full.fetch_add(1, Relaxed);

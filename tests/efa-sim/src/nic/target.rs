@@ -46,7 +46,7 @@ impl Nics {
         if let Some(&status) = self.spoiled.get(&(from, header.op)) {
             return Err(status);
         }
-        if !self.paths.is_open(&header, [from, self.me]) {
+        if !header.has_path(&self.paths, [from, self.me]) {
             return Err(Status::Unresponsive);
         }
         let id = *self.by_address.get(&header.target).ok_or(Status::NoSuchQp)?;

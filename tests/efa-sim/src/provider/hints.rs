@@ -62,9 +62,12 @@ impl Attributes {
 pub fn has_hmem(direct: bool, api: u32) -> bool {
     let config = config();
     let peer_to_peer = config.profile.gpudirect;
-    let usable =
-        if direct { peer_to_peer } else { api >= fi_version(1, 18) || config.device_rdma(api) };
-    usable && config.cuda && crate::cuda::has_driver()
+    let usable = if direct {
+        peer_to_peer
+    } else {
+        api >= fi_version(1, 18) || crate::config::device_rdma(api)
+    };
+    usable && config.cuda && efa_model::cuda::has_driver()
 }
 
 /// What a fabric gives in answer to hints, or `None` if it cannot meet them.
@@ -152,14 +155,14 @@ fn domain_offer(progress: fi_progress, direct: bool, hmem: bool) -> fi_domain_at
         mr_mode: BASIC_MR | when(direct, FI_MR_LOCAL) | when(hmem, FI_MR_HMEM),
         mr_key_size: 4,
         cq_data_size: 4,
-        cq_cnt: Resource::Cq.limit(),
-        ep_cnt: Resource::Qp.limit(),
-        tx_ctx_cnt: Resource::Qp.limit(),
-        rx_ctx_cnt: Resource::Qp.limit(),
+        cq_cnt: config().limit(Resource::Cq),
+        ep_cnt: config().limit(Resource::Qp),
+        tx_ctx_cnt: config().limit(Resource::Qp),
+        rx_ctx_cnt: config().limit(Resource::Qp),
         max_ep_tx_ctx: 1,
         max_ep_rx_ctx: 1,
         mr_iov_limit: 1,
-        mr_cnt: Resource::Mr.limit(),
+        mr_cnt: config().limit(Resource::Mr),
         caps: DOMAIN_CAPS,
         ..Default::default()
     }

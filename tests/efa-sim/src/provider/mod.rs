@@ -62,7 +62,7 @@ extern "C" fn refuse() -> isize {
 
 /// Runs the call `name`, unless a fault is due for it, and gives C its count or its error.
 fn counted(name: &str, work: impl FnOnce() -> Result<usize>) -> isize {
-    let fault = process().calls.check(name);
+    let fault = process().check_call(name);
     // Nobody can mend a failed close, so it takes effect all the same.
     let result = if name == "fi_close" {
         work().and(fault.map(|()| 0))

@@ -1,10 +1,9 @@
 //! Memory registration, by address and by DMA-BUF.
 
 use std::ffi::{c_int, c_void};
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
+use efa_model::cuda::{self, DeviceMemory, DmaBufRange};
 use libfabric_sys::*;
 
 use super::domain::Domain;
@@ -12,15 +11,12 @@ use super::object::{Kind, close, header, publish, state};
 use super::threading::Lane;
 use super::{call, items};
 use crate::config::config;
-use crate::cuda::{self, DeviceMemory};
 use crate::engine::process;
-use crate::error::{EBADF, EBADFLAGS, EFAULT, EINVAL, ENOSYS, EOPNOTSUPP, Result, Rule};
+use crate::error::{EBADFLAGS, EFAULT, EINVAL, ENOSYS, EOPNOTSUPP, Result, Rule};
 use crate::network::network;
 use crate::nic::{Backing, Region, descriptor, is_readable};
 
 const ACCESS: u64 = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-/// The file system type of the kernel's DMA-BUFs.
-const DMA_BUF_MAGIC: u32 = 0x444d_4142;
 
 pub static OPS: fi_ops_mr = table!(fi_ops_mr { reg: reg, regv: regv, regattr: regattr });
 
@@ -122,7 +118,6 @@ unsafe fn register(domain: *mut fid, request: &Request, out: *mut *mut fid_mr) -
     let domain = unsafe { state::<Domain>(domain) }?;
     let _alone = Lane::enter(&domain.control);
     check(domain, request)?;
-    let counters = network().counters(domain.nic);
     let by_dmabuf = request.flags & FI_MR_DMABUF != 0;
     let hmem = domain.hmem && request.iface == FI_HMEM_CUDA;
     let (start, len, backing) = if by_dmabuf {
@@ -138,9 +133,8 @@ unsafe fn register(domain: *mut fid, request: &Request, out: *mut *mut fid_mr) -
     if on_gpu && !config().profile.gpudirect && (by_dmabuf || !hmem) {
         return Err(EFAULT);
     }
-    let gpu_by_address = on_gpu && !by_dmabuf;
-    if gpu_by_address {
-        process().calls.check("register_gpu_address")?;
+    if on_gpu && !by_dmabuf {
+        process().check_call("register_gpu_address")?;
     }
     let known_access = request.access != 0 && request.access & !ACCESS == 0;
     let region = Region {
@@ -156,11 +150,7 @@ unsafe fn register(domain: *mut fid, request: &Request, out: *mut *mut fid_mr) -
     };
     let is_writable = region.access & FI_REMOTE_WRITE != 0;
     let key = domain.engine.with(|nics| nics.register(region))?;
-    let counter =
-        if by_dmabuf { &counters.dmabuf_registrations } else { &counters.address_registrations };
-    counter.fetch_add(1, Relaxed);
-    counters.gpu_address_registrations.fetch_add(gpu_by_address.into(), Relaxed);
-    counters.writable_registrations.fetch_add(is_writable.into(), Relaxed);
+    network().counters(domain.nic).count_registration(by_dmabuf, on_gpu, is_writable);
     let fid = fid_mr {
         fid: header::<Mr>(&FID, request.context),
         mem_desc: descriptor(key),
@@ -204,60 +194,15 @@ fn pin(start: u64, len: usize) -> Result<Backing> {
     if is_readable(start) && is_readable(last) {
         return Ok(Backing::Host(start as usize));
     }
-    DeviceMemory::pin(start, len).map(Backing::Device).ok_or(EFAULT)
+    DeviceMemory::pin(start, len, config()).map(Backing::Device).ok_or(EFAULT)
 }
 
 /// Gives the address by which a range of a DMA-BUF is named, its length, and its memory.
 fn import(dmabuf: &fi_mr_dmabuf) -> Result<(u64, usize, Backing)> {
-    process().calls.check("register_dmabuf")?;
+    process().check_call("register_dmabuf")?;
     let &fi_mr_dmabuf { fd, offset, len, base_addr } = dmabuf;
-    // SAFETY: this only asks whether the number is an open descriptor.
-    if fd < 0 || unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 {
-        return Err(Rule(10).refuse(EBADF, format_args!("the DMA-BUF descriptor {fd} is closed")));
-    }
-    if base_addr.addr() % rustix::param::page_size() != 0 {
-        return Err(Rule(10).refuse(EINVAL, "base_addr, which names byte 0, is not page-aligned"));
-    }
-    // SAFETY: the descriptor is open, and the caller keeps it so during the call.
-    let file = unsafe { BorrowedFd::borrow_raw(fd) };
-    let (first_byte, size) = match stand_in_extent(file)? {
-        Some(extent) => extent,
-        None => (base_addr as u64, kernel_size(file)?),
-    };
-    if offset.checked_add(len as u64).is_none_or(|end| end > size) {
-        let why = format_args!("{len} bytes at offset {offset} exceed a DMA-BUF of {size}");
-        return Err(Rule(10).refuse(EINVAL, why));
-    }
-    Ok(((base_addr as u64).wrapping_add(offset), len, pin(first_byte + offset, len)?))
-}
-
-/// The address and size of a DMA-BUF from the stand-in driver.
-fn stand_in_extent(file: BorrowedFd) -> Result<Option<(u64, u64)>> {
-    let mut record = [[0u8; 8]; 4];
-    if rustix::io::pread(file, record.as_flattened_mut(), 0) != Ok(32) || record[0] != *b"FAKEDBUF"
-    {
-        return Ok(None);
-    }
-    let [_, address, size, buffer_id] = record.map(u64::from_ne_bytes);
-    if cuda::buffer_id(address) != Some(buffer_id) {
-        return Err(Rule(10).refuse(EINVAL, "the memory of this DMA-BUF has been freed"));
-    }
-    Ok(Some((address, size)))
-}
-
-/// The size of a real DMA-BUF, if the kernel tells.
-fn kernel_size(file: BorrowedFd) -> Result<u64> {
-    use std::os::fd::AsRawFd;
-    let kind = rustix::fs::fstatfs(file).map_or(0, |stat| stat.f_type as u32);
-    let name =
-        std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or_default();
-    if kind != DMA_BUF_MAGIC && !name.to_string_lossy().contains("dmabuf") {
-        if !config().tolerated.contains(&10) {
-            let why = format_args!("{name:?}, of file system {kind:#x}, is not a DMA-BUF");
-            return Err(Rule(10).refuse(EINVAL, why));
-        }
-        return Ok(u64::MAX);
-    }
-    let size = rustix::fs::seek(file, rustix::fs::SeekFrom::End(0));
-    Ok(size.ok().filter(|&size| size > 0).unwrap_or(u64::MAX))
+    let range = DmaBufRange { fd, base: base_addr as u64, offset, len: len as u64 };
+    let address = range.address(config().tolerated.contains(&10));
+    let address = address.map_err(|(errno, why)| Rule(10).refuse(errno, why))?;
+    Ok((range.base.wrapping_add(offset), len, pin(address, len)?))
 }

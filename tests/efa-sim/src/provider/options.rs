@@ -72,7 +72,7 @@ pub fn defaults(direct: bool, api: u32, mode: u64) -> Options {
         limits: device_limits(direct),
         rnr_retries: if direct { 7 } else { 3 },
         unsolicited: config.unsolicited && config.since(1, 22) && !declined,
-        device_rdma: direct || config.device_rdma(api),
+        device_rdma: direct || crate::config::device_rdma(api),
         homogeneous_peers: false,
         shared_memory: provider_switch("FI_EFA_ENABLE_SHM_TRANSFER").unwrap_or(true),
         cuda_api: api >= fi_version(1, 18) && config.since(1, 18),
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn set(
 
 fn apply(endpoint: &Endpoint, name: Name, value: usize, options: &mut Options) -> Result<()> {
     let (config, direct, on) = (config(), endpoint.is_direct(), value != 0);
-    let has_cuda = || config.cuda && crate::cuda::has_driver();
+    let has_cuda = || config.cuda && efa_model::cuda::has_driver();
     let nic_writes = options.device_rdma && config.nic_writes();
     let forced_rdma = provider_switch("FI_EFA_USE_DEVICE_RDMA");
     match name {

@@ -29,7 +29,8 @@ fn hundreds_of_endpoints_share_one_thread_and_leave_nothing_behind() {
                 ports.into_iter().for_each(Port::close_all);
                 eventually(|| (threads_and_descriptors() == before).then_some(()));
             }
-            assert_eq!(entries(&std::env::var("EFA_SIM_DIR").unwrap()).len(), 1);
+            // No ring is left: only the table of processes and the ledger.
+            assert_eq!(entries(&std::env::var("EFA_SIM_DIR").unwrap()).len(), 2);
         });
     }
 }

@@ -14,7 +14,7 @@ const LARGE: usize = 16 * MIB;
 
 /// The live registrations with the simulator's NICs, and the live allocations of the driver.
 fn holdings(rank: &Rank) -> impl Fn() -> (Option<[u64; 4]>, u64) + Sync + use<> {
-    let network = matches!(Rig::current(), Rig::Simulator { .. }).then(|| rank.network());
+    let network = matches!(Rig::current(), Rig::Efa { .. }).then(|| rank.network());
     move || {
         let registrations =
             network.as_ref().map(|it| [0, 1, 2, 3].map(|nic| it.counts(0, nic).mrs));

@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
+/// Dropping it unmaps the file.
 pub struct Mapping {
     start: *mut u8,
     len: usize,
@@ -27,6 +29,7 @@ impl Mapping {
         Self::map(&file, len)
     }
 
+    /// Maps the file at `path`, which must have `len` bytes.
     pub fn open(path: &Path, len: usize) -> io::Result<Self> {
         Self::map(&File::options().read(true).write(true).open(path)?, len)
     }
@@ -35,12 +38,19 @@ impl Mapping {
         if file.metadata()?.len() != len as u64 {
             return Err(io::Error::other("another version of the simulator uses this folder"));
         }
+        Self::part_of(file, 0, len)
+    }
+
+    /// Maps `len` bytes of a file, from `offset` on.
+    pub fn part_of(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused range.
-        let start = unsafe { mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
+        let start =
+            unsafe { mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)? };
         Ok(Self { start: start.cast(), len })
     }
 
+    /// The first byte, which is page-aligned.
     pub fn start(&self) -> *mut u8 {
         self.start
     }

@@ -1,12 +1,9 @@
-//! The language of fault scripts, and the calls that they make fail.
+//! The language of fault scripts.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::config::config;
-use crate::error::{EIO, Errno, Result};
-use crate::network::{MAX_HOSTS, MAX_NICS, NicId, network};
+use crate::error::{EIO, Errno};
+use crate::nic::{MAX_HOSTS, MAX_NICS, NicId};
 
 /// What `call` can name. The last two are kinds of registration, whichever function makes them.
 pub const CALLS: &str = "fi_getinfo fi_fabric fi_domain fi_eq_open fi_eq_read fi_eq_readerr fi_av_open \
@@ -19,7 +16,7 @@ pub const CALLS: &str = "fi_getinfo fi_fabric fi_domain fi_eq_open fi_eq_read fi
     register_dmabuf register_gpu_address";
 
 #[derive(Clone, Copy)]
-pub enum Fault {
+pub(crate) enum Fault {
     Nic(NicId, NicFault),
     Peer {
         peer: Peer,
@@ -31,7 +28,7 @@ pub enum Fault {
 }
 
 #[derive(Clone, Copy)]
-pub enum NicFault {
+pub(crate) enum NicFault {
     /// Down once the NIC has started more than this many operations in all, or at once.
     Down(Option<u64>),
     Up,
@@ -44,30 +41,30 @@ pub enum NicFault {
 
 /// A message that nobody posted.
 #[derive(Clone, Copy)]
-pub enum Stray {
+pub(crate) enum Stray {
     Junk,
     Truncated,
     Replayed,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Peer {
+pub(crate) enum Peer {
     Host(usize),
     Pid(u32),
 }
 
 #[derive(Clone, Copy)]
-pub struct CallFault {
-    name: &'static str,
+pub(crate) struct CallFault {
+    pub name: &'static str,
     /// How many more calls succeed first.
-    spared: u64,
-    lasting: bool,
-    errno: Errno,
-    pid: Option<u32>,
+    pub spared: u64,
+    pub lasting: bool,
+    pub errno: Errno,
+    pub pid: Option<u32>,
 }
 
 /// Reads faults that are separated by semicolons or new lines.
-pub fn parse(script: &str) -> std::result::Result<Vec<Fault>, String> {
+pub(crate) fn parse(script: &str) -> Result<Vec<Fault>, String> {
     let lines = script.split([';', '\n']).map(str::trim).filter(|line| !line.is_empty());
     let parse = |line: &str| parse_words(&line.split_whitespace().collect::<Vec<_>>());
     lines.map(|line| parse(line).ok_or_else(|| format!("cannot read the fault '{line}'"))).collect()
@@ -125,70 +122,4 @@ fn parse_call(words: &[&str], pid: Option<u32>) -> Option<Fault> {
         errno,
         pid,
     }))
-}
-
-/// One reader's place in the faults: those of `EFA_SIM_FAULTS`, then those injected since.
-#[derive(Default)]
-pub struct Script {
-    /// One more than the number of injected bytes that have been read; zero at the start.
-    place: AtomicUsize,
-}
-
-impl Script {
-    pub fn has_news(&self) -> bool {
-        self.place.load(Relaxed) != network().script_len() + 1
-    }
-
-    /// The faults that this reader has not had yet.
-    pub fn news(&self) -> Vec<Fault> {
-        let end = network().script_len();
-        let place = self.place.swap(end + 1, Relaxed);
-        let mut faults = if place == 0 { config().faults.clone() } else { Vec::new() };
-        let text = network().script(place.saturating_sub(1)..end);
-        faults.extend(parse(&text).expect("a script is checked before it is injected"));
-        faults
-    }
-}
-
-/// The calls of this process that are due to fail.
-#[derive(Default)]
-pub struct CallFaults {
-    script: Script,
-    armed: AtomicBool,
-    faults: Mutex<Vec<CallFault>>,
-}
-
-impl CallFaults {
-    /// Counts a call, and fails if its turn has come.
-    pub fn check(&self, name: &str) -> Result<()> {
-        if !self.script.has_news() && !self.armed.load(Relaxed) {
-            return Ok(());
-        }
-        let mut faults = self.faults.lock().unwrap();
-        self.armed.store(true, Relaxed);
-        for fault in self.script.news() {
-            match fault {
-                Fault::Call(call) if call.pid.is_none_or(|pid| pid == std::process::id()) => {
-                    faults.push(call);
-                }
-                Fault::Clear => faults.clear(),
-                _ => {}
-            }
-        }
-        let mut result = Ok(());
-        faults.retain_mut(|fault| {
-            if fault.name != name {
-                return true;
-            }
-            if fault.spared > 0 {
-                fault.spared -= 1;
-                return true;
-            }
-            result = Err(fault.errno);
-            network().count_failed_call();
-            fault.lasting
-        });
-        self.armed.store(!faults.is_empty(), Relaxed);
-        result
-    }
 }

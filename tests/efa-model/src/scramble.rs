@@ -6,22 +6,29 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use super::{BLOCK, MAX_PAYLOAD};
-use crate::config::{Replay, config};
-use crate::network::ProcessId;
+use crate::config::{Config, Replay};
+use crate::nic::BLOCK;
 
+/// The most bytes in one piece.
+pub const MAX_PAYLOAD: usize = 256 << 10;
+
+/// The part of a payload that lands in one go.
 #[derive(Clone, Copy, Default)]
 pub struct Piece {
+    /// Where it starts in the payload.
     pub offset: usize,
+    /// How many bytes it has.
     pub len: usize,
     /// With this piece, every byte has been sent once.
     pub completes: bool,
+    /// No piece follows, not even one that is sent again.
     pub last: bool,
     /// The time from this piece to the next.
     pub pause: Duration,
 }
 
 /// The pieces of a payload that have yet to be sent.
+#[allow(missing_docs)]
 pub enum Plan {
     InOrder {
         next: usize,
@@ -43,6 +50,7 @@ impl Plan {
         Self::in_order(0, len)
     }
 
+    /// The next piece. There must be one.
     pub fn peek(&self) -> Piece {
         match *self {
             Self::InOrder { next: offset, len, address } => {
@@ -55,6 +63,7 @@ impl Plan {
         }
     }
 
+    /// Goes on to the piece after it.
     pub fn advance(&mut self) {
         let piece = self.peek();
         match self {
@@ -64,48 +73,53 @@ impl Plan {
     }
 }
 
-pub struct Scrambler(SmallRng);
+/// The choices of one process.
+pub struct Scrambler {
+    rng: SmallRng,
+    jitter: Duration,
+    fast: bool,
+    whole_blocks: bool,
+}
 
 impl Scrambler {
-    pub fn new(process: ProcessId) -> Self {
-        Self(SmallRng::seed_from_u64(config().seed ^ u64::from(process.0) << 32))
+    /// `process` is a number that no other process of the network has.
+    pub fn new(config: &Config, process: u32) -> Self {
+        let rng = SmallRng::seed_from_u64(config.seed ^ u64::from(process) << 32);
+        Self { rng, jitter: config.jitter, fast: config.fast, whole_blocks: config.whole_blocks }
     }
 
+    /// A random number.
     pub fn bits(&mut self) -> u32 {
-        self.0.random()
+        self.rng.random()
     }
 
+    /// True once in `count` times.
     pub fn one_in(&mut self, count: u32) -> bool {
-        self.0.random_ratio(1, count)
-    }
-
-    /// Whether a post is to meet a full queue, whatever room there is.
-    pub fn refuses(&mut self) -> bool {
-        config().eagain > 0 && self.one_in(config().eagain)
+        self.rng.random_ratio(1, count)
     }
 
     /// Usually up to the jitter, and now and then twenty times that.
     pub fn delay(&mut self) -> Duration {
-        let jitter = config().jitter;
+        let jitter = self.jitter;
         if jitter.is_zero() {
             return jitter;
         }
         let limit = if self.one_in(64) { jitter * 20 } else { jitter };
-        self.0.random_range(Duration::from_nanos(1)..=limit)
+        self.rng.random_range(Duration::from_nanos(1)..=limit)
     }
 
     /// Cuts `len` bytes for `address` at random, and shuffles the pieces. Says if some go twice.
     pub fn plan(&mut self, address: u64, len: usize, replay: Replay) -> (Plan, bool) {
-        if config().fast || len == 0 {
+        if self.fast || len == 0 {
             return (Plan::in_order(address, len), false);
         }
         let mut pieces = self.cut(address, len);
-        pieces.shuffle(&mut self.0);
+        pieces.shuffle(&mut self.rng);
         let mut completing = pieces.len() - 1;
         let replays = replay != Replay::Never && self.one_in(4);
         if replays {
             pieces[completing].pause = self.delay() * 4;
-            let again = pieces[self.0.random_range(..pieces.len())];
+            let again = pieces[self.rng.random_range(..pieces.len())];
             pieces.push(again);
             completing += usize::from(replay == Replay::Early);
         }
@@ -116,11 +130,11 @@ impl Scrambler {
     }
 
     fn cut(&mut self, address: u64, len: usize) -> Vec<Piece> {
-        let grain = if config().whole_blocks { BLOCK } else { 1 };
+        let grain = if self.whole_blocks { BLOCK } else { 1 };
         let skew = address as usize % grain;
         let mut cuts: Vec<usize> = (0..len + skew).step_by(MAX_PAYLOAD).collect();
-        for _ in 0..self.0.random_range(0..=3) {
-            cuts.push(self.0.random_range(0..len + skew) / grain * grain);
+        for _ in 0..self.rng.random_range(0..=3) {
+            cuts.push(self.rng.random_range(0..len + skew) / grain * grain);
         }
         cuts.iter_mut().for_each(|cut| *cut = cut.saturating_sub(skew));
         cuts.push(len);

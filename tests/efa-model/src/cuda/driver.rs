@@ -1,10 +1,11 @@
-//! The few entry points of the CUDA driver that the simulator uses.
+//! The few entry points of the CUDA driver that the rigs use.
 //!
-//! It loads them itself, so that it shares no code with the plugin that it judges.
+//! They load these themselves, so that they share no code with the plugin that they judge.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
-use std::sync::{Mutex, OnceLock};
+use std::mem::ManuallyDrop;
+use std::sync::Mutex;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
@@ -41,43 +42,58 @@ pub struct Copy2d {
     pub height: usize,
 }
 
-macro_rules! driver {
-    ($($name:ident($($arg:ty),*);)*) => {
+/// Declares a struct of entry points, and a function that loads them all or none.
+macro_rules! entry_points {
+    ($(#[$doc:meta])* $table:ident, $get:ident { $($name:ident($($arg:ty),*);)* }) => {
+        $(#[$doc])*
         #[allow(non_snake_case)]
-        pub struct Driver {
-            $(pub $name: unsafe extern "C" fn($($arg),*) -> c_int,)*
-            /// The stand-in lacks it, and has no need: nothing there can watch a copy happen.
-            pub copy_2d: Option<unsafe extern "C" fn(&Copy2d, usize) -> c_int>,
+        pub(super) struct $table {
+            $(pub $name: unsafe extern "C" fn($($arg),*) -> std::ffi::c_int,)*
         }
 
-        impl Driver {
-            fn load() -> Option<Self> {
-                // SAFETY: a library of this name is a CUDA driver, and these are `cuda.h`'s
-                // signatures, with handles as integers. It stays loaded.
-                unsafe {
-                    let library = Library::open(Some("libcuda.so.1"), RTLD_NOW | RTLD_LOCAL).ok()?;
-                    let library = std::mem::ManuallyDrop::new(library);
-                    Some(Self {
-                        $($name: *library.get(stringify!($name).as_bytes()).ok()?,)*
-                        copy_2d: library.get(b"cuMemcpy2DAsync_v2").ok().map(|symbol| *symbol),
-                    })
-                }
-            }
+        pub(super) fn $get() -> Option<&'static $table> {
+            static TABLE: std::sync::OnceLock<$table> = std::sync::OnceLock::new();
+            let load = || {
+                let library = $crate::cuda::driver::library()?;
+                // SAFETY: these are the driver's signatures, with handles as integers.
+                unsafe { Some($table { $($name: *library.get(stringify!($name).as_bytes()).ok()?,)* }) }
+            };
+            TABLE.get().or_else(|| load().map(|table| TABLE.get_or_init(|| table)))
         }
     };
 }
+pub(super) use entry_points;
 
-driver! {
-    cuPointerGetAttribute(*mut c_void, c_uint, u64);
-    cuDevicePrimaryCtxRetain(&mut usize, c_int);
-    cuCtxPushCurrent_v2(usize);
-    cuCtxPopCurrent_v2(&mut usize);
-    cuThreadExchangeStreamCaptureMode(&mut c_uint);
-    cuStreamCreate(&mut usize, c_uint);
-    cuStreamSynchronize(usize);
-    cuMemHostAlloc(&mut usize, usize, c_uint);
-    cuMemcpyHtoDAsync_v2(u64, usize, usize, usize);
-    cuMemcpyDtoHAsync_v2(usize, u64, usize, usize);
+/// The driver, which stays loaded.
+pub fn library() -> Option<ManuallyDrop<Library>> {
+    // SAFETY: a library of this name is a CUDA driver.
+    unsafe {
+        Library::open(Some("libcuda.so.1"), RTLD_NOW | RTLD_LOCAL).ok().map(ManuallyDrop::new)
+    }
+}
+
+entry_points! {
+    /// What both the real driver and the stand-in have.
+    Driver, driver {
+        cuPointerGetAttribute(*mut c_void, c_uint, u64);
+        cuDevicePrimaryCtxRetain(&mut usize, c_int);
+        cuCtxPushCurrent_v2(usize);
+        cuCtxPopCurrent_v2(&mut usize);
+        cuThreadExchangeStreamCaptureMode(&mut c_uint);
+        cuStreamCreate(&mut usize, c_uint);
+        cuStreamSynchronize(usize);
+        cuMemHostAlloc(&mut usize, usize, c_uint);
+        cuMemcpyHtoDAsync_v2(u64, usize, usize, usize);
+        cuMemcpyDtoHAsync_v2(usize, u64, usize, usize);
+        cuMemcpyDtoH_v2(*mut u8, u64, usize);
+    }
+}
+
+entry_points! {
+    /// The stand-in lacks this, and has no need: nothing there can watch a copy happen.
+    RowCopies, row_copies {
+        cuMemcpy2DAsync_v2(&Copy2d, usize);
+    }
 }
 
 /// Calls the driver, and yields its error with the name of the call. Needs an `unsafe` block.
@@ -92,11 +108,6 @@ pub type Outcome<T = ()> = Result<T, (&'static str, c_int)>;
 
 pub fn check(name: &'static str, code: c_int) -> Outcome {
     if code == 0 { Ok(()) } else { Err((name, code)) }
-}
-
-pub fn driver() -> Option<&'static Driver> {
-    static DRIVER: OnceLock<Driver> = OnceLock::new();
-    DRIVER.get().or_else(|| Driver::load().map(|driver| DRIVER.get_or_init(|| driver)))
 }
 
 impl Driver {
@@ -117,11 +128,15 @@ impl Driver {
 
     /// The context that owns an address. Mapped memory has none, and gets its device's primary one.
     pub fn context_of(&self, address: u64) -> Outcome<usize> {
-        static PRIMARY: Mutex<BTreeMap<c_int, usize>> = Mutex::new(BTreeMap::new());
         if let Ok(context @ 1..) = self.attribute(CONTEXT, address) {
             return Ok(context as usize);
         }
-        let device = self.attribute(DEVICE_ORDINAL, address)? as c_int;
+        self.primary_context(self.attribute(DEVICE_ORDINAL, address)? as c_int)
+    }
+
+    /// A device's primary context, which is retained once and for good.
+    pub fn primary_context(&self, device: c_int) -> Outcome<usize> {
+        static PRIMARY: Mutex<BTreeMap<c_int, usize>> = Mutex::new(BTreeMap::new());
         let mut primary = PRIMARY.lock().unwrap();
         let context = primary.entry(device).or_default();
         if *context == 0 {

@@ -2,7 +2,6 @@
 
 use super::driver::*;
 use super::{Channel, DeviceMemory, STAGING, buffer_id};
-use crate::config::config;
 use crate::error::fatal;
 use crate::nic::BLOCK;
 
@@ -29,6 +28,7 @@ pub struct Copier {
 }
 
 impl Copier {
+    /// Whether no copy is under way.
     pub fn is_idle(&self) -> bool {
         self.channel.is_none()
     }
@@ -67,7 +67,7 @@ impl Copier {
         let upload = |staged: usize| {
             // SAFETY: that many pinned bytes are ours.
             unsafe { (staged as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-            memory.channel.upload(memory.start + offset as u64, staged, bytes.len())
+            memory.upload(offset, staged, bytes.len())
         };
         self.enqueue(memory, bytes.len(), upload).map(drop)
     }
@@ -101,8 +101,7 @@ impl Copier {
             self.finish();
         }
         let staged = channel.staging + self.used;
-        let is_stale =
-            || !config().tolerated.contains(&10) && buffer_id(memory.anchor) != memory.buffer_id;
+        let is_stale = || memory.buffer_id.is_some_and(|id| buffer_id(memory.anchor) != Some(id));
         let outcome = channel.driver.within(channel.context, || match is_stale() {
             true => Ok(Err(Stale)),
             false => copy(staged).map(Ok),
@@ -117,10 +116,19 @@ impl Copier {
     }
 }
 
-impl Channel {
+impl DeviceMemory {
+    /// Fills `out` before it returns, without waiting for a [`Copier`]'s batch. It uses the default
+    /// stream, so it is for a process that runs no kernels.
+    pub fn read_now(&self, offset: usize, out: &mut [u8]) {
+        let (Channel { driver, context, .. }, from) = (self.channel, self.start + offset as u64);
+        // SAFETY: `out` has room for the bytes, and the driver checks the other side.
+        let copy = || unsafe { call!(driver, cuMemcpyDtoH_v2(out.as_mut_ptr(), from, out.len())) };
+        unless_exiting(driver.within(context, copy));
+    }
+
     /// Where the profile promises it, the end of each aligned block lands after the rest of it.
-    fn upload(&self, to: u64, staged: usize, len: usize) -> Outcome {
-        let &Self { driver, stream, .. } = self;
+    fn upload(&self, offset: usize, staged: usize, len: usize) -> Outcome {
+        let (Channel { driver, stream, .. }, to) = (self.channel, self.start + offset as u64);
         let copy = |at: usize, len: usize| match len {
             0 => Ok(()),
             // SAFETY: the range is within the staged bytes, and the driver checks the other side.
@@ -130,7 +138,7 @@ impl Channel {
         };
         let head = len.min((to as usize).next_multiple_of(BLOCK) - to as usize);
         let height = (len - head) / BLOCK;
-        let Some(copy_2d) = driver.copy_2d.filter(|_| config().whole_blocks && height > 0) else {
+        let Some(rows_driver) = row_copies().filter(|_| self.whole_blocks && height > 0) else {
             return copy(0, len);
         };
         copy(0, head)?;
@@ -139,9 +147,9 @@ impl Channel {
             let from = Rows { host: staged + head + column, ..rows(HOST_MEMORY) };
             let to = Rows { device: to + (head + column) as u64, ..rows(DEVICE_MEMORY) };
             // SAFETY: the rows are within the staged bytes, and the driver checks the others.
-            check("cuMemcpy2DAsync_v2", unsafe {
-                copy_2d(&Copy2d { from, to, width, height }, stream)
-            })?;
+            unsafe {
+                call!(rows_driver, cuMemcpy2DAsync_v2(&Copy2d { from, to, width, height }, stream))
+            }?;
         }
         copy(head + height * BLOCK, (len - head) % BLOCK)
     }

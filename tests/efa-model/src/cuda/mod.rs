@@ -4,18 +4,25 @@
 //! registered. They are never freed, because freeing pinned memory waits for the device.
 
 mod copier;
+mod dmabuf;
 mod driver;
+mod sharing;
+pub mod stand_in;
 
 use std::sync::Mutex;
 
 pub use copier::{Copier, Stale};
+pub use dmabuf::DmaBufRange;
 use driver::*;
+pub use sharing::{Imported, Shared};
 
+use crate::config::Config;
 use crate::error::say;
 
 /// The size of a context's pinned buffer, in bytes.
 const STAGING: usize = 2 << 20;
 
+/// Whether a CUDA driver can be loaded.
 pub fn has_driver() -> bool {
     driver().is_some()
 }
@@ -68,14 +75,15 @@ impl Channel {
 pub struct DeviceMemory {
     channel: Channel,
     start: u64,
-    /// An address inside the allocation, and the buffer id that it had.
+    /// An address inside the allocation, and the buffer id that it must keep, if that is checked.
     anchor: u64,
     buffer_id: Option<u64>,
+    whole_blocks: bool,
 }
 
 impl DeviceMemory {
     /// The range, if it is GPU memory that a NIC can pin.
-    pub fn pin(start: u64, len: usize) -> Option<Self> {
+    pub fn pin(start: u64, len: usize, config: &Config) -> Option<Self> {
         let (driver, anchor) = (driver()?, find_anchor(start, len as u64)?);
         if !is_on_device(anchor)? || driver.attribute(IS_MANAGED, anchor) == Ok(1) {
             return None;
@@ -83,7 +91,8 @@ impl DeviceMemory {
         let pinned = driver.context_of(anchor).and_then(|context| {
             driver.within(context, || {
                 let channel = Channel::of(driver, context)?;
-                Ok(Self { channel, start, anchor, buffer_id: buffer_id(anchor) })
+                let buffer_id = buffer_id(anchor).filter(|_| !config.tolerated.contains(&10));
+                Ok(Self { channel, start, anchor, buffer_id, whole_blocks: config.whole_blocks })
             })
         });
         pinned.map_err(|(name, code)| say(format_args!("{name} gave error {code}"))).ok()

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::nic::Verb;
+
 macro_rules! counts {
     ($(#[doc = $doc:literal] $name:ident,)*) => {
         /// The counts of one NIC at one moment.
@@ -17,12 +19,14 @@ macro_rules! counts {
             }
         }
 
+        /// The counts of one NIC, as the processes that share it keep them.
         #[repr(C, align(64))]
         pub struct Counters {
-            $(pub $name: AtomicU64,)*
+            $(#[doc = $doc] pub $name: AtomicU64,)*
         }
 
         impl Counters {
+            /// Their values now.
             pub fn read(&self) -> Counts {
                 Counts { $($name: self.$name.load(Relaxed)),* }
             }
@@ -79,42 +83,71 @@ counts! {
     mrs,
     /// The most memory regions at one time.
     peak_mrs,
+    /// Protection domains. Only the emulated device has them.
+    pds,
+    /// The most protection domains at one time.
+    peak_pds,
+    /// Address handles. Only the emulated device has them.
+    ahs,
+    /// The most address handles at one time.
+    peak_ahs,
 }
 
 /// A kind of object of which a NIC has only so many.
 #[derive(Clone, Copy)]
 pub enum Resource {
+    /// A queue pair.
     Qp,
+    /// A completion queue.
     Cq,
+    /// A memory region.
     Mr,
+    /// A protection domain.
+    Pd,
+    /// An address handle.
+    Ah,
 }
 
 impl Resource {
-    pub const ALL: [Self; 3] = [Self::Qp, Self::Cq, Self::Mr];
-
-    pub const fn limit(self) -> usize {
-        match self {
-            Self::Qp => 256,
-            Self::Cq => 512,
-            Self::Mr => 262_144,
-        }
-    }
+    /// Every kind.
+    pub const ALL: [Self; 5] = [Self::Qp, Self::Cq, Self::Mr, Self::Pd, Self::Ah];
 }
 
 impl Counters {
+    /// Counts an operation that the NIC starts.
+    pub fn count_start(&self, verb: Verb, len: usize) {
+        let (count, bytes) = match verb {
+            Verb::Send => (&self.sends, &self.send_bytes),
+            Verb::Write => (&self.writes, &self.write_bytes),
+            Verb::Read => (&self.reads, &self.read_bytes),
+        };
+        count.fetch_add(1, Relaxed);
+        bytes.fetch_add(len as u64, Relaxed);
+    }
+
+    /// Counts a registration. `by_dmabuf` says how it came, and `on_gpu` where its memory is.
+    pub fn count_registration(&self, by_dmabuf: bool, on_gpu: bool, remotely_writable: bool) {
+        let kind = if by_dmabuf { &self.dmabuf_registrations } else { &self.address_registrations };
+        kind.fetch_add(1, Relaxed);
+        self.gpu_address_registrations.fetch_add((on_gpu && !by_dmabuf).into(), Relaxed);
+        self.writable_registrations.fetch_add(remotely_writable.into(), Relaxed);
+    }
+
     /// How many operations the NIC has started.
     pub fn started(&self) -> u64 {
         [&self.sends, &self.writes, &self.reads].iter().map(|count| count.load(Relaxed)).sum()
     }
 
-    pub(super) fn acquire(&self, resource: Resource) -> bool {
+    /// Takes one object, unless `limit` of them are in use.
+    pub fn acquire(&self, resource: Resource, limit: usize) -> bool {
         let (live, peak) = self.gauge(resource);
-        let one_more = |live| (live < resource.limit() as u64).then_some(live + 1);
+        let one_more = |live| (live < limit as u64).then_some(live + 1);
         let before = live.fetch_update(Relaxed, Relaxed, one_more);
         before.map(|before| peak.fetch_max(before + 1, Relaxed)).is_ok()
     }
 
-    pub(super) fn release(&self, resource: Resource, count: u64) {
+    /// Gives objects back.
+    pub fn release(&self, resource: Resource, count: u64) {
         self.gauge(resource).0.fetch_sub(count, Relaxed);
     }
 
@@ -123,6 +156,8 @@ impl Counters {
             Resource::Qp => (&self.qps, &self.peak_qps),
             Resource::Cq => (&self.cqs, &self.peak_cqs),
             Resource::Mr => (&self.mrs, &self.peak_mrs),
+            Resource::Pd => (&self.pds, &self.peak_pds),
+            Resource::Ah => (&self.ahs, &self.peak_ahs),
         }
     }
 }

@@ -1,0 +1,103 @@
+//! The device's end of the rings that a process maps.
+//!
+//! A doorbell holds how many entries have been produced, in 16 bits. Stores overwrite each other, so
+//! the device takes every entry up to the count that it finds.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::mem::offset_of;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32};
+
+use efa_model::error::{EINVAL, Result};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::abi::queues::{CompletionEntry, completion};
+use crate::process::{DeviceFile, Pages};
+
+/// A ring of `T` that a process fills: a send queue or a receive queue.
+pub struct WorkRing<T> {
+    pub entries: Pages,
+    pub doorbell: Pages,
+    depth: usize,
+    taken: Cell<usize>,
+    kind: PhantomData<T>,
+}
+
+impl<T: FromBytes> WorkRing<T> {
+    pub fn new(file: &Rc<DeviceFile>, bytes: u32) -> Result<Self> {
+        let depth = bytes as usize / size_of::<T>();
+        if !depth.is_power_of_two() || depth > 1 << 15 {
+            return Err(EINVAL);
+        }
+        let (entries, doorbell) = (file.pages(bytes as usize)?, file.pages(size_of::<u32>())?);
+        Ok(Self { entries, doorbell, depth, taken: Cell::new(0), kind: PhantomData })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        // SAFETY: the doorbell is an aligned word of a mapping that lives as long as the ring.
+        let produced = unsafe { AtomicU32::from_ptr(self.doorbell.entry(0)) }.load(Acquire);
+        produced as u16 == self.taken.get() as u16
+    }
+
+    /// Whether the next entry is on an odd lap of the ring.
+    pub fn phase(&self) -> bool {
+        self.taken.get() / self.depth % 2 == 1
+    }
+
+    /// A copy of the next entry that has been rung. Completions come out of order, so the process
+    /// may use its slot again before its work is done.
+    pub fn take(&self) -> Option<T> {
+        if self.is_empty() {
+            return None;
+        }
+        let index = self.taken.replace(self.taken.get() + 1) % self.depth;
+        // SAFETY: the entry lies in the mapping, and any bytes are a `T`.
+        Some(unsafe { self.entries.entry::<T>(index).read_volatile() })
+    }
+}
+
+/// The rings of one completion queue, which lie one after another.
+///
+/// The process never says reliably how far it has read, so the device cannot see an overrun.
+pub struct CompletionRings {
+    pub entries: Pages,
+    pub doorbell: Pages,
+    depth: usize,
+    produced: Vec<Cell<usize>>,
+    /// The ring that the next work queue gets.
+    next: Cell<u16>,
+}
+
+impl CompletionRings {
+    pub fn new(file: &Rc<DeviceFile>, depth: usize, rings: u16) -> Result<Self> {
+        let entries = file.pages(depth * usize::from(rings) * size_of::<CompletionEntry>())?;
+        let (doorbell, produced) =
+            (file.pages(size_of::<u32>())?, vec![Cell::new(0); rings.into()]);
+        Ok(Self { entries, doorbell, depth, produced, next: Cell::new(0) })
+    }
+
+    /// Picks the ring for a new work queue.
+    pub fn assign(&self) -> u16 {
+        self.next.replace((self.next.get() + 1) % self.produced.len() as u16)
+    }
+
+    pub fn push(&self, ring: u16, entry: CompletionEntry) {
+        const FLAGS: usize = offset_of!(CompletionEntry, flags);
+        let produced = &self.produced[usize::from(ring)];
+        let count = produced.replace(produced.get() + 1);
+        // The ring starts as zeros, so the first lap has the phase bit set.
+        let phase = if (count / self.depth).is_multiple_of(2) { completion::PHASE } else { 0 };
+        let index = usize::from(ring) * self.depth + count % self.depth;
+        let slot = self.entries.entry::<CompletionEntry>(index).cast::<u8>();
+        // SAFETY: the slot lies in the mapping. The process reads it only once it has seen the
+        // phase change, which the last store makes.
+        unsafe {
+            for (at, &byte) in entry.as_bytes().iter().enumerate().filter(|&(at, _)| at != FLAGS) {
+                slot.add(at).write_volatile(byte);
+            }
+            AtomicU8::from_ptr(slot.add(FLAGS)).store(entry.flags | phase, Release);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The NICs at work: each operation from its doorbell to its completions.
+//!
+//! Every step of an operation waits for a seeded delay. So operations overtake each other, the pieces
+//! of one land in any order, and either end may complete first.
+
+mod landing;
+mod work;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::{Rc, Weak};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use efa_model::error::Status;
+use efa_model::nic::NicId;
+use efa_model::time::Time;
+
+use self::landing::{Landing, take_receive};
+use self::work::{Stage, Work, send_completion};
+use crate::abi::queues::{CompletionEntry, completion};
+use crate::objects::{Object, Objects, QueuePair};
+
+/// How often work looks whether its broken path has been mended.
+const PATH_RETRY: Duration = Duration::from_millis(5);
+/// The first and the longest wait of work whose target has no receive posted.
+const RNR_BACKOFF: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
+/// After this long a turn ends, so that completions and commands are not held up by large copies.
+const LONGEST_TURN: Duration = Duration::from_millis(1);
+
+enum Event {
+    Advance(Box<Work>),
+    /// The target of an operation gets its completion, unless it has been destroyed.
+    Complete(Weak<QueuePair>, CompletionEntry),
+}
+
+/// What becomes of work after a step.
+enum Next {
+    After(Duration),
+    Done(Status),
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    /// By time, and then in the order in which they were made.
+    events: BTreeMap<(Time, u64), Event>,
+    serial: u64,
+    landing: Landing,
+    /// The completions of this turn, which wait for the copies that they tell of.
+    completed: Vec<(Rc<QueuePair>, CompletionEntry)>,
+    /// Each NIC with the peers that have ever answered it.
+    responsive: BTreeSet<[NicId; 2]>,
+}
+
+impl Traffic {
+    /// Does what is due, and says whether there was anything.
+    pub fn turn(&mut self, objects: &Objects) -> bool {
+        let mut was_active = self.fetch(objects);
+        let start = Time::now();
+        while let Some(first) = self.events.first_entry().filter(|first| first.key().0 <= start) {
+            match first.remove() {
+                Event::Advance(work) => was_active |= self.advance(work, objects),
+                Event::Complete(qp, entry) => {
+                    self.completed.extend(qp.upgrade().map(|qp| (qp, entry)));
+                    was_active = true;
+                }
+            }
+            if Time::now().since(start) > LONGEST_TURN {
+                break;
+            }
+        }
+        self.landing.bus.finish(start);
+        self.completed.drain(..).for_each(|(qp, entry)| report(&qp, entry));
+        was_active
+    }
+
+    /// When there is next something to do, if no doorbell rings.
+    pub fn due(&self) -> Time {
+        self.events
+            .first_key_value()
+            .map_or(Time::NEVER, |(key, _)| key.0)
+            .min(self.landing.bus.due())
+    }
+
+    /// Takes the work that has been rung, and says whether there was any.
+    pub fn fetch(&mut self, objects: &Objects) -> bool {
+        let mut was_rung = false;
+        for qp in objects.queue_pairs() {
+            while let Some(entry) = work::take_entry(qp) {
+                was_rung = true;
+                match Work::start(qp, entry, objects) {
+                    Ok((work, delay)) => self.after(delay, Event::Advance(work.into())),
+                    Err(status) => report(qp, send_completion(&entry, status)),
+                }
+            }
+        }
+        was_rung
+    }
+
+    /// Ends what is under way on an object that has been destroyed.
+    pub fn forget(&mut self, object: &Object) {
+        match object {
+            Object::Mr(region) if region.memory.is_on_gpu() => {
+                self.landing.bus.flush(region.pd.nic)
+            }
+            Object::Qp(qp) => {
+                // The provider reads these completions and drops them, so they count as no errors.
+                self.events.retain(|_, event| match event {
+                    Event::Advance(work) if Rc::ptr_eq(&work.qp, qp) => {
+                        qp.complete(send_completion(&work.entry, Status::Flushed));
+                        false
+                    }
+                    _ => true,
+                });
+                while let Some(receive) = take_receive(qp) {
+                    let (status, flags) = (Status::Flushed as u8, completion::OF_RECEIVE_QUEUE);
+                    qp.complete(CompletionEntry {
+                        id: receive[0].id,
+                        status,
+                        flags,
+                        ..Default::default()
+                    });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn after(&mut self, delay: Duration, event: Event) {
+        self.serial += 1;
+        self.events.insert((Time::now() + delay, self.serial), event);
+    }
+
+    /// Takes work a step on, and says whether it got anywhere.
+    fn advance(&mut self, mut work: Box<Work>, objects: &Objects) -> bool {
+        let next = self.step(&mut work, objects);
+        while let Some((qp, entry)) = self.landing.received.pop() {
+            let delay = qp.process.scrambler().delay();
+            self.after(delay, Event::Complete(Rc::downgrade(&qp), entry));
+        }
+        match next {
+            Next::After(delay) => {
+                let is_waiting = work.blocked_since.is_some() || work.refusals > 0;
+                self.after(delay, Event::Advance(work));
+                !is_waiting
+            }
+            Next::Done(status) => {
+                self.completed.push((work.qp.clone(), send_completion(&work.entry, status)));
+                true
+            }
+        }
+    }
+
+    fn step(&mut self, work: &mut Work, objects: &Objects) -> Next {
+        if work.has_lost_its_address() {
+            return Next::Done(Status::BadAddressHandle);
+        }
+        let target = work.target(objects);
+        if !work.has_path(target.map(Rc::as_ref)) {
+            return self.wait_for_path(work);
+        }
+        work.blocked_since = None;
+        let plan = match &mut work.stage {
+            Stage::Travelling(plan) => plan,
+            &mut Stage::Answered(status) => {
+                self.responsive.insert(work.nics);
+                return Next::Done(status);
+            }
+        };
+        let piece = plan.peek();
+        let landed =
+            target.ok_or(Status::NoSuchQp).and_then(|to| self.landing.land(work, to, piece));
+        let status = match landed {
+            Ok(()) if piece.last => Status::Ok,
+            Ok(()) => {
+                work.go_to_next_piece();
+                return Next::After(piece.pause);
+            }
+            Err(Status::ReceiverNotReady) if work.may_retry() => {
+                let [first, longest] = RNR_BACKOFF;
+                work.refusals += 1;
+                return Next::After(longest.min(first * (1 << work.refusals.min(16)) / 2));
+            }
+            Err(status) => status,
+        };
+        (work.stage, work.refusals) = (Stage::Answered(status), 0);
+        Next::After(work.flight_time())
+    }
+
+    /// A NIC retries for a while, and then gives up, whether or not the operation has landed.
+    fn wait_for_path(&self, work: &mut Work) -> Next {
+        let now = Time::now();
+        if now.since(*work.blocked_since.get_or_insert(now)) < work.qp.process.config.timeout {
+            return Next::After(PATH_RETRY);
+        }
+        let has_answered = self.responsive.contains(&work.nics);
+        Next::Done(if has_answered { Status::Unresponsive } else { Status::Unreachable })
+    }
+}
+
+fn report(qp: &QueuePair, entry: CompletionEntry) {
+    let has_failed = entry.status != Status::Ok as u8;
+    qp.process.ledger.counters(qp.pd.nic).errors.fetch_add(has_failed.into(), Relaxed);
+    qp.complete(entry);
+}

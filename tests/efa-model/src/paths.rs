@@ -1,0 +1,150 @@
+//! What the fault script has done to the NICs and to the paths between them.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use crate::config::Config;
+use crate::fault::{Fault, NicFault, Peer, Stray};
+use crate::ledger::Ledger;
+use crate::nic::NicId;
+use crate::scramble::Scrambler;
+use crate::script::Script;
+use crate::time::Time;
+
+/// How many sends back a replayed stray may reach.
+const HISTORY: usize = 1024;
+
+#[derive(Default)]
+struct Impairment {
+    down: bool,
+    down_after: Option<u64>,
+    delay: Duration,
+    megabytes_per_second: Option<u64>,
+    busy_until: Time,
+    corrupts_from: Option<usize>,
+    strays: Option<Stray>,
+}
+
+/// The network as one process finds it, since each may have faults of its own.
+#[derive(Default)]
+pub struct Paths {
+    script: Script,
+    nics: BTreeMap<NicId, Impairment>,
+    unreachable: BTreeSet<Peer>,
+}
+
+impl Paths {
+    /// Applies the new faults, and says if there were any.
+    pub fn refresh(&mut self, ledger: &Ledger, config: &Config) -> bool {
+        let changed = self.script.has_unread(ledger);
+        if changed {
+            self.script.read(ledger, config).into_iter().for_each(|fault| self.apply(fault));
+        }
+        changed
+    }
+
+    fn apply(&mut self, fault: Fault) {
+        match fault {
+            Fault::Nic(nic, fault) => {
+                let nic = self.nics.entry(nic).or_default();
+                match fault {
+                    NicFault::Down(None) => nic.down = true,
+                    NicFault::Down(count) => nic.down_after = count,
+                    NicFault::Up => *nic = Impairment::default(),
+                    NicFault::Delay(delay) => nic.delay = delay,
+                    NicFault::MegabytesPerSecond(rate) => nic.megabytes_per_second = Some(rate),
+                    NicFault::Corrupt(least) => nic.corrupts_from = Some(least),
+                    NicFault::Strays(kind) => nic.strays = Some(kind),
+                }
+            }
+            Fault::Peer { peer, reachable: true } => _ = self.unreachable.remove(&peer),
+            Fault::Peer { peer, reachable: false } => _ = self.unreachable.insert(peer),
+            Fault::Clear => (self.nics, self.unreachable) = Default::default(),
+            Fault::Call(_) => {}
+        }
+    }
+
+    /// Whether no fault is in force.
+    pub fn is_intact(&self) -> bool {
+        self.nics.is_empty() && self.unreachable.is_empty()
+    }
+
+    /// Whether packets pass between two NICs, for the processes `pids` that use them.
+    pub fn is_open(&self, ledger: &Ledger, nics: [NicId; 2], pids: [u32; 2]) -> bool {
+        let cut_off = |ends: [Peer; 2]| {
+            ends[0] != ends[1] && ends.iter().any(|end| self.unreachable.contains(end))
+        };
+        let is_down = |nic: NicId| {
+            let spent = |count| ledger.counters(nic).started() > count;
+            self.nics.get(&nic).is_some_and(|it| it.down || it.down_after.is_some_and(spent))
+        };
+        !(nics.into_iter().any(is_down)
+            || cut_off(nics.map(|nic| Peer::Host(nic.host.into())))
+            || cut_off(pids.map(Peer::Pid)))
+    }
+
+    /// How long slow NICs hold up an operation of `len` bytes that starts now.
+    pub fn slowness(&mut self, nics: [NicId; 2], len: usize) -> Duration {
+        let ends = self.nics.iter_mut().filter(|(nic, _)| nics.contains(nic));
+        let hold = |(_, nic): (_, &mut Impairment)| {
+            let Some(rate) = nic.megabytes_per_second else { return nic.delay };
+            let now = Time::now();
+            let sending = Duration::from_nanos(len as u64 * 1000 / rate);
+            nic.busy_until = nic.busy_until.max(now) + sending;
+            nic.delay + nic.busy_until.since(now)
+        };
+        ends.map(hold).max().unwrap_or_default()
+    }
+
+    /// Which byte of `piece`, if any, `nic` damages. The piece starts at `offset` in an operation of
+    /// `len` bytes, whose middle byte is the one that suffers.
+    pub fn damaged_byte(
+        &self,
+        nic: NicId,
+        len: usize,
+        offset: usize,
+        piece: &[u8],
+    ) -> Option<usize> {
+        self.nics.get(&nic)?.corrupts_from.filter(|&least| len >= least)?;
+        (len / 2).checked_sub(offset).filter(|&at| at < piece.len())
+    }
+}
+
+/// The messages that a faulty NIC makes up. An `H` is what a send has beside its bytes.
+pub struct Strays<H> {
+    /// The latest sends, which the NIC may receive again.
+    heard: VecDeque<(H, Vec<u8>)>,
+}
+
+impl<H> Default for Strays<H> {
+    fn default() -> Self {
+        Self { heard: VecDeque::new() }
+    }
+}
+
+impl<H: Copy> Strays<H> {
+    /// The message that `nic` receives along with this send, if a fault gives it one.
+    pub fn beside(
+        &mut self,
+        (header, payload): (H, &[u8]),
+        nic: NicId,
+        paths: &Paths,
+        scrambler: &mut Scrambler,
+    ) -> Option<(H, Vec<u8>)> {
+        let kind = paths.nics.get(&nic)?.strays.filter(|_| !payload.is_empty())?;
+        let choice = scrambler.bits() as usize;
+        Some(match kind {
+            Stray::Junk => {
+                // The first byte is small, as that of a real message is likely to be.
+                let noise = (0..choice % 200).map(|_| scrambler.bits() as u8);
+                (header, [(choice >> 16) as u8 % 32].into_iter().chain(noise).collect())
+            }
+            Stray::Truncated => (header, payload[..choice % payload.len()].to_vec()),
+            Stray::Replayed => {
+                self.heard.truncate(HISTORY - 1);
+                self.heard.push_front((header, payload.to_vec()));
+                self.heard[choice % self.heard.len()].clone()
+            }
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! The library that `efa-device` preloads: it stands where the kernel would, between rdma-core and
+//! the emulated device. See `docs/device.md`.
+//!
+//! It starts no thread, and nothing in it runs while messages move.
+
+mod connection;
+mod pin;
+mod system_calls;
+
+use std::ffi::c_int;
+
+use efa_device::protocol::Request;
+
+/// libfabric asks whether the kernel keeps pinned pages safe across `fork`, as Linux does from 5.13.
+/// libibverbs would learn that by netlink, which is refused here.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_is_fork_initialized() -> c_int {
+    const UNNEEDED: c_int = 2;
+    UNNEEDED
+}
+
+/// Returns once the NICs have done all the work that has been rung. A benchmark finds this by name.
+#[unsafe(no_mangle)]
+extern "C" fn efa_device_settle() {
+    // If the device has gone, the next transfer shows it.
+    let _ = connection::call(&Request::Settle, &[]);
+}

@@ -13,6 +13,7 @@ mod gin;
 mod loading;
 mod matching;
 mod profiler;
+mod provider;
 mod registering;
 mod settings;
 mod sizes;

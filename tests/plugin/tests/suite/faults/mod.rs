@@ -25,10 +25,10 @@ mod calls;
 mod checksums;
 mod deaths;
 mod holdings;
-mod hosts;
+pub mod hosts;
 mod limits;
 mod load;
-mod party;
+pub mod party;
 mod queues;
 mod rails;
 pub mod shim;
@@ -115,7 +115,7 @@ fn wait(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
 
 /// Polls for all of `time`.
 #[track_caller]
-fn keep_polling(time: Duration, mut poll: impl FnMut()) {
+pub fn keep_polling(time: Duration, mut poll: impl FnMut()) {
     let start = Instant::now();
     let polled = wait(|| {
         poll();

@@ -21,10 +21,10 @@ use crate::ranks::spin;
 /// One that travels in a packet, and one that by default is striped over eight rails.
 const SIZES: [usize; 2] = [8, 1 << 20];
 
-/// What each end sends in a round of the exchange: a burst of packets, and then messages that are
-/// written. A fault in how the two share a rail's receives shows only when they mix.
+/// What each end sends in a round of the exchange. A fault in how packets and writes share a rail's
+/// receives shows only when bursts of the two mix.
 const ROUND: [usize; 12] =
-    [8, 16, 32, 64, 128, 256, 512, 1024, 16 << 10, 16 << 10, 16 << 10, 64 << 10];
+    [8, 64, 512, 4096, 16 << 10, 16 << 10, 16 << 10, 64 << 10, 1024, 128, 16, 8];
 /// Enough for each of a rail's receives to be used several times.
 const ROUNDS: usize = 64;
 
@@ -216,16 +216,16 @@ struct Requests {
 }
 
 impl Requests {
+    /// Tries to post the next request, and says whether there was one and it was taken.
     fn post(
         &mut self,
-        post: impl Fn(Range<usize>) -> weft_host::Result<Option<Request>>,
-    ) -> Result<()> {
-        while self.posted.len() < ROUND.len()
-            && let Some(request) = post(place(self.posted.len()))?
-        {
-            self.posted.push(request);
+        post: impl FnOnce(Range<usize>) -> weft_host::Result<Option<Request>>,
+    ) -> Result<bool> {
+        let next = self.posted.len();
+        if next < ROUND.len() {
+            self.posted.extend(post(place(next))?);
         }
-        Ok(())
+        Ok(self.posted.len() > next)
     }
 
     /// Says whether the whole round has finished.
@@ -250,13 +250,16 @@ fn exchange(streams: &[Stream<'_>; 2], round: usize, patience: Duration) -> Resu
     }
     let mut requests: [[Requests; 2]; 2] = Default::default();
     until(patience, || {
-        // Sends come first, so that the small ones find no grant and leave as packets.
+        // Sends come first, so that those that need no grant can leave as packets.
         for (Stream { comms, source, .. }, [sends, _]) in streams.iter().zip(&mut requests) {
-            sends.post(|range| comms.0.isend(source.region(range)))?;
+            while sends.post(|range| comms.0.isend(source.region(range)))? {}
         }
         let mut is_done = true;
         for (Stream { comms, sink, .. }, [sends, receives]) in streams.iter().zip(&mut requests) {
-            receives.post(|range| comms.1.irecv(&[sink.region(range)]))?;
+            // A test after each gives its grant a packet of its own.
+            while receives.post(|range| comms.1.irecv(&[sink.region(range)]))? {
+                receives.test(&comms.1)?;
+            }
             is_done &= sends.test(&comms.0)? & receives.test(&comms.1)?;
         }
         Ok(is_done.then_some(()))

@@ -4,6 +4,11 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use crate::Rig;
+
+/// How `/proc` names an open file of the emulated device.
+const DEVICE_FILE: &str = "/memfd:efa-device";
+
 /// The threads, descriptors and environment of this process at one moment.
 #[derive(Debug)]
 pub struct Footprint {
@@ -34,7 +39,11 @@ impl Footprint {
     /// The threads and descriptors that have been added since.
     pub fn additions(&self) -> Vec<String> {
         let now = Self::take().resources;
-        now.difference(&self.resources).cloned().collect()
+        let mut added: Vec<_> = now.difference(&self.resources).cloned().collect();
+        if !self.resources.iter().any(|resource| resource.contains(DEVICE_FILE)) {
+            drop_what_the_provider_keeps(&mut added);
+        }
+        added
     }
 
     /// Checks that no thread or descriptor has been added since.
@@ -54,5 +63,26 @@ impl Footprint {
         let now = Self::take().environment;
         let changes: Vec<_> = now.symmetric_difference(&self.environment).collect();
         assert!(changes.is_empty(), "the environment changed: {changes:?}");
+    }
+}
+
+/// The real provider opens every NIC as libfabric starts, and keeps three descriptors for each until
+/// the process exits. On the emulated device there is one socket too. Exactly those are taken out.
+fn drop_what_the_provider_keeps(added: &mut Vec<String>) {
+    let Rig::Efa { profile, .. } = Rig::current() else { return };
+    let opened = added.iter().filter(|resource| resource.contains(DEVICE_FILE)).count();
+    let nics = opened.min(profile.nics().len());
+    let kept = [
+        (DEVICE_FILE, nics),
+        ("[eventfd]", nics),
+        ("/dev/urandom", nics),
+        ("socket:", nics.min(1)),
+    ];
+    for (kind, mut count) in kept {
+        added.retain(|resource| {
+            let is_kept = count > 0 && resource.contains(kind);
+            count -= usize::from(is_kept);
+            !is_kept
+        });
     }
 }

@@ -177,6 +177,7 @@ impl Group {
 
         // After a failover, all stripes of a put may come by one rail.
         let fails_over = all.iter().any(|(_, introduction)| introduction.fails_over);
+        self.uses_all_rails = self.direct || fails_over;
         let rails = all.iter().map(|(_, introduction)| introduction.rails.len());
         let stripes_per_rail = rails.clone().max().unwrap_or(1).div_ceil(if fails_over {
             1
@@ -191,7 +192,7 @@ impl Group {
 
         for (member, (_, them)) in self.members.iter_mut().zip(all) {
             member.paths.introduce(&them);
-            if self.direct {
+            if self.uses_all_rails {
                 member.paths.pair(nic, &self.config.introduction, &them)?;
             }
         }

@@ -167,6 +167,8 @@ pub struct Group {
     /// How many operations may be in flight to one rank. 0 until all have been introduced.
     depth: usize,
     direct: bool,
+    /// Whether rails after the first carry anything: writes, or packets after a failover.
+    uses_all_rails: bool,
     windows: BTreeMap<u32, Window>,
     /// The rank that could not register the last window, if one could not.
     spoiler: Option<usize>,
@@ -216,6 +218,7 @@ impl Group {
             gathers: collective::first_gathers(&config, handles.len()),
             depth: 0,
             direct: false,
+            uses_all_rails: false,
             windows: BTreeMap::new(),
             spoiler: None,
             requests: Slab::new(),
@@ -282,8 +285,8 @@ impl Group {
             Err(error) => self.fail(error.into()),
         }
         self.serve_all(nic, memory);
-        let news =
-            nic.poll(self.direct, |nic, rail, event| self.on_event(nic, memory, rail, event));
+        let news = nic
+            .poll(self.uses_all_rails, |nic, rail, event| self.on_event(nic, memory, rail, event));
         if news {
             self.serve_all(nic, memory);
         }

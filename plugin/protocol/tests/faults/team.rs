@@ -97,8 +97,7 @@ impl<'a> Team<'a> {
             Handle { fabric: 7, endpoint: us.endpoint, listener, address: us.control }
         };
         let handles: Vec<_> = nics.iter_mut().map(handle).collect();
-        // Rails fail over only where writes are native.
-        let direct = nics[0].net().scenario.fails_rails() || rng.random_bool(0.6);
+        let direct = rng.random_bool(0.6);
         let scripts = script(rng, style, nics.len());
         let rank = |(nic, (unstarted, data)): (&mut SimNic<'a>, _)| {
             let config = Config {

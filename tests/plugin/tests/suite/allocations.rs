@@ -30,7 +30,9 @@ static COUNTER: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os("PLUGIN_T
 fn counted() -> Test {
     let folder = COUNTER.parent().unwrap().to_str().unwrap();
     let test = Test::solo().tables(&[Version::V11]).env("PLUGIN_TEST_EXAMPLES", folder);
-    test.env("LD_PRELOAD", COUNTER.to_str().unwrap())
+    // The emulated device has a library there already.
+    let others = env::var("LD_PRELOAD").unwrap_or_default();
+    test.env("LD_PRELOAD", &format!("{}:{others}", COUNTER.display()))
 }
 
 /// How often the plugin allocates during `work`.

@@ -11,7 +11,7 @@ use weft_tests::{KIB, Rank, Test, gpu};
 use super::holdings::Holdings;
 use super::party::{self, Party};
 use super::shim::Shim;
-use super::{Fabric, wait, with_settings};
+use super::{Fabric, best_kind, efa_profile, wait, with_settings};
 use crate::gin::for_gin;
 
 /// Each of this many first calls of a function fails. Past them the gaps grow, since
@@ -20,11 +20,14 @@ const EVERY_CALL_UP_TO: u64 = 24;
 /// A failure anywhere in this many polls is much like any other.
 const LAST_CALL: u64 = 600;
 
-/// It has two rails. The simulated one needs the flush.
+/// It has two rails where it can. The simulated one needs the flush.
 fn machine(fabric: Fabric) -> Test {
     let test = match fabric {
         Fabric::Tcp => for_gin(Test::solo().only_on_tcp()),
-        Fabric::Simulator => Test::solo().on("p6e-gb200", Cuda).env("EFA_SIM_HIDE_MS", "5"),
+        Fabric::Efa => {
+            let profile = if fabric.is_simulated() { "p6e-gb200" } else { efa_profile() };
+            Test::solo().on(profile, best_kind(profile)).env("EFA_SIM_HIDE_MS", "5")
+        }
     };
     // One process lives hundreds of lives, perhaps on a busy machine.
     let test = test.allowing(Duration::from_secs(180));
@@ -141,7 +144,7 @@ impl<'a> Sweep<'a> {
 }
 
 fn fail_the_simulator(life: Life) {
-    machine(Fabric::Simulator).run(|rank| {
+    machine(Fabric::Efa).run(|rank| {
         let (mut sweep, network) = (Sweep::new(rank, life), rank.network());
         for name in efa_sim_fi::CALLS.split_whitespace() {
             let failed = std::cell::Cell::new(0);
@@ -158,8 +161,8 @@ fn fail_the_simulator(life: Life) {
     });
 }
 
-fn fail_through(shim: Shim, fabric: Fabric, life: Life, least_failures: usize) {
-    shim.under(machine(fabric)).run(|rank| {
+fn fail_through(shim: Shim, test: Test, life: Life, least_failures: usize) {
+    shim.under(test).run(|rank| {
         let (shim, mut sweep) = (shim.load(), Sweep::new(rank, life));
         for (index, name) in (0..).map_while(|index| Some((index, shim.name(index)?))) {
             sweep.through(name, |nth| _ = shim.arm(index, nth), || shim.arm(index, 0) == 0);
@@ -169,9 +172,9 @@ fn fail_through(shim: Shim, fabric: Fabric, life: Life, least_failures: usize) {
 }
 
 fn fail_libfabric(fabric: Fabric, life: Life) {
-    match fabric {
-        Fabric::Tcp => fail_through(Shim::Libfabric, fabric, life, 50),
-        Fabric::Simulator => fail_the_simulator(life),
+    match fabric.is_simulated() {
+        true => fail_the_simulator(life),
+        false => fail_through(Shim::Libfabric, machine(fabric), life, 50),
     }
 }
 
@@ -179,11 +182,12 @@ on_both_fabrics! {
     each_libfabric_call_may_fail_under_send_and_receive:
         |fabric| fail_libfabric(fabric, send_and_receive);
     each_libfabric_call_may_fail_under_gin: |fabric| fail_libfabric(fabric, gin);
-    each_cuda_call_may_fail_under_gin: |fabric| fail_through(Shim::Cuda, fabric, gin, 20);
+    each_cuda_call_may_fail_under_gin: |fabric| fail_through(Shim::Cuda, machine(fabric), gin, 20);
 }
 
 /// On tcp, send and receive take host memory only.
 #[test]
 fn each_cuda_call_may_fail_under_send_and_receive() {
-    fail_through(Shim::Cuda, Fabric::Simulator, send_and_receive, 20);
+    let test = machine(Fabric::Efa).only_on_simulator();
+    fail_through(Shim::Cuda, test, send_and_receive, 20);
 }

@@ -6,7 +6,7 @@ use weft_tests::{KIB, Message, Rank, Test};
 
 use super::party::Party;
 use super::stream::Stream;
-use super::{Fabric, KINDS, RAILS, rail_name, simulated};
+use super::{Fabric, KINDS, RAILS, on_p5, rail_name};
 use crate::{assert_contains, assert_fails};
 
 fn checked(test: Test) -> Test {
@@ -15,7 +15,7 @@ fn checked(test: Test) -> Test {
 
 #[test]
 fn sound_traffic_passes() {
-    let rigs = [(Fabric::Tcp.pair(), Host), (simulated(Host), Host), (simulated(Cuda), Cuda)];
+    let rigs = [(Fabric::Tcp.pair(), Host), (on_p5(Host), Host), (on_p5(Cuda), Cuda)];
     for (test, kind) in rigs {
         checked(test).run(|rank| {
             let mut stream = Stream::open(rank, &rank.init(), rank.index == 0);
@@ -44,7 +44,7 @@ fn assert_caught(rank: &Rank, rail: usize, traffic: impl FnOnce() -> Result<()>)
 }
 
 fn damage_messages(buffers: MemoryKind, rail: usize, message: Message) {
-    checked(simulated(buffers)).run(|rank| {
+    checked(on_p5(buffers)).run(|rank| {
         let mut stream = Stream::open(rank, &rank.init(), rank.index == 0);
         stream.carry(&Message::series([8, 20 * KIB]));
         stream.add(&[message; 2]);
@@ -70,7 +70,7 @@ fn a_damaged_packet_fails_its_comm_and_names_its_rail() {
 fn a_damaged_put_fails_before_its_signal_and_names_its_rail() {
     // With checksums, all of GIN goes in packets, and so by rail 0.
     for kind in KINDS {
-        checked(simulated(kind)).run(|rank| {
+        checked(on_p5(kind)).run(|rank| {
             let mut party = Party::join(rank, kind);
             assert_caught(rank, 0, || party.run(1));
             drop(party);

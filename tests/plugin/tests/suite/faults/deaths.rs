@@ -40,7 +40,7 @@ impl Scene<'_> {
         };
         match (loss, fabric) {
             (Loss::CutOff, Fabric::Tcp) => run_in_namespaces(fabric.pair(), body),
-            (Loss::CutOff, Fabric::Simulator) => fabric.pair().run(body),
+            (Loss::CutOff, Fabric::Efa) => fabric.pair().run(body),
             _ => run_with_a_victim(fabric.pair(), body),
         }
     }
@@ -236,7 +236,7 @@ on_both_fabrics! {
 
 #[test]
 fn a_connect_that_is_never_answered_names_the_security_group() {
-    let test = Fabric::Simulator.pair().env("EFA_SIM_FAULTS", "host 1 unreachable");
+    let test = Fabric::Efa.pair().env("EFA_SIM_FAULTS", "host 1 unreachable");
     test.env("WEFT_CONNECT_TIMEOUT", "2s").run(|rank| {
         let context = rank.init();
         let (_listener, handle) = context.listen(0).unwrap();

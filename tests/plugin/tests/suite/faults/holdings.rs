@@ -48,6 +48,8 @@ fn objects(rank: &Rank) -> Vec<(&'static str, u64)> {
             ("queue pairs", total(|it| it.qps)),
             ("completion queues", total(|it| it.cqs)),
             ("registrations", total(|it| it.mrs)),
+            ("protection domains", total(|it| it.pds)),
+            ("address handles", total(|it| it.ahs)),
         ]);
     }
     if is_simulated || std::env::var_os("TEST_FAKE_CUDA_DIR").is_some() {

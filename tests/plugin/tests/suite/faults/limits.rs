@@ -9,7 +9,7 @@ use weft_tests::{KIB, assert_carries, connect_locally};
 
 use super::party::{self, Party};
 use super::stream::assert_works;
-use super::{Fabric, KINDS};
+use super::{Fabric, KINDS, alone_on_p5};
 use crate::{assert_contains, assert_fails};
 
 const PER_PORT: usize = 1 << 20;
@@ -58,7 +58,7 @@ fn a_failed_registration_gives_its_size_and_type_the_total_and_the_memlock_limit
     const HELD: usize = 123_456;
     const SIZE: usize = 77_777;
     const MEMLOCK: u64 = 60 * KIB as u64;
-    Fabric::Simulator.solo().run(|rank| {
+    alone_on_p5(Host).only_on_simulator().run(|rank| {
         setrlimit(Resource::Memlock, Rlimit { current: Some(MEMLOCK), maximum: Some(MEMLOCK) })
             .unwrap();
         let memories = KINDS.map(|kind| party::memory(kind, SIZE));

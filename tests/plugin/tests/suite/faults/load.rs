@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use rustix::process::{Pid, WaitOptions, waitpid};
-use weft_host::MemoryKind::{Cuda, Host};
+use weft_host::MemoryKind::Host;
 use weft_host::{Handle, MemoryKind, log};
 use weft_tests::{KIB, Message, Rank, Test, connect_locally};
 
@@ -12,7 +12,7 @@ use super::holdings::Holdings;
 use super::party::Party;
 use super::shim::Shim;
 use super::stream::{End, Stream, assert_works};
-use super::{Fabric, PROFILE, RAILS, wait, with_settings};
+use super::{Fabric, RAILS, best_kind, efa_profile, on_machine, wait};
 
 const CONNECTS: usize = 4096;
 const CYCLES_VARIABLE: &str = "PLUGIN_TEST_CYCLES";
@@ -35,9 +35,9 @@ fn establish<T>(mut items: Vec<T>, attempt: impl Fn(&mut T) -> Option<End>) -> V
 
 /// One post in four is refused at random.
 fn connect_at_once(fabric: Fabric) {
-    let test = match fabric {
-        Fabric::Tcp => Shim::Libfabric.under(fabric.pair()).env("FAILING_LIBFABRIC_EAGAIN", "4"),
-        Fabric::Simulator => fabric.pair().env("EFA_SIM_EAGAIN", "4"),
+    let test = match fabric.is_simulated() {
+        true => fabric.pair().env("EFA_SIM_EAGAIN", "4"),
+        false => Shim::Libfabric.under(fabric.pair()).env("FAILING_LIBFABRIC_EAGAIN", "4"),
     };
     test.run(|rank| {
         let context = rank.init();
@@ -60,9 +60,9 @@ fn connect_at_once(fabric: Fabric) {
             Ok(streams.iter().all(|it| it.done == 1))
         });
         delivered.unwrap();
-        let refusals: u64 = match fabric {
-            Fabric::Tcp => Shim::Libfabric.load().refusals(),
-            Fabric::Simulator => rank.counts::<RAILS>(rank.index, |it| it.queue_full).iter().sum(),
+        let refusals: u64 = match fabric.is_simulated() {
+            false => Shim::Libfabric.load().refusals(),
+            true => rank.counts::<RAILS>(rank.index, |it| it.queue_full).iter().sum(),
         };
         assert!(refusals > CONNECTS as u64 / 8, "{refusals} posts were refused");
         rank.barrier();
@@ -89,7 +89,10 @@ fn cycle(fabric: Fabric, abort: fn(&Rank, MemoryKind)) {
     let cycles = env::var(CYCLES_VARIABLE).map_or(DEFAULT_CYCLES, |it| it.parse().unwrap());
     let (test, kind) = match fabric {
         Fabric::Tcp => (fabric.solo(), Host),
-        Fabric::Simulator => (with_settings(Test::solo().on(PROFILE, Cuda)), Cuda),
+        Fabric::Efa => {
+            let kind = best_kind(efa_profile());
+            (on_machine(Test::solo(), efa_profile(), kind), kind)
+        }
     };
     test.allowing(Duration::from_millis(400) * cycles as u32).run(|rank| {
         // As in a job, another communicator lives on.

@@ -8,13 +8,13 @@ macro_rules! on_both_fabrics {
             use super::*;
 
             #[test]
-            fn tcp() {
+            fn on_tcp() {
                 ($body)(Fabric::Tcp);
             }
 
             #[test]
-            fn simulator() {
-                ($body)(Fabric::Simulator);
+            fn on_efa() {
+                ($body)(Fabric::Efa);
             }
         }
     )*};
@@ -42,9 +42,9 @@ use std::{fs, thread};
 
 use weft_host::{MemoryKind, Result, Version, log};
 use weft_profiles::Profile;
-use weft_tests::Test;
+use weft_tests::{Rig, Test};
 
-/// The simulated machine, whose first device has the NICs 0 to 3.
+/// The machine of the tests that need several rails, whose first device has the NICs 0 to 3.
 const PROFILE: &str = "p5";
 const RAILS: usize = 4;
 const KINDS: [MemoryKind; 2] = [MemoryKind::Host, MemoryKind::Cuda];
@@ -55,10 +55,16 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fabric {
     Tcp,
-    Simulator,
+    /// The simulator's p5. Under `scripts/on-device`, the real provider on the run's own profile.
+    Efa,
 }
 
 impl Fabric {
+    /// Whether the provider is our own, and so can be told to refuse calls.
+    fn is_simulated(self) -> bool {
+        self == Self::Efa && !Rig::has_real_provider()
+    }
+
     fn solo(self) -> Test {
         self.carry(Test::solo())
     }
@@ -71,14 +77,42 @@ impl Fabric {
     fn carry(self, test: Test) -> Test {
         match self {
             Self::Tcp => with_settings(test.only_on_tcp()),
-            Self::Simulator => with_settings(test.on(PROFILE, MemoryKind::Host)),
+            Self::Efa => on_machine(test, efa_profile(), MemoryKind::Host),
         }
     }
 }
 
-/// Two processes on two simulated hosts.
-fn simulated(buffers: MemoryKind) -> Test {
-    with_settings(two_hosts().on(PROFILE, buffers))
+/// The machine of [`Fabric::Efa`].
+fn efa_profile() -> &'static str {
+    match Rig::current() {
+        Rig::Efa { profile, .. } if Rig::has_real_provider() => profile.name,
+        _ => PROFILE,
+    }
+}
+
+/// The kinds of memory that the NICs of this process's machine can reach.
+fn reachable_kinds() -> &'static [MemoryKind] {
+    if Rig::current().has_gpudirect() { &KINDS } else { &KINDS[..1] }
+}
+
+/// GPU memory where the provider takes it on `profile`, and otherwise the host's.
+fn best_kind(profile: &str) -> MemoryKind {
+    KINDS[usize::from(Profile::named(profile).unwrap().gpudirect && Rig::provider_has_cuda())]
+}
+
+/// Two processes on two hosts.
+fn on_p5(buffers: MemoryKind) -> Test {
+    on_machine(two_hosts(), PROFILE, buffers)
+}
+
+fn alone_on_p5(buffers: MemoryKind) -> Test {
+    on_machine(Test::solo(), PROFILE, buffers)
+}
+
+fn on_machine(test: Test, profile: &str, buffers: MemoryKind) -> Test {
+    let test = with_settings(test.on(profile, buffers));
+    // Beside a GPU that the NICs cannot reach, GIN would go in packets and never by RDMA.
+    if Rig::provider_has_cuda() { test } else { test.env("WEFT_CUDA_DRIVER", "/nonexistent") }
 }
 
 fn two_hosts() -> Test {

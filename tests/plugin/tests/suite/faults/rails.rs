@@ -13,7 +13,7 @@ use weft_tests::{KIB, MIB, Message, Rank, Test};
 use super::party::Party;
 use super::stream::Stream;
 use super::{
-    Fabric, KINDS, RAILS, closing_counts, keep_polling, own_descriptors, rail_name, simulated, wait,
+    Fabric, KINDS, RAILS, closing_counts, keep_polling, on_p5, own_descriptors, rail_name, wait,
 };
 use crate::assert_fails;
 
@@ -22,7 +22,7 @@ const EVERY_RAIL: [usize; RAILS] = [0, 1, 2, 3];
 const RETRIES: Duration = Duration::from_millis(50);
 
 fn machine(buffers: MemoryKind) -> Test {
-    simulated(buffers).env("EFA_SIM_TIMEOUT_MS", &RETRIES.as_millis().to_string())
+    on_p5(buffers).env("EFA_SIM_TIMEOUT_MS", &RETRIES.as_millis().to_string())
 }
 
 /// Checked traffic from rank 0 to rank 1, in batches.
@@ -38,6 +38,8 @@ enum Way {
     /// Messages that fit a packet, which the sender may finish before they are received.
     Eager,
     Gin,
+    /// GIN with all its data in packets, as where the NICs cannot reach the GPU.
+    StagedGin,
 }
 
 impl Traffic {
@@ -47,7 +49,7 @@ impl Traffic {
                 Message::series([8, MIB + 1, 8 * KIB, 0, 600 * KIB, 20 * KIB].repeat(3))
             }
             Way::Eager => Message::series([8, 8 * KIB, 0, KIB].repeat(16)),
-            Way::Gin => return Self::Gin(Party::join(rank, buffers)),
+            Way::Gin | Way::StagedGin => return Self::Gin(Party::join(rank, buffers)),
         };
         let is_eager_sender = matches!(way, Way::Eager) && rank.index == 0;
         let messages = messages.iter().map(|it| if is_eager_sender { it.on_host() } else { *it });
@@ -127,7 +129,9 @@ fn fail_over(way: Way, rails: &[usize], buffers: MemoryKind) {
     let cases = rails.iter().flat_map(|&rail| [0, 1].map(|host| (rail, host)));
     for (case, (rail, host)) in cases.enumerate() {
         let seed = 100 * first + case + if buffers == Cuda { 50 } else { 0 };
-        machine(buffers).env("EFA_SIM_SEED", &seed.to_string()).run(|rank| {
+        let checksum = if matches!(way, Way::StagedGin) { "1" } else { "0" };
+        let test = machine(buffers).env("WEFT_CHECKSUM", checksum);
+        test.env("EFA_SIM_SEED", &seed.to_string()).run(|rank| {
             let inject = |state| {
                 let fault = format!("host {host} nic {rail} {state}");
                 (rank.index == host).then(|| rank.network().inject(&fault).unwrap());
@@ -174,6 +178,11 @@ fn gin_in_host_memory_outlives_any_rail() {
 #[test]
 fn gin_in_gpu_memory_outlives_any_rail() {
     fail_over(Way::Gin, &EVERY_RAIL, Cuda);
+}
+
+#[test]
+fn staged_gin_outlives_the_rail_that_carries_packets() {
+    fail_over(Way::StagedGin, &[0], Host);
 }
 
 /// A fault takes traffic off `rail`, and its end brings the traffic back.

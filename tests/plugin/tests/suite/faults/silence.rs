@@ -9,7 +9,7 @@ use weft_tests::{KIB, MIB, Message, Rank, post};
 use super::hosts::{Process, stop};
 use super::party::Party;
 use super::stream::{End, Stream};
-use super::{Fabric, PEER_TIMEOUT, RAILS, keep_polling};
+use super::{Fabric, PEER_TIMEOUT, RAILS, keep_polling, on_p5};
 
 const PAUSE: Duration = PEER_TIMEOUT.saturating_add(Duration::from_secs(2));
 
@@ -72,7 +72,7 @@ fn operations(rank: &Rank, host: usize) -> u64 {
 #[test]
 fn no_probe_is_sent_while_traffic_flows() {
     const MESSAGES: usize = 60;
-    Fabric::Simulator.pair().run(|rank| {
+    on_p5(Host).run(|rank| {
         let (context, sends) = (rank.init(), rank.index == 0);
         let [mut busy, mut waiting] = [(); 2].map(|()| Stream::open(rank, &context, sends));
         let message = [Message::new(0, 20 * KIB)];
@@ -97,7 +97,7 @@ fn no_probe_is_sent_while_traffic_flows() {
 #[test]
 fn probes_go_to_the_peer_and_not_to_each_connection() {
     const SECONDS: u64 = 4;
-    Fabric::Simulator.pair().run(|rank| {
+    on_p5(Host).run(|rank| {
         let (context, sends) = (rank.init(), rank.index == 0);
         let mut streams = [(); 32].map(|()| Stream::open(rank, &context, sends));
         streams.iter_mut().for_each(|stream| stream.add(&[Message::new(0, 20 * KIB)]));

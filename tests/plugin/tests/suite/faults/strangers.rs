@@ -12,7 +12,10 @@ use weft_tests::{KIB, Message, Rank, connect_locally, post};
 
 use super::party::{self, Party};
 use super::stream::{End, Stream};
-use super::{Fabric, KINDS, RAILS, closing_counts, keep_polling, own_descriptors, wait};
+use super::{
+    Fabric, RAILS, alone_on_p5, closing_counts, keep_polling, on_p5, own_descriptors,
+    reachable_kinds, wait,
+};
 use crate::assert_fails;
 
 /// Where a handle has the identity of its endpoint, and its listener's token.
@@ -27,7 +30,7 @@ fn messages() -> Vec<Message> {
 /// Every packet comes with a stray one. The second `life` may be sent those of the first.
 fn with_strays(kind: &str, life: fn(&Rank)) {
     let faults = format!("host 0 nic 0 strays {kind}; host 1 nic 0 strays {kind}");
-    Fabric::Simulator.pair().env("EFA_SIM_FAULTS", &faults).run(|rank| {
+    on_p5(Host).env("EFA_SIM_FAULTS", &faults).run(|rank| {
         // The simulator remembers only while a port is open.
         let _open = rank.init().listen(0).unwrap();
         for _ in 0..2 {
@@ -107,8 +110,9 @@ on_both_fabrics! {
 
 #[test]
 fn no_peer_can_write_to_a_send_buffer() {
-    Fabric::Simulator.solo().run(|rank| {
-        let memories = KINDS.map(|kind| party::memory(kind, KIB));
+    alone_on_p5(Host).run(|rank| {
+        let memories: Vec<_> =
+            reachable_kinds().iter().map(|&kind| party::memory(kind, KIB)).collect();
         let (sender, receiver) = connect_locally(&rank.init(), 0);
         let writable = || rank.counts::<RAILS>(0, |it| it.writable_registrations);
         for memory in &memories {

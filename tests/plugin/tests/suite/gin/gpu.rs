@@ -111,7 +111,7 @@ fn a_window_spans_several_vmm_segments() {
 fn a_window_over_gpu_and_host_segments_works_where_staged_and_is_refused_elsewhere() {
     const MIXED: [Place; 3] = [Place::Gpu(0), Place::Host, Place::Gpu(0)];
     assert_segments_work(solo().on("p4d", MemoryKind::Host), MIXED);
-    solo().on("p5", MemoryKind::Host).run(|_| {
+    solo().on("p5", MemoryKind::Host).with_gpudirect().run(|_| {
         team(1).run(|member| {
             let memory = shared(gpu().alloc_vmm(&MIXED).unwrap());
             let result = member.setup(|comm| comm.register(&memory));
@@ -151,7 +151,7 @@ fn logged_ways() -> String {
 
 #[test]
 fn gpu_windows_are_written_by_the_nics_that_can() {
-    solo().on("p5", MemoryKind::Host).run(|rank| {
+    solo().on("p5", MemoryKind::Host).with_gpudirect().run(|rank| {
         assert_contains(&logged_ways(), "written by the NICs");
         assert_ne!(rank.counts(0, |counts| counts.dmabuf_registrations), [0; 4]);
         assert_ne!(rank.counts(0, |counts| counts.remote_write_bytes), [0; 4]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weft_host::gin::{Proxy, Signal, Transfer, Version, Window};
 use weft_host::{HostMemory, Memory, MemoryKind, Pattern};
-use weft_tests::{KIB, MIB, Test, for_a_while};
+use weft_tests::{KIB, MIB, Rig, Test, for_a_while};
 
 use super::solo;
 use super::team::{Member, STREAMS, Team, WORD, assert_holds, on_both_kinds, on_tables};
@@ -234,7 +234,10 @@ fn operations_are_queued_without_loss_behind_a_tiny_nic_queue() {
     let test = solo().on("p5", MemoryKind::Host).env("EFA_SIM_TX_DEPTH", "4");
     test.run(|rank| {
         on_both_kinds(2, assert_queues_without_loss);
-        assert_ne!(rank.counts(0, |counts| counts.queue_full), [0; 4], "no queue was ever full");
+        // The real provider refuses a post without telling the device.
+        if !Rig::has_real_provider() {
+            assert_ne!(rank.counts(0, |counts| counts.queue_full), [0; 4], "no queue was full");
+        }
     });
 }
 

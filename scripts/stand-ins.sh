@@ -10,7 +10,7 @@ root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
 files=(libefa_sim_fi.so libfake_cuda.so libpeer_shim.so efa-sim weft-sysfs)
 # shellcheck disable=SC2034
-device_files=(efa-device libefa_preload.so)
+device_files=(efa-device libefa_preload.so libshareable_cuda.so)
 built=${EFA_SIM_PREBUILT:-}
 # Debian's libfabric links a library that would turn an abort into an exit, and leave a file.
 export IPATH_NO_BACKTRACE=1
@@ -19,7 +19,7 @@ build_stand_ins() {
   command -v cargo >/dev/null || die "there is no cargo; name a folder from on-sim --pack with --prebuilt"
   cargo build --quiet --manifest-path "$root/Cargo.toml" --target-dir "$target" \
     --package weft-efa-sim --package weft-fake-cuda --package weft-peer-shim --package weft-profiles \
-    --package weft-efa-device --package weft-efa-preload
+    --package weft-efa-device --package weft-efa-preload --package weft-shareable-cuda
   built=$target/debug
 }
 

@@ -27,8 +27,9 @@ class Profile:
 
 P5 = Profile("p5", "efa-direct", 4, "write", {})
 # On p4d a GPU and its NIC are paired by their bus number, and the real GPU's is not the profile's.
-# NCCL would find every NIC too far away for GPUDirect.
-P4D = Profile("p4d", "efa", 1, "read", {"NCCL_NET_GDR_LEVEL": "SYS"})
+# NCCL would find every NIC too far away for GPUDirect. And NCCL flushes by itself only on the
+# older GPUs that p4d has, while the device hides what is not flushed.
+P4D = Profile("p4d", "efa", 1, "read", {"NCCL_NET_GDR_LEVEL": "SYS", "NCCL_NET_FORCE_FLUSH": "1"})
 
 
 def every(

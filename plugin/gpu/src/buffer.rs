@@ -60,8 +60,6 @@ impl DeviceBuffer {
         let location = CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: device };
         let properties = CUmemAllocationProp {
             type_: CU_MEM_ALLOCATION_TYPE_PINNED,
-            // NCCL asks this for its own buffers, so a probe of this one tries the same kind.
-            requestedHandleTypes: CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
             location,
             gpuDirectRDMACapable: 1,
             ..Default::default()

@@ -10,7 +10,8 @@ use crate::{NicError, wire::Farewell};
 pub enum Failure {
     #[error(
         "a message of {len} bytes is larger than its receive of {capacity} bytes; \
-         check that all ranks make the same calls, with the same counts and NCCL settings"
+         either the ranks differ in their calls, counts or NCCL settings, or NCCL has registered \
+         the buffer at only one end (with CUDA graphs, try NCCL_GRAPH_REGISTER=0)"
     )]
     Oversized { len: u32, capacity: u32 },
     #[error("the peer closed the connection")]

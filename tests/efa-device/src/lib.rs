@@ -21,4 +21,4 @@ mod rings;
 mod server;
 mod traffic;
 
-pub use server::serve;
+pub use server::{serve, wind_down};

@@ -30,6 +30,7 @@ fn run(mut preload: OsString, command: &mut Command) -> io::Result<ExitCode> {
         preload.extend([":".into(), others]);
     }
     let status = command.env(SOCKET_VARIABLE, socket).env("LD_PRELOAD", preload).status()?;
+    efa_device::wind_down();
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(ExitCode::from(code.unwrap_or(1) as u8))
 }

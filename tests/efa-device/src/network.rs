@@ -24,7 +24,7 @@ use crate::protocol::{self, Reply, Request};
 use crate::traffic::Traffic;
 
 /// The shortest and the longest time between two looks at the doorbells.
-const BUSY_INTERVAL: Duration = Duration::from_micros(20);
+const BUSY_INTERVAL: Duration = Duration::from_micros(40);
 const IDLE_INTERVAL: Duration = Duration::from_millis(2);
 /// How long the NICs stand still after [`Request::Settle`], if no other comes.
 const STANDSTILL: Duration = Duration::from_secs(1);
@@ -102,7 +102,7 @@ impl Network {
     /// Sleeps until the next turn is due. Says which clients, and last whether `bell`, can be read.
     fn wait(&self, bell: &OwnedFd) -> Vec<bool> {
         let now = Time::now();
-        let look = (now.since(self.last_active) / 8).clamp(BUSY_INTERVAL, IDLE_INTERVAL);
+        let look = (now.since(self.last_active) / 3).clamp(BUSY_INTERVAL, IDLE_INTERVAL);
         let pause = look.min(self.traffic.due().since(now)).max(self.still_until.since(now));
         let sockets = self.clients.iter().map(|client| &client.socket).chain([bell]);
         let mut polled: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
@@ -114,7 +114,6 @@ impl Network {
     fn serve(&mut self, index: usize) -> io::Result<()> {
         let (request, files) = protocol::receive(&self.clients[index].socket)?;
         let process = self.clients[index].process.clone();
-        self.last_active = Time::now();
         // A NIC has seen every doorbell that was rung before a command comes.
         self.traffic.fetch(&self.objects);
         let mut opened = None;

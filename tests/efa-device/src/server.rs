@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use efa_model::config::Config;
@@ -42,6 +43,15 @@ pub fn serve(path: &Path) -> io::Result<()> {
         }
     });
     Ok(())
+}
+
+/// Gives the networks a moment to notice that their processes have gone, so that the counts which
+/// outlive the device show nothing as open. A process that lingers is not waited for.
+pub fn wind_down() {
+    let deadline = Instant::now() + Duration::from_millis(500);
+    while !INBOXES.lock().unwrap().is_empty() && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// Each process opens a file for every NIC. This waits for the first connection, so that the

@@ -24,6 +24,8 @@ use crate::objects::{Object, Objects, QueuePair};
 const PATH_RETRY: Duration = Duration::from_millis(5);
 /// The first and the longest wait of work whose target has no receive posted.
 const RNR_BACKOFF: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
+/// What is due within this time is done at once, in its order. A sleep costs about as much.
+const NOT_WORTH_A_SLEEP: Duration = Duration::from_micros(25);
 /// After this long a turn ends, so that completions and commands are not held up by large copies.
 const LONGEST_TURN: Duration = Duration::from_millis(1);
 
@@ -56,7 +58,8 @@ impl Traffic {
     pub fn turn(&mut self, objects: &Objects) -> bool {
         let mut was_active = self.fetch(objects);
         let start = Time::now();
-        while let Some(first) = self.events.first_entry().filter(|first| first.key().0 <= start) {
+        let horizon = start + NOT_WORTH_A_SLEEP;
+        while let Some(first) = self.events.first_entry().filter(|first| first.key().0 <= horizon) {
             match first.remove() {
                 Event::Advance(work) => was_active |= self.advance(work, objects),
                 Event::Complete(qp, entry) => {

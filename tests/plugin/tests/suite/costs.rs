@@ -78,6 +78,25 @@ mod command {
         assert_contains(&profile, "weft_protocol");
     }
 
+    /// Without the fast mode's standstill, a poll would find its completion sooner or later.
+    #[test]
+    fn no_waiting_is_counted_on_the_real_provider() {
+        if Command::new("valgrind").arg("--version").output().is_err() {
+            return eprintln!("skipped: counting instructions, which needs valgrind");
+        }
+        let mut command = Command::new(format!("{SCRIPTS}/on-device"));
+        command
+            .arg("p5en")
+            .env("EFA_SIM_REAL_GPU", "0")
+            .env("WEFT_DISABLE_GDR_REQUIRED_CHECK", "1");
+        let mut command = bench(command, "instructions", &[]);
+        command.args(["--sizes=128KiB", "--buffers=host", "--timeout=120"]);
+        let message = &report(&command.output().unwrap(), 0)["cases"][0]["results"][0];
+        assert_eq!(message["calls"], json!({"isend": 1.0, "irecv": 1.0, "test": 3.0}));
+        let mut files = message["excluded"].as_object().unwrap().keys();
+        assert!(files.any(|file| file.starts_with("libfabric.so")), "{message}");
+    }
+
     #[test]
     fn instructions_are_not_counted_off_the_simulator() {
         let output =

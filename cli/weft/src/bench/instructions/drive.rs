@@ -9,6 +9,7 @@ use weft_host::{Comm, Handle, HostMemory, Memory, Pattern, Plugin, RecvComm, Reg
 use weft_host::{Request, SendComm, Version, log};
 
 use super::{Calls, Case, Job, Place, callgrind, child};
+use crate::bench::simulator::settle;
 use crate::cuda::{Gpu, GpuMemory};
 use crate::ranks::spin;
 
@@ -81,6 +82,7 @@ impl Pipeline {
         self.posted_at_test = self.posted();
         let Some(oldest) = self.requests.front_mut() else { return Ok(false) };
         calls.test += 1.0;
+        settle();
         let Some(sizes) = comm.test(oldest)? else { return Ok(false) };
         ensure!(sizes[0] == size, "the plugin reported {} bytes of {size}", sizes[0]);
         self.requests.pop_front();
@@ -197,6 +199,7 @@ impl Link {
             while receives.posted() < messages && receives.requests.len() < self.window {
                 let [_, slot] = self.slots(receives.posted());
                 calls.irecv += 1.0;
+                settle();
                 let Some(request) = self.receiver.irecv(&[incoming.region(slot)])? else { break };
                 receives.requests.push_back(request);
             }
@@ -213,6 +216,7 @@ impl Link {
                     filled += 1;
                 }
                 calls.isend += 1.0;
+                settle();
                 sends.requests.extend(self.sender.isend(outgoing.region(start..start + size))?);
             }
             // Until its send has been tried, a test of the receive would be idle.
@@ -234,7 +238,10 @@ impl Link {
 
     fn flush(&self, incoming: &Registration, range: Range<usize>) -> Result<()> {
         if let Some(mut request) = self.receiver.iflush(&[incoming.region(range)])? {
-            spin(|| Ok(self.receiver.test(&mut request)?))?;
+            spin(|| {
+                settle();
+                Ok(self.receiver.test(&mut request)?)
+            })?;
         }
         Ok(())
     }

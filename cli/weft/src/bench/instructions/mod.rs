@@ -1,6 +1,6 @@
 //! `weft bench instructions`: what each plugin itself executes, counted by callgrind.
 //!
-//! Each plugin has a process, in which one thread drives both ends. On the simulator's fast mode a
+//! Each plugin has a process, in which one thread drives both ends. In an EFA rig's fast mode a
 //! poll then finds all that was posted before it, so no waiting is counted and the counts repeat.
 
 mod callgrind;
@@ -90,8 +90,9 @@ pub fn run(options: &Options) -> Result<()> {
     if options.child {
         return child::serve(drive::run);
     }
-    let profile = simulator::profile()
-        .context("counts repeat only on the simulator: run this under `scripts/on-sim PROFILE`")?;
+    let profile = simulator::profile().context(
+        "counts repeat only on an EFA rig: run this under `scripts/on-sim` or `scripts/on-device`",
+    )?;
     let entrants = options.lineup.entrants(&options.common)?;
     if let Some(folder) = &options.keep {
         fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;

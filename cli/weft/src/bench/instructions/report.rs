@@ -64,7 +64,8 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { profile, window, messages, contestants, cases } = self;
         writeln!(f, "Instructions per message, sender plus receiver")?;
-        writeln!(f, "Simulated {profile}, table v11, window {window}, mean of {messages}\n")?;
+        let rig = crate::bench::simulator::rig();
+        writeln!(f, "On {rig} as {profile}, table v11, window {window}, mean of {messages}\n")?;
         let mut table = Table::new(2, ["", "", "own", "in its file", "calls", "ratio"]);
         for Row { case, results } in cases {
             for (index, Figure { name, count, calls, ratio }) in results.iter().enumerate() {

@@ -104,7 +104,8 @@ impl Report {
         let place = if self.hosts == 1 { "two processes on this host" } else { "two hosts" };
         let buffers = if self.buffers == Location::Gpu { "GPU" } else { "host" };
         let simulated = self.simulator.iter().map(|profile| {
-            format!("On the simulator, as {profile}: these figures say nothing about EFA hardware.")
+            let rig = crate::bench::simulator::rig();
+            format!("On {rig}, as {profile}: these figures say nothing about EFA hardware.")
         });
         let first =
             format!("Through table v{}, with {buffers} buffers, between {place}.", self.table);

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use weft_host::log;
-use weft_tests::{Test, artifacts, assert_carries, connect_locally, libfabric};
+use weft_tests::{Test, artifacts, assert_carries, connect_locally, gpu, libfabric};
 
 use super::solo;
 use crate::faults::party;
@@ -104,4 +104,19 @@ fn the_doctor_carries_data_on_p4d_and_names_the_faults_of_this_version() {
             Vec::from_iter(&remedies())
         );
     });
+}
+
+#[test]
+fn the_probe_of_gpudirect_moves_bytes_into_gpu_memory() {
+    for profile in ["p4d", "p5"] {
+        solo(profile).with_gpudirect().run(|rank| {
+            gpu().make_current().unwrap();
+            let (_context, lines) = (rank.init(), log::take());
+            assert_contains(init_line(&lines), "GPUDirect on (DMA-BUF)");
+            assert!(lines.iter().all(|line| !line.text.contains("did not answer")), "{lines:#?}");
+            // The `efa` fabric sends the bytes, and then copies them to the GPU by a read.
+            let moved = rank.counts::<32>(0, |it| it.remote_write_bytes + it.read_bytes);
+            assert_eq!(moved.iter().sum::<u64>(), 8);
+        });
+    }
 }

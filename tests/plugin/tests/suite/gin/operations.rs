@@ -231,7 +231,7 @@ fn thousands_of_operations_are_queued_without_loss() {
 
 #[test]
 fn operations_are_queued_without_loss_behind_a_tiny_nic_queue() {
-    let test = solo().on("p5", MemoryKind::Host).env("EFA_SIM_TX_DEPTH", "4");
+    let test = solo().on("p5", MemoryKind::Host).with_gpudirect().env("EFA_SIM_TX_DEPTH", "4");
     test.run(|rank| {
         on_both_kinds(2, assert_queues_without_loss);
         // The real provider refuses a post without telling the device.
@@ -271,7 +271,9 @@ fn assert_puts_over_a_gibibyte(test: Test) {
 
 #[test]
 fn one_put_of_over_a_gibibyte_is_written_whole() {
-    assert_puts_over_a_gibibyte(solo().on("p5", MemoryKind::Host).env("WEFT_RAILS", "1"));
+    assert_puts_over_a_gibibyte(
+        solo().on("p5", MemoryKind::Host).with_gpudirect().env("WEFT_RAILS", "1"),
+    );
 }
 
 #[test]

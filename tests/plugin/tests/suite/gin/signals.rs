@@ -122,18 +122,21 @@ fn data_is_whole_when_its_signal_shows() {
 
 #[test]
 fn data_is_whole_when_its_signal_shows_though_one_rail_lags() {
-    let test = solo().on("p5", MemoryKind::Host).env("EFA_SIM_FAULTS", "nic 2 delay 2000");
+    let test = solo()
+        .on("p5", MemoryKind::Host)
+        .with_gpudirect()
+        .env("EFA_SIM_FAULTS", "nic 2 delay 2000");
     assert_signals_wait_for_data(test);
 }
 
 #[test]
 fn data_is_whole_when_its_signal_shows_where_the_nic_replays_writes() {
-    assert_signals_wait_for_data(solo().on("p5en", MemoryKind::Host));
+    assert_signals_wait_for_data(solo().on("p5en", MemoryKind::Host).with_gpudirect());
 }
 
 #[test]
 fn data_is_whole_when_its_signal_shows_where_gpu_writes_need_a_flush() {
-    assert_signals_wait_for_data(solo().on("p6e-gb200", MemoryKind::Host));
+    assert_signals_wait_for_data(solo().on("p6e-gb200", MemoryKind::Host).with_gpudirect());
 }
 
 /// Adds [`STEP`] that many `times` to `word` on rank 0, over all streams.

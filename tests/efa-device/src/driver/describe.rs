@@ -16,10 +16,12 @@ pub const MAX_RECEIVE_BUFFERS: u16 = 3;
 
 /// The most that a queue pair can be asked for.
 pub fn capacity(config: &Config) -> QpCapacity {
+    // rdma-core rounds each ring up to a power of two, so no other limit could be reached.
+    let depth = |entries: usize| 1 << entries.ilog2();
     QpCapacity {
-        send_depth: config.tx_depth as u32,
+        send_depth: depth(config.tx_depth),
         // libfabric divides this by the buffers of a receive, and rounds down to a power of two.
-        receive_depth: 4 * config.rx_depth as u32,
+        receive_depth: 4 * depth(config.rx_depth),
         send_buffers: MAX_SEND_BUFFERS.into(),
         receive_buffers: MAX_RECEIVE_BUFFERS.into(),
         inline_bytes: INLINE as u32,
@@ -48,13 +50,14 @@ pub fn context(call: &Call, ioctl: &Ioctl) -> Outcome {
         return Err(Refusal::Ask(Question::EventFile));
     };
     let config = &call.process.config;
+    let send_depth = capacity(config).send_depth;
     let efa = EfaContextResponse {
         extended_commands: 0b11,
         sub_cqs: sub_cqs(config),
         inline_bytes: INLINE as u16,
-        max_send_ring_bytes: (config.tx_depth * size_of::<SendEntry>()) as u32,
+        max_send_ring_bytes: send_depth * size_of::<SendEntry>() as u32,
         max_batch: 16,
-        min_send_depth: config.tx_depth.min(32) as u16,
+        min_send_depth: send_depth.min(32) as u16,
         ..Default::default()
     };
     ioctl.respond(&ContextResponse { event_fd, completion_vectors: 1 }, &efa)

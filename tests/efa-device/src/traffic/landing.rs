@@ -2,6 +2,7 @@
 //!
 //! Keys are looked up anew for each piece, so a region that has been closed is never touched.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -30,7 +31,8 @@ pub struct Landing {
     pub bus: Bus,
     /// The completions that targets are owed for what has just landed.
     pub received: Vec<(Rc<QueuePair>, CompletionEntry)>,
-    strays: Strays<Envelope>,
+    /// By the id of the process that receives them.
+    strays: BTreeMap<u32, Strays<Envelope>>,
     /// Holds a piece between its source and its target.
     payload: Vec<u8>,
 }
@@ -89,8 +91,8 @@ impl Landing {
         self.receive(target, work.envelope(), bytes)?;
 
         let (process, sent) = (&target.process, (work.envelope(), &*bytes));
-        let stray =
-            self.strays.beside(sent, target.pd.nic, &process.paths(), &mut process.scrambler());
+        let strays = self.strays.entry(process.pid).or_default();
+        let stray = strays.beside(sent, target.pd.nic, &process.paths(), &mut process.scrambler());
         if let Some((envelope, bytes)) = stray {
             // Nobody posted it, so nobody is told if it fails.
             let _ = self.receive(target, envelope, &bytes);

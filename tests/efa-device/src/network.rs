@@ -86,28 +86,33 @@ impl Network {
             if Time::now() >= self.still_until && self.traffic.turn(&self.objects) {
                 self.last_active = Time::now();
             }
-            let readable = self.wait(bell);
+            let events = self.wait(bell);
+            // The kernel frees what a process held before anyone can learn that it has died.
+            if let Some(dead) = events.iter().position(|it| it.contains(PollFlags::HUP)) {
+                self.bury(dead);
+                continue;
+            }
             // From the last, since a client that has gone is removed.
-            for index in (0..self.clients.len()).rev().filter(|&index| readable[index]) {
+            for index in (0..self.clients.len()).rev().filter(|&index| !events[index].is_empty()) {
                 if self.serve(index).is_err() {
                     self.bury(index);
                 }
             }
-            if readable.last() == Some(&true) {
+            if events.last().is_some_and(|bell| !bell.is_empty()) {
                 return;
             }
         }
     }
 
-    /// Sleeps until the next turn is due. Says which clients, and last whether `bell`, can be read.
-    fn wait(&self, bell: &OwnedFd) -> Vec<bool> {
+    /// Sleeps until the next turn is due. Gives the events of each client, and last those of `bell`.
+    fn wait(&self, bell: &OwnedFd) -> Vec<PollFlags> {
         let now = Time::now();
         let look = (now.since(self.last_active) / 3).clamp(BUSY_INTERVAL, IDLE_INTERVAL);
         let pause = look.min(self.traffic.due().since(now)).max(self.still_until.since(now));
         let sockets = self.clients.iter().map(|client| &client.socket).chain([bell]);
         let mut polled: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         let _ = poll(&mut polled, Timespec::try_from(pause).ok().as_ref());
-        polled.iter().map(|fd| !fd.revents().is_empty()).collect()
+        polled.iter().map(PollFd::revents).collect()
     }
 
     /// Answers one request. It fails if the client has gone.

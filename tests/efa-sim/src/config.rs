@@ -7,22 +7,24 @@ use efa_model::config::{Config, parse_switch};
 pub use efa_model::nic::{INLINE, MAX_RMA, MTU};
 use libfabric_sys::fi_version;
 
+use crate::error::Rule;
+
 /// The largest operation that the `efa` fabric injects, in bytes.
 pub const SOFTWARE_INJECT: usize = 4096;
 
 pub fn config() -> &'static Config {
-    static CONFIG: LazyLock<Config> = LazyLock::new(|| {
-        let mut config = Config::from_environment();
-        config.unsolicited &= provider_switch("FI_EFA_USE_UNSOLICITED_WRITE_RECV").unwrap_or(true);
-        config
-    });
+    static CONFIG: LazyLock<Config> = LazyLock::new(Config::from_environment);
     &CONFIG
 }
 
 /// Whether the `efa` fabric starts out using the NIC's reads and writes at this API version.
 pub fn device_rdma(api: u32) -> bool {
     let default = api >= fi_version(1, 18) || config().profile.generation >= 3;
-    config().nic_reads() && provider_switch("FI_EFA_USE_DEVICE_RDMA").unwrap_or(default)
+    let forced = provider_switch("FI_EFA_USE_DEVICE_RDMA");
+    if forced == Some(true) && !config().nic_reads() {
+        Rule(2).abort("FI_EFA_USE_DEVICE_RDMA=1 was set, and this NIC has no RDMA read");
+    }
+    config().nic_reads() && forced.unwrap_or(default)
 }
 
 /// Reads one of the real provider's own boolean variables.

@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use libfabric_sys::{FI_ADDR_NOTAVAIL, fi_addr_t};
 
 use super::{Address, Id, Nics};
+use crate::config::config;
 use crate::error::{EINVAL, Result, Rule, Status};
 
 #[derive(Default)]
 pub struct AddressVector {
+    domain: Id,
     entries: Vec<Option<Address>>,
     free: BTreeSet<usize>,
     indices: BTreeMap<Address, usize>,
@@ -30,10 +32,6 @@ impl AddressVector {
 
     pub fn get(&self, index: fi_addr_t) -> Option<Address> {
         *self.entries.get(index as usize)?
-    }
-
-    pub fn contains(&self, address: &Address) -> bool {
-        self.indices.contains_key(address)
     }
 
     pub fn source(&self, address: &Address) -> fi_addr_t {
@@ -59,9 +57,9 @@ impl AddressVector {
 }
 
 impl Nics {
-    pub fn open_av(&mut self) -> Id {
+    pub fn open_av(&mut self, domain: Id) -> Id {
         let id = self.new_id();
-        self.avs.insert(id, AddressVector::default());
+        self.avs.insert(id, AddressVector { domain, ..Default::default() });
         id
     }
 
@@ -73,11 +71,20 @@ impl Nics {
         self.avs.get_mut(&id).expect("an open AV")
     }
 
+    /// Whether the domain of AV `id` has an address handle for `gid`, through any of its AVs.
+    pub(super) fn has_handle(&self, id: Id, gid: [u8; 16]) -> bool {
+        let own = &self.avs[&id];
+        own.has_gid(gid) || self.avs.values().any(|av| av.domain == own.domain && av.has_gid(gid))
+    }
+
     /// The last entry of a GID takes its address handle with it, which fails the work that uses it.
+    /// Before 2.2 each AV counts its entries by itself.
     pub fn remove_address(&mut self, id: Id, index: fi_addr_t) -> Result<()> {
         let absent = || Rule(23).refuse(EINVAL, format_args!("address {index} is not in the AV"));
         let gid = self.av(id).remove(index).ok_or_else(absent)?.gid;
-        if !self.av(id).has_gid(gid) {
+        let is_kept =
+            if config().since(2, 2) { self.has_handle(id, gid) } else { self.av(id).has_gid(gid) };
+        if !is_kept {
             let orphans = self.ops.iter().filter(|(_, op)| {
                 op.header.target.gid == gid && self.endpoints[&op.endpoint].setup.av == id
             });

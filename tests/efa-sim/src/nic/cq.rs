@@ -6,12 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libfabric_sys::{FI_ADDR_NOTAVAIL, FI_REMOTE_WRITE, fi_addr_t};
 
+use super::endpoint::Endpoint;
 use super::{Address, Buffer, Event, Id, Nics};
 use crate::error::{EAGAIN, EAVAIL, ENOMEM, Result, Rule, Status};
 use crate::network::{NicId, Resource, network};
-
-/// The least size of the device's CQ beneath one of the `efa` fabric.
-const SOFTWARE_CQ_SIZE: usize = 8192;
 
 /// What the caller passed as an operation's context.
 #[derive(Clone, Copy, Default)]
@@ -143,12 +141,9 @@ impl CompletionQueue {
         self.unpolled_writes += usize::from(entry.flags & FI_REMOTE_WRITE != 0);
         self.entries.push_back(entry);
         self.attention.store(true, Relaxed);
-        let (held, size) = match self.direct {
-            true => (self.entries.len(), self.size),
-            false => (self.unpolled_writes, self.size.max(SOFTWARE_CQ_SIZE)),
-        };
-        if held > size {
-            Rule(19).abort(format_args!("a CQ of {size} entries was overrun"));
+        let held = if self.direct { self.entries.len() } else { self.unpolled_writes };
+        if held > self.size {
+            Rule(19).abort(format_args!("a CQ of {} entries was overrun", self.size));
         }
     }
 }
@@ -189,11 +184,14 @@ impl Nics {
 
     /// Writes an entry to its CQ after a delay of its own.
     pub(super) fn complete(&mut self, mut entry: Entry) {
-        let setup = &self.endpoints[&entry.endpoint].setup;
+        let Endpoint { setup, software, .. } = self.endpoint(entry.endpoint);
+        software.stale_context = entry.context.pointer;
         let cq = if entry.slot == Slot::Transmit { setup.tx_cq } else { setup.rx_cq };
         if entry.status != Status::Ok {
             network().counters(setup.nic).errors.fetch_add(1, Relaxed);
-            entry.data = self.scrambler.bits();
+            if !setup.direct {
+                entry.data = self.scrambler.bits();
+            }
         }
         if !entry.context.reported {
             entry.buffer = Buffer::EMPTY;

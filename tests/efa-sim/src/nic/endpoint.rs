@@ -1,7 +1,8 @@
 //! Enabled endpoints: what they were set up with, their queues, and their end.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use libfabric_sys::{FI_MSG, FI_RECV, FI_TAGGED};
 
@@ -10,8 +11,8 @@ use super::{Address, Buffer, Event, Header, Id, Kind, Nics};
 use crate::error::{ENOMEM, Result, Rule, Status};
 use crate::network::{NicId, ProcessId, network};
 
-/// The errors in an EQ, by the address of the endpoint's `fid`.
-pub type EventQueue = Arc<Mutex<VecDeque<usize>>>;
+/// How many errors an EQ holds. They are all alike.
+pub type EventQueue = Arc<AtomicUsize>;
 
 /// The largest operations that an endpoint takes, in bytes.
 #[derive(Clone, Copy)]
@@ -36,7 +37,6 @@ pub struct Options {
 
 /// All that is fixed when an endpoint is enabled.
 pub struct Setup {
-    pub fid: usize,
     pub domain: Id,
     pub nic: NicId,
     pub direct: bool,
@@ -118,6 +118,9 @@ pub struct Software {
     pub known: BTreeSet<Address>,
     /// Peers that have been sent one.
     pub greeted: BTreeSet<Address>,
+    /// The context of the last operation that completed. From 1.21 the provider uses its record
+    /// again for an emulated write, and does not clear that field.
+    pub stale_context: usize,
 }
 
 impl Nics {

@@ -60,18 +60,24 @@ impl Region {
 
     /// Whether peers may write it, and name it by its host address.
     pub fn is_plain_target(&self) -> bool {
-        self.access & FI_REMOTE_WRITE != 0
+        self.writable_by_nic()
             && matches!(self.backing, Backing::Host(start) if start as u64 == self.start)
     }
 
     pub fn locally_writable(&self) -> bool {
-        self.access & (FI_RECV | FI_READ | FI_REMOTE_WRITE) != 0
+        let reads = if config().since(2, 5) { FI_READ } else { 0 };
+        self.access & (FI_RECV | reads | FI_REMOTE_WRITE) != 0 || self.writable_by_nic()
+    }
+
+    /// Before 2.5 the provider gives every region all the rights that the NIC has.
+    pub fn writable_by_nic(&self) -> bool {
+        config().nic_writes() && (self.access & FI_REMOTE_WRITE != 0 || !config().since(2, 5))
     }
 
     /// What the NIC lets a peer read, which is more than was asked for.
     pub fn readable_by_nic(&self) -> bool {
         let emulated_writes = if config().nic_writes() { 0 } else { FI_WRITE };
-        self.access & (FI_REMOTE_READ | FI_SEND | emulated_writes) != 0
+        self.access & (FI_REMOTE_READ | FI_SEND | emulated_writes) != 0 || !config().since(2, 5)
     }
 }
 

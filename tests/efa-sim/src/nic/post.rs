@@ -15,7 +15,7 @@ use super::initiator::Op;
 use super::memory::{Segment, is_readable};
 use super::{Address, Buffer, Header, Id, Kind, Nics, Region, Route, Setup, Tag, Time, Verb};
 use crate::config::{MTU, config};
-use crate::error::{EAGAIN, EINVAL, EOPNOTSUPP, Result, Rule, Status};
+use crate::error::{EAGAIN, EINVAL, ENOSYS, EOPNOTSUPP, Result, Rule, Status};
 use crate::network::network;
 
 /// The most that the `efa` fabric fits in one packet, after its own headers.
@@ -117,9 +117,6 @@ impl Nics {
         let serial = self.new_id();
         let setup = &self.endpoints[&id].setup;
         post.check_iovs(setup, 2);
-        if setup.direct && post.len() == 0 {
-            return Err(Rule(8).refuse(EINVAL, "a receive has no bytes"));
-        }
         let directed = setup.directs_receives && post.peer != FI_ADDR_UNSPEC;
         let source = directed.then(|| self.peer(setup, post.peer));
         let context = post.context(setup);
@@ -169,6 +166,13 @@ impl Nics {
 
     /// Whether the CPU copies the bytes during the call. Refuses an inject that it cannot copy.
     fn copies_at_once(&self, setup: &Setup, verb: Verb, post: &Post) -> Result<bool> {
+        // From 2.5 the provider gives an empty RMA a buffer of its own, and ignores the descriptor.
+        if setup.direct && verb != Verb::Send && post.len() == 0 && config().since(2, 5) {
+            return Ok(true);
+        }
+        if setup.direct && verb == Verb::Write && post.has(FI_INJECT) {
+            return Err(Rule(7).refuse(ENOSYS, "efa-direct cannot inject a write"));
+        }
         let limits = setup.options.limits;
         let limit = match verb {
             Verb::Send => Some(limits.inject_message),

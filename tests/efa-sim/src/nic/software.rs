@@ -3,6 +3,8 @@
 //! Its hazards are kept: the first RMA to a peer and every long transfer wait for both sides to
 //! poll, an emulated write completes before it lands, and only the target hears of a bad key.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::endpoint::Parcel;
 use super::initiator::Stage;
 use super::{Header, Id, Kind, Nics, Verb};
@@ -99,13 +101,12 @@ impl Nics {
     }
 
     fn report_bad_access(&self, id: Id, header: &Header) {
-        let setup = &self.endpoints[&id].setup;
-        match &setup.eq {
-            Some(eq) => eq.lock().unwrap().push_back(setup.fid),
-            None => Rule(9).abort(format_args!(
-                "an emulated {:?} has a bad key, range or access, and no EQ is bound",
-                header.verb
-            )),
-        }
+        let what = format!("an emulated {:?} has a bad key, range or access", header.verb);
+        let Some(eq) = &self.endpoints[&id].setup.eq else {
+            Rule(9).abort(format_args!("{what}, and no EQ is bound"));
+        };
+        // The provider first follows a pointer that it has not set (`efa_rdm_rma_verified_copy_iov`).
+        Rule(9).flag(format_args!("{what}, which can crash its target"));
+        eq.fetch_add(1, Relaxed);
     }
 }

@@ -8,7 +8,7 @@ use super::cq::{Context, Entry, Slot};
 use super::endpoint::{Parcel, Receive};
 use super::memory::Segment;
 use super::{Buffer, Event, Header, Id, Kind, Nics, Route, Transfer, Verb};
-use crate::config::Replay;
+use crate::config::{Replay, config};
 use crate::error::Status;
 use crate::network::{ProcessId, network};
 
@@ -68,13 +68,14 @@ impl Nics {
 
     fn check_rma_peer(&self, id: Id, header: &Header) -> Result<(), Status> {
         let endpoint = &self.endpoints[&id];
-        // The `efa` fabric inserts the peers that it greets, and emulates around a disagreement.
+        // The `efa` fabric inserts its own NIC and the peers that it greets.
         let implied = header.route == Route::Device
-            && (header.initiator == header.target
+            && (header.initiator.gid == header.target.gid
                 || endpoint.software.greeted.contains(&header.initiator));
-        if !implied && !self.avs[&endpoint.setup.av].contains(&header.initiator) {
+        if !implied && !self.has_handle(endpoint.setup.av, header.initiator.gid) {
             return Err(Status::UnknownPeer);
         }
+        // The `efa` fabric emulates around a disagreement.
         let disagree = header.unsolicited != endpoint.setup.options.unsolicited;
         if disagree && header.data.is_some() && header.route == Route::Direct {
             return Err(Status::FeatureMismatch);
@@ -95,7 +96,8 @@ impl Nics {
             let allowed = match header.verb {
                 Verb::Read if header.is_emulated() => region.access & FI_REMOTE_READ != 0,
                 Verb::Read => region.readable_by_nic(),
-                _ => region.access & FI_REMOTE_WRITE != 0,
+                _ if header.is_emulated() => region.access & FI_REMOTE_WRITE != 0,
+                _ => region.writable_by_nic(),
             };
             allowed && region.domain == setup.domain && region.contains(header.address, header.len)
         });
@@ -118,8 +120,11 @@ impl Nics {
             match header.data {
                 Some(_) if takes_a_receive => return self.match_receive(id, from, header, &[]),
                 Some(_) => {
-                    let entry = Entry::new(id, Slot::None, Context::default(), 0, Status::Ok);
-                    self.report(entry, &header);
+                    let is_stale = header.is_emulated() && config().since(1, 21);
+                    let stale = self.endpoints[&id].software.stale_context;
+                    let context =
+                        Context { pointer: if is_stale { stale } else { 0 }, ..Context::default() };
+                    self.report(Entry::new(id, Slot::None, context, 0, Status::Ok), &header);
                 }
                 None => {}
             }
@@ -155,8 +160,7 @@ impl Nics {
             let endpoint = self.endpoints.get_mut(&id).expect("an enabled endpoint");
             let waiting = endpoint.unmatched.len();
             // Senders that were turned away retry in no particular order.
-            let index = match endpoint.setup.direct && waiting > 1 && !crate::config::config().fast
-            {
+            let index = match endpoint.setup.direct && waiting > 1 && !config().fast {
                 true => Some(self.scrambler.bits() as usize % waiting),
                 false => {
                     endpoint.unmatched.iter().position(|parcel| receive.accepts(&parcel.header))

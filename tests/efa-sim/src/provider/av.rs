@@ -67,7 +67,7 @@ pub unsafe extern "C" fn open(
             return Err(ENOSYS);
         }
         attr.type_ = FI_AV_TABLE;
-        let id = domain.control(|nics| Ok(nics.open_av()))?;
+        let id = domain.control(|nics| Ok(nics.open_av(domain.id)))?;
         let fid = fid_av { fid: header::<Av>(&FID, context), ops: pointer(&OPS) };
         publish(fid, Av { id, domain, readers: Mutex::default(), bound: false.into() }, out)
     })

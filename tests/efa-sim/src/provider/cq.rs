@@ -12,7 +12,7 @@ use super::object::{Kind, close, header, pointer, publish, state};
 use super::threading::{Lane, Lookups};
 use super::{call, counted, put_text, text};
 use crate::config::config;
-use crate::error::{EAGAIN, EINVAL, ENOSYS, Result};
+use crate::error::{EAGAIN, EINVAL, ENOSYS, Result, Rule};
 use crate::nic::{Entry, Id};
 
 const DEFAULT_SIZE: usize = 12288;
@@ -70,7 +70,16 @@ pub unsafe extern "C" fn open(
             FI_CQ_FORMAT_TAGGED if !direct => size_of::<fi_cq_tagged_entry>(),
             _ => return Err(ENOSYS),
         };
-        let size = if attr.size == 0 { DEFAULT_SIZE } else { attr.size };
+        let size = match attr.size.max(domain.least_cq_size) {
+            0 => DEFAULT_SIZE,
+            size => size,
+        };
+        // rdma-core rounds the size up before the driver checks it.
+        if size.checked_next_power_of_two().is_none_or(|ring| ring > config().max_cq_entries) {
+            return Err(
+                Rule(25).refuse(EINVAL, format_args!("the NIC has no CQ of {size} entries"))
+            );
+        }
         let (id, attention) = domain.control(|nics| nics.open_cq(domain.nic, size, direct))?;
         let (lane, lookups, message) = (domain.data_lane(), Arc::default(), Mutex::default());
         let cq = Cq { id, domain, lane, lookups, entry_len, attention, message };

@@ -23,6 +23,8 @@ pub struct Domain {
     pub fabric: Arc<Fabric>,
     pub hmem: bool,
     pub needs_descriptors: bool,
+    /// The least size of the NIC's queue beneath a CQ of the `efa` fabric, which has work of its own.
+    pub least_cq_size: usize,
     threading: fi_threading,
     lane: Arc<Lane>,
     /// The lane of calls that set things up, if the caller promised to keep them apart.
@@ -86,6 +88,7 @@ pub unsafe extern "C" fn open(
             fabric: fabric.clone(),
             hmem: info.caps & FI_HMEM != 0,
             needs_descriptors: fabric.direct || info.domain.mr_mode & FI_MR_LOCAL != 0,
+            least_cq_size: if fabric.direct { 0 } else { (info.tx.size + info.rx.size).max(8192) },
             threading: info.domain.threading,
             control: unified.then(|| lane.clone()),
             lane,

@@ -111,7 +111,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn enable(&self, fid: *mut fid) -> Result<()> {
+    fn enable(&self) -> Result<()> {
         let draft = self.draft.lock().unwrap();
         if self.is_enabled() {
             return Err(EOPBADSTATE);
@@ -119,7 +119,6 @@ impl Endpoint {
         let (Some(tx_cq), Some(rx_cq)) = (&draft.tx.cq, &draft.rx.cq) else { return Err(ENOCQ) };
         let av = draft.av.as_ref().ok_or(ENOAV)?;
         let setup = Setup {
-            fid: fid.addr(),
             domain: self.domain.id,
             nic: self.domain.nic,
             direct: self.is_direct(),
@@ -238,7 +237,7 @@ unsafe extern "C" fn control(endpoint: *mut fid, command: c_int, _argument: *mut
         return -ENOSYS.0;
     }
     // SAFETY: the caller passes an endpoint.
-    call("fi_enable", || unsafe { state::<Endpoint>(endpoint) }?.enable(endpoint))
+    call("fi_enable", || unsafe { state::<Endpoint>(endpoint) }?.enable())
 }
 
 unsafe extern "C" fn getname(endpoint: fid_t, out: *mut c_void, len: *mut usize) -> c_int {
@@ -248,9 +247,12 @@ unsafe extern "C" fn getname(endpoint: fid_t, out: *mut c_void, len: *mut usize)
         if len.replace(Address::LEN) < Address::LEN {
             return Err(ETOOSMALL);
         }
-        let early = || Rule(23).refuse(EOPBADSTATE, "an endpoint has no name before fi_enable");
-        out.cast::<[u8; Address::LEN]>()
-            .write(endpoint.enabled.get().ok_or_else(early)?.address.to_bytes());
+        let early = || {
+            Rule(23).note("the name of an endpoint is all zeros before fi_enable");
+            [0; Address::LEN]
+        };
+        let name = endpoint.enabled.get().map_or_else(early, |enabled| enabled.address.to_bytes());
+        out.cast::<[u8; Address::LEN]>().write(name);
         Ok(())
     })
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::*;
 
@@ -9,8 +10,11 @@ use super::info::{DIRECT, SOFTWARE};
 use super::object::{Kind, close, header, pointer, publish, state};
 use super::{call, counted, domain, text};
 use crate::config::config;
-use crate::error::{EAGAIN, EAVAIL, EINVAL, ENODATA, ENOSYS, Status};
+use crate::error::{EAGAIN, EAVAIL, EINVAL, ENODATA, ENOSYS};
 use crate::nic::EventQueue;
+
+/// The provider's own `prov_errno` for an emulated RMA that its target has refused.
+const BAD_RMA_ADDRESS: c_int = 4111;
 
 pub struct Fabric {
     pub direct: bool,
@@ -116,8 +120,8 @@ unsafe extern "C" fn read_eq(
 ) -> isize {
     counted("fi_eq_read", || {
         // SAFETY: the caller passes an EQ.
-        let errors = unsafe { state::<Eq>(eq) }?.errors.lock().unwrap();
-        Err(if errors.is_empty() { EAGAIN } else { EAVAIL })
+        let errors = unsafe { state::<Eq>(eq) }?.errors.load(Relaxed);
+        Err(if errors == 0 { EAGAIN } else { EAVAIL })
     })
 }
 
@@ -128,9 +132,11 @@ unsafe extern "C" fn read_eq_error(
 ) -> isize {
     // SAFETY: the caller passes an EQ, and a place for the entry.
     counted("fi_eq_readerr", || unsafe {
-        let endpoint = state::<Eq>(eq)?.errors.lock().unwrap().pop_front().ok_or(EAGAIN)?;
-        let (fid, prov_errno) = (endpoint as *mut fid, Status::BadRemoteAddress as c_int);
-        out.write(fi_eq_err_entry { fid, err: EINVAL.0, prov_errno, ..Default::default() });
+        let errors = &state::<Eq>(eq)?.errors;
+        errors.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).or(Err(EAGAIN))?;
+        // Against libfabric's manual, the provider names no `fid` and gives a negative error.
+        let (err, prov_errno) = (-EINVAL.0, BAD_RMA_ADDRESS);
+        out.write(fi_eq_err_entry { err, prov_errno, ..Default::default() });
         Ok(size_of::<fi_eq_err_entry>())
     })
 }

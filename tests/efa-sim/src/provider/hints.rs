@@ -81,7 +81,6 @@ pub fn answer(direct: bool, api: u32, hints: Option<&Attributes>) -> Option<Attr
         }
         narrow(&mut offer, hints, direct);
     }
-    // Earlier releases do not say whether a write with data takes a receive.
     if direct && config().since(2, 4) {
         if hints.is_none_or(|hints| hints.mode & FI_RX_CQ_DATA != 0) {
             offer.mode |= FI_RX_CQ_DATA;
@@ -101,7 +100,8 @@ pub fn answer(direct: bool, api: u32, hints: Option<&Attributes>) -> Option<Attr
 fn offer(direct: bool, hmem: bool) -> Attributes {
     let config = config();
     let when = |condition: bool, bits: u64| if condition { bits } else { 0 };
-    let rma = !direct || config.nic_writes();
+    // Before 2.4 `efa-direct` has no way to say that a write with data takes a receive.
+    let rma = !direct || config.nic_writes() && (config.unsolicited || config.since(2, 4));
     let mode = when(direct, FI_CONTEXT2);
     let msg_order = when(!direct, FI_ORDER_SAS);
     let iov_limit = if direct { 2 } else { 4 };

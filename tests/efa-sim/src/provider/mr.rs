@@ -148,7 +148,7 @@ unsafe fn register(domain: *mut fid, request: &Request, out: *mut *mut fid_mr) -
         closed: false.into(),
         local_work: 0.into(),
     };
-    let is_writable = region.access & FI_REMOTE_WRITE != 0;
+    let is_writable = region.access & FI_REMOTE_WRITE != 0 || region.writable_by_nic();
     let key = domain.engine.with(|nics| nics.register(region))?;
     network().counters(domain.nic).count_registration(by_dmabuf, on_gpu, is_writable);
     let fid = fid_mr {

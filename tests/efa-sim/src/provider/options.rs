@@ -44,7 +44,7 @@ impl Name {
             (_, FI_OPT_SHARED_MEMORY_PERMITTED) => (Self::SharedMemory, 1, 21),
             (_, FI_OPT_MAX_MSG_SIZE) => (Self::Limit(|it| &mut it.message), 1, 22),
             (_, FI_OPT_MAX_RMA_SIZE) => (Self::Limit(|it| &mut it.rma), 1, 22),
-            (_, FI_OPT_INJECT_MSG_SIZE) => (Self::Limit(|it| &mut it.inject_message), 2, 0),
+            (_, FI_OPT_INJECT_MSG_SIZE) => (Self::Limit(|it| &mut it.inject_message), 1, 22),
             (_, FI_OPT_INJECT_RMA_SIZE) => (Self::Limit(|it| &mut it.inject_rma), 2, 0),
             _ => return Err(ENOPROTOOPT),
         };
@@ -68,10 +68,12 @@ fn device_limits(direct: bool) -> Limits {
 pub fn defaults(direct: bool, api: u32, mode: u64) -> Options {
     let config = config();
     let declined = direct && config.since(2, 4) && mode & FI_RX_CQ_DATA != 0;
+    // `fi_getinfo` does not heed this variable, so it offers RMA as if no receive were taken.
+    let allowed = provider_switch("FI_EFA_USE_UNSOLICITED_WRITE_RECV").unwrap_or(true);
     Options {
         limits: device_limits(direct),
         rnr_retries: if direct { 7 } else { 3 },
-        unsolicited: config.unsolicited && config.since(1, 22) && !declined,
+        unsolicited: config.unsolicited && config.since(1, 22) && allowed && !declined,
         device_rdma: direct || crate::config::device_rdma(api),
         homogeneous_peers: false,
         shared_memory: provider_switch("FI_EFA_ENABLE_SHM_TRANSFER").unwrap_or(true),
@@ -129,9 +131,10 @@ pub unsafe extern "C" fn set(
             return Err(Rule(24).refuse(EINVAL, why));
         }
         if endpoint.is_enabled() {
-            return Err(
-                Rule(24).refuse(EINVAL, format_args!("option {number} is set after fi_enable"))
-            );
+            Rule(24).note(format_args!("option {number} is set after fi_enable, to no effect"));
+            if matches!(name, Name::RnrRetry) {
+                return Err(EINVAL);
+            }
         }
         let value = bytes.iter().rev().fold(0, |value, &byte| value << 8 | usize::from(byte));
         apply(endpoint, name, value, &mut endpoint.draft.lock().unwrap().options)

@@ -167,9 +167,6 @@ impl Call {
         match self.flags {
             _ if is_rma && endpoint.caps & FI_RMA == 0 => Err(EOPNOTSUPP),
             _ if self.tag.is_some() && endpoint.is_direct() => Err(ENOSYS),
-            Flags::Inject if is_rma && endpoint.is_direct() => {
-                Err(Rule(7).refuse(ENOSYS, "efa-direct cannot inject a write"))
-            }
             Flags::Given(flags) if flags & (FI_FENCE | FI_MULTI_RECV | FI_PEEK) != 0 => {
                 Err(EOPNOTSUPP)
             }

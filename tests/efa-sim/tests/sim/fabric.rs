@@ -1,13 +1,13 @@
 //! A thin layer over libfabric that lets a test break any rule. Objects close only when told to.
 
 use std::ffi::{CStr, CString, c_void};
-use std::io::Write;
 use std::ptr::{null, null_mut};
-use std::sync::LazyLock;
 
 pub use libfabric_sys::*;
 
-use crate::scenario::{A_WHILE, Line, eventually};
+use crate::child::Line;
+use crate::library::{self, LIBRARY};
+use crate::scenario::{A_WHILE, eventually, profile};
 
 /// Calls a function in one of an object's tables.
 macro_rules! fi {
@@ -23,27 +23,6 @@ pub const BASIC_MR: i32 = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_M
 pub const ALL_ACCESS: u64 =
     FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 pub const WRITES_IN_ORDER: i32 = FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES;
-
-static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
-    let path = std::env::var_os("WEFT_LIBFABRIC").unwrap_or("libfabric.so.1".into());
-    // SAFETY: the file is a libfabric.
-    unsafe { Library::open(&path) }.unwrap()
-});
-
-fn library_version() -> u32 {
-    // SAFETY: the call takes nothing.
-    unsafe { (LIBRARY.fi_version)() }
-}
-
-/// Whether the library is new enough for DMA-BUF. If not, says that `what` is skipped.
-pub fn has_dmabuf(what: &str) -> bool {
-    let has = library_version() >= fi_version(1, 20);
-    if !has {
-        // The test harness would capture `eprintln!`.
-        let _ = writeln!(std::io::stderr(), "skipped: {what}, which needs libfabric 1.20");
-    }
-    has
-}
 
 #[derive(Clone, Copy)]
 pub struct Hints {
@@ -90,7 +69,7 @@ impl Hints {
             (*hints.fabric_attr).name = name.map_or(null_mut(), |name| libc::strdup(name.as_ptr()));
             let mut list = null_mut();
             (LIBRARY.fi_getinfo)(
-                self.api.min(library_version()),
+                self.api.min(library::version()),
                 null(),
                 null(),
                 0,
@@ -111,14 +90,22 @@ impl Hints {
     }
 
     pub fn domain(self, nic: usize) -> Domain {
-        let info = self.find()[nic];
+        self.try_domain(nic).unwrap()
+    }
+
+    pub fn try_domain(self, nic: usize) -> Result<Domain, i32> {
+        // The real provider lists NICs in the order of a directory.
+        let name = format!("{}-rdm", profile().nics()[nic].ibdev);
+        let info = self.find().into_iter().find(|entry| entry.domain().0 == name).unwrap();
         let (mut fabric, mut domain) = (null_mut(), null_mut());
         // SAFETY: the entry is valid.
         let opened =
             unsafe { (LIBRARY.fi_fabric)(info.get().fabric_attr, &mut fabric, null_mut()) };
         assert_eq!(opened, 0);
-        assert_eq!(fi!(fabric, ops => domain(info.0, &mut domain, null_mut())), 0);
-        Domain { info, fabric, domain }
+        match fi!(fabric, ops => domain(info.0, &mut domain, null_mut())) {
+            0 => Ok(Domain { info, fabric, domain }),
+            error => Err(-error),
+        }
     }
 
     pub fn port(self, nic: usize) -> Port {
@@ -181,10 +168,7 @@ pub struct Domain {
 impl Domain {
     /// An endpoint that is bound to a new AV and a new CQ, and not enabled.
     pub fn draft(self, cq_size: usize) -> Port {
-        let (mut ep, mut cq, mut av) = (null_mut(), null_mut(), null_mut());
-        let mut attr =
-            fi_cq_attr { size: cq_size, format: FI_CQ_FORMAT_DATA, ..Default::default() };
-        assert_eq!(fi!(self.domain, ops => cq_open(&mut attr, &mut cq, null_mut())), 0);
+        let (mut ep, cq, mut av) = (null_mut(), self.open_cq(cq_size).unwrap(), null_mut());
         assert_eq!(
             fi!(self.domain, ops => av_open(&mut Default::default(), &mut av, null_mut())),
             0
@@ -193,6 +177,15 @@ impl Domain {
         assert_eq!(fi!(ep, fid.ops => bind(cq.cast(), FI_TRANSMIT | FI_RECV)), 0);
         assert_eq!(fi!(ep, fid.ops => bind(av.cast(), 0)), 0);
         Port { domain: self, ep, cq, av }
+    }
+
+    pub fn open_cq(self, size: usize) -> Result<*mut fid_cq, i32> {
+        let mut attr = fi_cq_attr { size, format: FI_CQ_FORMAT_DATA, ..Default::default() };
+        let mut cq = null_mut();
+        match fi!(self.domain, ops => cq_open(&mut attr, &mut cq, null_mut())) {
+            0 => Ok(cq),
+            error => Err(-error),
+        }
     }
 
     pub fn register(
@@ -371,12 +364,14 @@ impl Port {
     }
 
     pub fn insert(self, name: [u8; 32]) -> fi_addr_t {
+        self.try_insert(name).unwrap()
+    }
+
+    pub fn try_insert(self, name: [u8; 32]) -> Option<fi_addr_t> {
         let mut address = 0;
-        assert_eq!(
-            fi!(self.av, ops => insert(name.as_ptr().cast(), 1, &mut address, 0, null_mut())),
-            1
-        );
-        address
+        let count =
+            fi!(self.av, ops => insert(name.as_ptr().cast(), 1, &mut address, 0, null_mut()));
+        (count == 1).then_some(address)
     }
 
     pub fn remove(self, mut address: fi_addr_t) -> i32 {
@@ -395,7 +390,8 @@ impl Port {
     }
 
     pub fn memory_for(self, len: usize, access: u64) -> Memory {
-        let address = vec![0u8; len + 4096].leak().as_ptr().addr().next_multiple_of(4096);
+        let page = rustix::param::page_size();
+        let address = vec![0u8; len + page].leak().as_ptr().addr().next_multiple_of(page);
         self.domain
             .register(address as u64, len, fi_mr_attr { access, ..Default::default() }, 0)
             .unwrap()

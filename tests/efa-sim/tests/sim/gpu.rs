@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use weft_test_gpu::{Buffer, Context, Cuda};
 
 use crate::fabric::*;
-use crate::scenario::{eventually, network, sim};
+use crate::scenario::{device, efa, eventually, is_on_device, network, sim};
 
 const SIZE: usize = 1 << 20;
 const HMEM: Hints = Hints { caps: DIRECT.caps | FI_HMEM, ..DIRECT };
@@ -41,8 +41,10 @@ fn by_dmabuf(
 #[test]
 fn bytes_cross_gpu_memory_by_every_verb_and_leave_the_context_alone() {
     for mapped in [false, true] {
-        sim("p5").run(|| {
+        efa("p5").peer_memory().run(|| {
             let ((a, b), gpu) = (HMEM.pair(), gpu());
+            // The real provider has made a context current, to test GPU memory.
+            Cuda::load(None).unwrap().clear_current().unwrap();
             let alloc = || if mapped { gpu.alloc_segments(2) } else { gpu.alloc(SIZE) }.unwrap();
             let (near, far) = (alloc(), alloc());
             let (here, there) =
@@ -89,7 +91,7 @@ fn gpu_copies_are_batched_and_never_allocate_or_wait_for_the_device() {
 
 #[test]
 fn a_range_may_be_rounded_out_to_pages_and_no_further() {
-    sim("p5").run(|| {
+    efa("p5").peer_memory().run(|| {
         let (port, page) = (HMEM.port(0), rustix::param::page_size());
         let register =
             |start, len| port.domain.register(start, len, attributes(FI_HMEM_CUDA), 0).err();
@@ -98,24 +100,32 @@ fn a_range_may_be_rounded_out_to_pages_and_no_further() {
             let start = buffer.address() / page as u64 * page as u64;
             let len = (size + (buffer.address() - start) as usize).next_multiple_of(page);
             assert_eq!(register(start, len), None);
-            assert_eq!(register(start, len + 3 * page), Some(FI_EFAULT));
+            // The device pins all that the driver has mapped, which may be more than was allocated.
+            let beyond = if is_on_device() { 1 << 30 } else { 3 * page };
+            assert_eq!(register(start, len + beyond), Some(FI_EFAULT));
         }
     });
 }
 
 #[test]
 fn rule_07_nothing_is_injected_from_gpu_memory() {
-    sim("p5").aborts("rule 7: the CPU would touch", || {
+    let source = || {
         let ((a, _), buffer) = (HMEM.pair(), gpu().alloc(SIZE).unwrap());
-        let from = by_address(a, &buffer, FI_HMEM_CUDA).part(0, 8);
+        (a, by_address(a, &buffer, FI_HMEM_CUDA).part(0, 8), buffer)
+    };
+    efa("p5").cuda().says("rule 7", || {
+        let (a, from, _buffer) = source();
         assert_eq!(a.try_send(&work(from).flags(FI_INJECT)), FI_EOPNOTSUPP);
+    });
+    efa("p5").cuda().crashes("rule 7: the CPU would touch", || {
+        let (a, from, _buffer) = source();
         a.send(work(Memory { descriptor: null_mut(), ..from }));
     });
 }
 
 #[test]
 fn rule_10_a_dmabuf_needs_api_1_20() {
-    sim("p5").says("rule 10", || {
+    efa("p5").cuda().says("rule 10", || {
         let (port, buffer) =
             (Hints { api: fi_version(1, 18), ..HMEM }.port(0), gpu().alloc(SIZE).unwrap());
         let fd = buffer.export(0, SIZE).unwrap();
@@ -126,10 +136,7 @@ fn rule_10_a_dmabuf_needs_api_1_20() {
 
 #[test]
 fn rule_10_a_dmabuf_serves_its_own_bytes_under_the_callers_address() {
-    if !has_dmabuf("the simulator's test of DMA-BUF addressing") {
-        return;
-    }
-    sim("p5").says("rule 10", || {
+    efa("p5").dmabuf().says("rule 10", || {
         let ((a, b), buffer) = (HMEM.pair(), gpu().alloc(SIZE).unwrap());
         let file = buffer.export(0, SIZE).unwrap();
         let (fd, base) = (file.as_raw_fd(), 0x7000_0000);
@@ -151,14 +158,39 @@ fn rule_10_a_dmabuf_serves_its_own_bytes_under_the_callers_address() {
 }
 
 #[test]
-fn rule_10_a_registration_does_not_follow_a_reused_address() {
-    sim("p5").aborts("rule 10: the GPU memory", || {
-        let ((a, b), buffer) = (HMEM.pair(), gpu().alloc(SIZE).unwrap());
-        let (stale, _context) = (by_address(b, &buffer, FI_HMEM_CUDA), gpu());
-        drop(buffer);
-        let _successor = gpu().alloc(SIZE).unwrap();
-        a.write(work(a.memory(8)).at(stale)).done();
+fn rule_10_a_dmabuf_may_span_several_mappings() {
+    efa("p5").dmabuf().run(|| {
+        let ((a, b), buffer) = (HMEM.pair(), gpu().alloc_segments(3).unwrap());
+        let file = buffer.export(0, buffer.size()).unwrap();
+        let (fd, len) = (file.as_raw_fd(), buffer.size() - 2000);
+        let there = by_dmabuf(b, fd, buffer.address(), 1000, len, FI_HMEM_CUDA).unwrap();
+        let (from, back) = (a.memory(len).patterned(), a.memory(len));
+        a.write(work(from).at(there)).done();
+        a.read(work(back).at(there)).done();
+        assert!(buffer.read(1000, len).unwrap() == from.bytes() && back.bytes() == from.bytes());
     });
+}
+
+/// Writes ones to a region whose memory has been freed. Gives what has taken its address.
+fn write_to_freed_memory() -> Buffer {
+    let ((a, b), buffer) = (HMEM.pair(), gpu().alloc(SIZE).unwrap());
+    let (stale, _context) = (by_address(b, &buffer, FI_HMEM_CUDA), gpu());
+    drop(buffer);
+    let successor = gpu().alloc(SIZE).unwrap();
+    assert_eq!(successor.address(), stale.address);
+    successor.write(0, &[0; 8]).unwrap();
+    a.write(work(a.memory(8).fill(1)).at(stale)).done();
+    successor
+}
+
+#[test]
+fn rule_10_a_registration_does_not_follow_a_reused_address() {
+    device("p5").cuda().run(|| assert_eq!(write_to_freed_memory().read(0, 8).unwrap(), [0; 8]));
+}
+
+#[test]
+fn rule_10_using_the_registration_of_freed_memory_aborts() {
+    sim("p5").aborts("rule 10: the GPU memory", || _ = write_to_freed_memory());
 }
 
 #[test]
@@ -168,21 +200,16 @@ fn rule_11_an_inline_send_crashes_on_gpu_memory_marked_as_host_memory() {
         a.send(work(from.part(0, 33))).done();
         a.send(work(from.part(0, 32)));
     };
-    sim("p5").aborts("rule 11", || {
+    efa("p5").cuda().crashes("rule 11", || {
         let ((a, b), buffer) = (DIRECT.pair(), gpu().alloc(SIZE).unwrap());
         send_both(a, b, by_address(a, &buffer, FI_HMEM_CUDA));
     });
-    if has_dmabuf("the simulator's test of a DMA-BUF marked as host memory") {
-        sim("p5").aborts("rule 11", || {
-            let ((a, b), buffer) = (HMEM.pair(), gpu().alloc(SIZE).unwrap());
-            let fd = buffer.export(0, SIZE).unwrap();
-            send_both(
-                a,
-                b,
-                by_dmabuf(a, fd.as_raw_fd(), buffer.address(), 0, SIZE, FI_HMEM_SYSTEM).unwrap(),
-            );
-        });
-    }
+    efa("p5").dmabuf().crashes("rule 11", || {
+        let ((a, b), buffer) = (HMEM.pair(), gpu().alloc(SIZE).unwrap());
+        let fd = buffer.export(0, SIZE).unwrap();
+        let from = by_dmabuf(a, fd.as_raw_fd(), buffer.address(), 0, SIZE, FI_HMEM_SYSTEM);
+        send_both(a, b, from.unwrap());
+    });
 }
 
 /// Reads a port's own memory through its NIC.
@@ -196,7 +223,7 @@ fn loop_back(port: Port, source: Memory) {
 
 #[test]
 fn rule_29_a_gpu_write_is_hidden_until_the_same_nic_reads_from_the_gpu() {
-    sim("p6e-gb200").with("HIDE_MS", 600_000).run(|| {
+    efa("p6e-gb200").cuda().with("HIDE_MS", 600_000).run(|| {
         let ((a, b), buffer) = (HMEM.pair(), gpu().alloc(SIZE).unwrap());
         buffer.write(0, &[0]).unwrap();
         let to = by_address(b, &buffer, FI_HMEM_CUDA);
@@ -210,7 +237,7 @@ fn rule_29_a_gpu_write_is_hidden_until_the_same_nic_reads_from_the_gpu() {
         assert_eq!(buffer.read(0, 1).unwrap(), [1]);
         assert_eq!(network().counts(0, 1).flushes, 1);
     });
-    sim("p6e-gb200").run(|| {
+    efa("p6e-gb200").cuda().run(|| {
         let ((a, b), buffer) = (HMEM.pair(), gpu().alloc(SIZE).unwrap());
         a.write(work(a.memory(8).fill(1)).at(by_address(b, &buffer, FI_HMEM_CUDA))).done();
         eventually(|| (buffer.read(0, 1).unwrap() == [1]).then_some(()));
@@ -219,10 +246,17 @@ fn rule_29_a_gpu_write_is_hidden_until_the_same_nic_reads_from_the_gpu() {
 
 #[test]
 fn a_registration_can_be_made_to_fail_by_its_kind() {
-    sim("p5").with("FAULTS", "call register_gpu_address 1+ EFAULT").run(|| {
+    efa("p5").dmabuf().peer_memory().run(|| {
         let (port, buffer) = (HMEM.port(0), gpu().alloc(SIZE).unwrap());
-        port.memory(8);
-        let refused = port.domain.register(buffer.address(), SIZE, attributes(FI_HMEM_CUDA), 0);
-        assert_eq!(refused.err(), Some(FI_EFAULT));
+        let (file, address) = (buffer.export(0, SIZE).unwrap(), buffer.address());
+        let errors = || {
+            port.memory(8);
+            let dmabuf = by_dmabuf(port, file.as_raw_fd(), address, 0, SIZE, FI_HMEM_CUDA);
+            (port.domain.register(address, SIZE, attributes(FI_HMEM_CUDA), 0).err(), dmabuf.err())
+        };
+        network().inject("call register_gpu_address 1+ EFAULT").unwrap();
+        assert_eq!(errors(), (Some(FI_EFAULT), None));
+        network().inject("clear; call register_dmabuf 1 ENOMEM").unwrap();
+        assert_eq!([errors(), errors()], [(None, Some(FI_ENOMEM)), (None, None)]);
     });
 }

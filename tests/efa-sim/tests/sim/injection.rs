@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use efa_sim_fi::Counts;
 
+use crate::child::Child;
 use crate::fabric::*;
 use crate::failures::idle_peer;
-use crate::scenario::{Child, network, sim};
+use crate::scenario::{efa, eventually, is_on_device, network, sim};
 
 /// Runs the `efa-sim` program, and gives what it printed.
 fn efa_sim(arguments: &[&str]) -> String {
@@ -24,7 +25,7 @@ fn writer() -> impl Fn() -> Port {
 
 #[test]
 fn another_process_takes_a_rail_down_and_brings_it_back() {
-    sim("p5").with("TIMEOUT_MS", 20).with("FAULTS", "nic 1 down").run(|| {
+    efa("p5").with("TIMEOUT_MS", 20).with("FAULTS", "nic 1 down").run(|| {
         let write = writer();
         assert_eq!(write().status(), 15);
         efa_sim(&["fault", "nic 1 up; nic 2 down"]);
@@ -39,7 +40,7 @@ fn another_process_takes_a_rail_down_and_brings_it_back() {
 
 #[test]
 fn work_outlives_an_outage_that_is_shorter_than_the_timeout() {
-    sim("p5").with("TIMEOUT_MS", 60_000).with("FAULTS", "nic 0 down").run(|| {
+    efa("p5").with("TIMEOUT_MS", 60_000).with("FAULTS", "nic 0 down").run(|| {
         let a = writer()();
         a.stays_quiet();
         network().inject("nic 0 up").unwrap();
@@ -49,7 +50,7 @@ fn work_outlives_an_outage_that_is_shorter_than_the_timeout() {
 
 #[test]
 fn a_rail_fails_after_a_count_of_operations() {
-    sim("p5").with("TIMEOUT_MS", 20).with("FAULTS", "nic 0 down after 3").run(|| {
+    efa("p5").with("TIMEOUT_MS", 20).with("FAULTS", "nic 0 down after 3").run(|| {
         let write = writer();
         assert_eq!([(); 4].map(|()| write().status()), [0, 0, 0, 13]);
     });
@@ -57,7 +58,7 @@ fn a_rail_fails_after_a_count_of_operations() {
 
 #[test]
 fn a_write_that_failed_may_have_landed() {
-    sim("p5").with("TIMEOUT_MS", 20).with("WIRE_US", 500_000).run(|| {
+    efa("p5").with("TIMEOUT_MS", 20).with("WIRE_US", 500_000).run(|| {
         let (a, b) = DIRECT.pair();
         a.write(work(a.memory(8)).at(b.memory(8)).data(0));
         b.done();
@@ -69,7 +70,7 @@ fn a_write_that_failed_may_have_landed() {
 #[test]
 fn a_rail_can_be_slowed() {
     for fault in ["nic 1 slow 2", "nic 0 delay 50000"] {
-        sim("p5").with("FAULTS", fault).run(|| {
+        efa("p5").with("FAULTS", fault).run(|| {
             let (write, start) = (writer(), Instant::now());
             write().done();
             assert!(start.elapsed() >= Duration::from_millis(50));
@@ -79,19 +80,16 @@ fn a_rail_can_be_slowed() {
 
 #[test]
 fn a_process_or_a_host_can_be_unreachable() {
-    sim("p5").with("TIMEOUT_MS", 20).run(|| {
-        let a = DIRECT.port(0);
-        let (child, remote) = idle_peer(a);
+    efa("p5").with("TIMEOUT_MS", 20).run(|| {
+        let (a, child, remote) = idle_peer();
         network().inject(&format!("pid {} unreachable", child.pid)).unwrap();
         assert_eq!(a.write(work(a.memory(8)).at(remote)).status(), 15);
         assert_eq!(writer()().status(), 0);
         network().inject(&format!("pid {} reachable", child.pid)).unwrap();
         assert_eq!(a.write(work(a.memory(8)).at(remote)).status(), 0);
     });
-    sim("p5").with("TIMEOUT_MS", 20).run(|| {
-        let mut child = Child::fork(|line| {
-            // SAFETY: a forked child has one thread.
-            unsafe { std::env::set_var("EFA_SIM_HOST", "2") };
+    efa("p5").with("TIMEOUT_MS", 20).run(|| {
+        let mut child = Child::on_host(2, |line| {
             let port = DIRECT.port(0);
             port.connect(line, port.memory(8));
             line.meet();
@@ -135,7 +133,7 @@ fn posts_can_be_refused_at_random() {
 
 #[test]
 fn a_nic_can_corrupt_one_bit_of_what_is_large_enough() {
-    sim("p5").with("FAULTS", "nic 1 corrupt 100").run(|| {
+    efa("p5").with("FAULTS", "nic 1 corrupt 100").run(|| {
         let (a, b) = DIRECT.pair();
         for (len, flipped) in [(99, 0), (100, 1), (600_000, 1)] {
             let to = b.memory(len).fill(0xff);
@@ -148,22 +146,46 @@ fn a_nic_can_corrupt_one_bit_of_what_is_large_enough() {
 #[test]
 fn a_nic_can_receive_a_stray_with_each_send() {
     for kind in ["junk", "truncated", "replayed"] {
-        sim("p5").with("FAULTS", format!("nic 1 strays {kind}")).run(|| {
+        efa("p5").with("FAULTS", format!("nic 1 strays {kind}")).run(|| {
             let (a, b) = DIRECT.pair();
-            let [stray, real] = [(); 2].map(|()| b.memory(300).fill(0));
-            b.recv(work(stray)).recv(work(real));
+            let receives = [(); 2].map(|()| b.memory(300).fill(0));
+            b.recv(work(receives[0])).recv(work(receives[1]));
             a.send(work(a.memory(300).fill(7))).done();
             (0..2).for_each(|_| _ = b.done());
             a.stays_quiet();
-            assert_eq!(real.bytes(), [7; 300]);
-            assert_eq!(stray.bytes() == [7; 300], kind == "replayed");
+            let intact = receives.iter().filter(|receive| receive.bytes() == [7; 300]).count();
+            assert_eq!(intact, if kind == "replayed" { 2 } else { 1 });
         });
     }
 }
 
 #[test]
+fn a_replayed_stray_is_an_earlier_send_to_the_same_process() {
+    let exchange = |byte| {
+        let (a, b) = DIRECT.pair();
+        let (from, to) = (a.memory(8).fill(byte), [(); 2].map(|()| b.memory(8)));
+        for _ in 0..16 {
+            b.recv(work(to[0].fill(0))).recv(work(to[1].fill(0)));
+            a.send(work(from)).done();
+            (0..2).for_each(|_| _ = b.done());
+            assert_eq!(to.map(|it| it.byte(7)), [byte; 2]);
+        }
+    };
+    efa("p5").with("FAULTS", "nic 1 strays replayed").run(|| {
+        let mut child = Child::fork(|line| {
+            exchange(1);
+            line.meet();
+            line.meet();
+        });
+        child.line.meet();
+        exchange(2);
+    });
+}
+
+#[test]
 fn counts_outlive_the_processes_that_made_them() {
-    sim("p5").run(|| {
+    // With CUDA, the real provider would register GPU memory to test it.
+    efa("p5").env("FI_HMEM", "system").run(|| {
         Child::fork(|_| {
             let (a, b) = DIRECT.pair();
             let (here, there) = (a.memory(300), b.memory(300));
@@ -173,12 +195,16 @@ fn counts_outlive_the_processes_that_made_them() {
             a.read(work(here).at(there)).done();
         })
         .join();
+        // The real provider registers a buffer of its own for each domain.
+        let on_device = u64::from(is_on_device());
         let peaks = Counts {
-            address_registrations: 1,
+            peak_pds: on_device,
+            peak_ahs: on_device,
+            address_registrations: 1 + on_device,
             writable_registrations: 1,
             peak_qps: 1,
             peak_cqs: 1,
-            peak_mrs: 1,
+            peak_mrs: 1 + on_device,
             ..Counts::default()
         };
         let started = Counts {
@@ -197,6 +223,8 @@ fn counts_outlive_the_processes_that_made_them() {
             remote_write_bytes: 200,
             ..peaks
         };
+        // The device frees a process's objects a moment after it has ended.
+        eventually(|| (network().counts(0, 0).pds + network().counts(0, 1).pds == 0).then_some(()));
         assert_eq!(network().all_counts(), [(0, 0, started), (0, 1, landed)]);
         assert!(efa_sim(&["counts"]).starts_with("host=0 nic=0 sends=1 send_bytes=100 "));
     });

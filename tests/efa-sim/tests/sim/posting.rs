@@ -4,28 +4,35 @@ use std::ptr::null_mut;
 use std::thread::sleep;
 
 use crate::fabric::*;
-use crate::scenario::{A_WHILE, eventually, network, sim};
+use crate::scenario::{A_WHILE, efa, eventually, is_on_device, network, sim};
+
+fn post_a_write() -> (Port, Work) {
+    let (a, b) = DIRECT.pair();
+    let write = work(a.memory(8)).at(b.memory(8));
+    (a.write(write.clone()), write)
+}
 
 #[test]
 fn rule_04_a_context_belongs_to_the_provider_until_its_entry_is_read() {
-    let post = || {
-        let (a, b) = DIRECT.pair();
-        let write = work(a.memory(8)).at(b.memory(8));
-        (a.write(write.clone()), write)
-    };
-    sim("p5").run(|| {
-        let (a, write) = post();
-        assert!(part(write.context.cast::<[u64; 8]>()).iter().all(|&word| word != 0));
+    efa("p5").run(|| {
+        let (a, write) = post_a_write();
+        // The real provider keeps the entry's flags there, and the simulator uses all that is lent.
+        let used = &part(write.context.cast::<[u64; 8]>())[..if is_on_device() { 1 } else { 8 }];
+        assert!(used.iter().all(|&word| word != 0));
         assert_eq!(a.done().entry.op_context, write.context);
         a.write(write).done();
     });
+}
+
+#[test]
+fn rule_04_reusing_or_changing_a_context_in_flight_aborts() {
     sim("p5").aborts("rule 4", || {
-        let (a, write) = post();
+        let (a, write) = post_a_write();
         sleep(A_WHILE);
         a.write(write);
     });
     sim("p5").aborts("rule 4", || {
-        let (a, write) = post();
+        let (a, write) = post_a_write();
         // SAFETY: the context has 64 bytes.
         unsafe { write.context.cast::<u8>().add(63).write(0) };
         a.done();
@@ -34,12 +41,22 @@ fn rule_04_a_context_belongs_to_the_provider_until_its_entry_is_read() {
 
 #[test]
 fn rule_05_sends_stop_at_the_mtu_though_the_rma_limit_is_reported() {
-    sim("p5").aborts("rule 5: a Send of 8929 bytes", || {
+    efa("p5").run(|| {
         let (a, b) = DIRECT.pair();
         assert_eq!(part(a.domain.info.get().ep_attr).max_msg_size, 1 << 30);
         assert_eq!(a.get::<usize>(FI_OPT_MAX_MSG_SIZE as i32), 8928);
         b.recv(work(b.memory(8928)));
         a.send(work(a.memory(8928))).done();
+        if is_on_device() {
+            assert_eq!(a.send(work(a.memory(8929))).status(), 6);
+        }
+    });
+}
+
+#[test]
+fn rule_05_an_operation_that_is_too_long_aborts() {
+    sim("p5").aborts("rule 5: a Send of 8929 bytes", || {
+        let (a, _) = DIRECT.pair();
         a.send(work(a.memory(8929)));
     });
     sim("p5").aborts("rule 5: a Write", || {
@@ -49,13 +66,22 @@ fn rule_05_sends_stop_at_the_mtu_though_the_rma_limit_is_reported() {
 }
 
 #[test]
-fn rule_06_messages_have_two_iovs_and_rma_has_one() {
-    sim("p5").aborts("rule 6: 3 iovs", || {
+fn rule_06_messages_have_two_iovs() {
+    efa("p5").run(|| {
         let (a, b) = DIRECT.pair();
+        assert_eq!(part(a.domain.info.get().tx_attr).iov_limit, 2);
         let (from, to) = (a.memory(100).patterned(), b.memory(100));
         b.recv(Work { local: vec![to.part(0, 70), to.part(70, 30)], ..work(to) });
         a.send(Work { local: vec![from.part(0, 10), from.part(10, 90)], ..work(from) });
         assert_eq!((b.done().entry.len, to.bytes()), (100, from.bytes()));
+    });
+}
+
+#[test]
+fn rule_06_three_iovs_in_a_message_or_two_in_an_rma_abort() {
+    sim("p5").aborts("rule 6: 3 iovs", || {
+        let (a, _) = DIRECT.pair();
+        let from = a.memory(100);
         a.send(Work { local: vec![from; 3], ..work(from) });
     });
     sim("p5").aborts("rule 6: 2 iovs", || {
@@ -67,13 +93,13 @@ fn rule_06_messages_have_two_iovs_and_rma_has_one() {
 
 #[test]
 fn rule_07_only_small_sends_can_be_injected() {
-    sim("p5").says("rule 7", || {
+    efa("p5").says("rule 7", || {
         let (a, b) = DIRECT.pair();
         let (from, to) = (a.memory(33).fill(1), b.memory(33));
         let bytes = from.address as *const _;
         assert_eq!(-fi!(a.ep, msg => inject(bytes, 33, 0)), FI_EOPNOTSUPP);
         assert_eq!(-fi!(a.ep, rma => inject(bytes, 8, 0, to.address, to.key)), FI_ENOSYS);
-        assert_eq!(a.try_write(&work(from.part(0, 8)).at(to).flags(FI_INJECT)), FI_EINVAL);
+        assert_eq!(a.try_write(&work(from.part(0, 8)).at(to).flags(FI_INJECT)), FI_ENOSYS);
         assert_eq!(fi!(a.ep, msg => inject(bytes, 32, 0)), 0);
         from.fill(2);
         assert_eq!((b.recv(work(to)).done().entry.len, to.byte(31)), (32, 1));
@@ -83,19 +109,48 @@ fn rule_07_only_small_sends_can_be_injected() {
 
 #[test]
 fn rule_08_a_buffer_needs_a_descriptor_of_its_domain_that_covers_it() {
-    sim("p5").says("rule 8", || {
+    efa("p5").says("rule 8", || {
         let (a, b) = DIRECT.pair();
         let (from, to) = (a.memory(64), b.memory(128));
-        for len in [0, 64] {
-            let bare = Memory { descriptor: null_mut(), len, ..from };
-            assert_eq!(a.try_write(&work(bare).at(to)), FI_EINVAL);
-            assert_eq!(a.write(work(to.part(0, len)).at(to)).status(), 5);
-            assert_eq!(a.write(work(from.part(65 - len, len)).at(to)).status(), 5);
-            assert_eq!(a.write(work(from.part(0, len)).at(to)).status(), 0);
-        }
-        assert_eq!(a.recv(work(a.memory_for(8, FI_SEND))).status(), 5);
-        assert_eq!(a.try_recv(&work(from.part(0, 0))), FI_EINVAL);
+        assert_eq!(a.try_write(&work(Memory { descriptor: null_mut(), ..from }).at(to)), FI_EINVAL);
+        assert_eq!(a.write(work(to.part(0, 64)).at(to)).status(), 5);
+        assert_eq!(a.write(work(from.part(1, 64)).at(to)).status(), 5);
+        assert_eq!(a.write(work(from).at(to)).status(), 0);
+        a.recv(work(a.memory_for(8, FI_SEND)));
+        b.send(work(to.part(0, 8)));
+        assert_eq!(a.status(), 5);
     });
+}
+
+#[test]
+fn rule_08_an_empty_rma_needs_a_descriptor_only_before_2_5() {
+    let prepare = || {
+        let (a, b) = DIRECT.pair();
+        let to = b.memory(8).part(0, 0);
+        (a, work(Memory { descriptor: null_mut(), ..to }).at(to), work(to).at(to))
+    };
+    efa("p5").run(|| {
+        let (a, bare, foreign) = prepare();
+        assert_eq!([a.write(bare).status(), a.read(foreign).status()], [0, 0]);
+    });
+    efa("p5").release("2.3").says("rule 8", || {
+        let (a, bare, foreign) = prepare();
+        assert_eq!([a.try_write(&bare), a.read(foreign).status()], [FI_EINVAL, 5]);
+    });
+}
+
+#[test]
+fn rule_08_an_empty_receive_takes_an_empty_message() {
+    efa("p5").run(|| {
+        let (a, b) = DIRECT.pair();
+        b.recv(work(b.memory(8).part(0, 0)));
+        a.send(work(a.memory(8).part(0, 0)).data(3)).done();
+        assert_eq!(b.done().entry.data, 3);
+    });
+}
+
+#[test]
+fn rule_08_a_closed_descriptor_aborts() {
     sim("p5").aborts("rule 8", || {
         let (a, b) = DIRECT.pair();
         let from = a.memory(64);
@@ -106,7 +161,7 @@ fn rule_08_a_buffer_needs_a_descriptor_of_its_domain_that_covers_it() {
 
 #[test]
 fn rule_12_entries_carry_32_bits_a_length_and_a_source() {
-    sim("p5").run(|| {
+    efa("p5").run(|| {
         let (a, b) = DIRECT.pair();
         let sent =
             a.write(work(a.memory(100)).at(b.memory(100)).data(0x1234_5678_9abc_def0)).done();
@@ -125,7 +180,7 @@ fn rule_12_entries_carry_32_bits_a_length_and_a_source() {
 
 #[test]
 fn rule_17_fi_more_holds_work_until_the_same_endpoint_posts_without_it() {
-    sim("p5").run(|| {
+    efa("p5").run(|| {
         let (a, b) = DIRECT.pair();
         let (from, to) = (a.memory(8).fill(1), b.memory(8));
         a.write(work(from).at(to).flags(FI_MORE));
@@ -140,16 +195,20 @@ fn rule_17_fi_more_holds_work_until_the_same_endpoint_posts_without_it() {
 
 #[test]
 fn rule_18_a_queue_slot_is_free_only_once_the_cq_is_read() {
-    sim("p5").with("TX_DEPTH", 2).with("RX_DEPTH", 1).run(|| {
+    efa("p5").with("TX_DEPTH", 2).with("RX_DEPTH", 1).run(|| {
         assert!(Hints { tx_size: 3, ..ANY }.find().is_empty());
         let (a, b) = DIRECT.pair();
         let hidden = Work { context: null_mut(), ..work(a.memory(8)).at(b.memory(8)) };
         a.write(hidden.clone()).write(hidden.clone());
         sleep(A_WHILE);
         assert_eq!(a.try_write(&hidden), FI_EAGAIN);
-        assert_eq!(network().counts(0, 0).queue_full, 1);
+        // The device never hears of a post that libfabric refuses.
+        assert_eq!(network().counts(0, 0).queue_full, (!is_on_device()).into());
         eventually(|| (a.poll().is_err() && a.try_write(&hidden) == 0).then_some(()));
-        assert_eq!(b.recv(work(b.memory(8))).try_recv(&work(b.memory(8))), FI_EAGAIN);
+        // The real provider takes a receive for each descriptor in the ring, which has spare ones.
+        let mut results = std::iter::repeat_with(|| b.try_recv(&work(b.memory(8)))).take(9);
+        let room = if is_on_device() { 4 } else { 1 };
+        assert_eq!(results.position(|result| result == FI_EAGAIN), Some(room));
     });
 }
 
@@ -176,13 +235,13 @@ fn rule_20_without_unsolicited_receive_a_write_with_data_takes_a_receive() {
         assert_eq!((entry.op_context, entry.data, entry.len), (receive.context, 7, 64));
         a.done();
     };
-    sim("p5").run(|| takes_a_receive(SOLICITED));
-    sim("p5").with("UNSOLICITED", 0).run(|| {
+    efa("p5").run(|| takes_a_receive(SOLICITED));
+    efa("p5").with("UNSOLICITED", 0).run(|| {
         assert!(DIRECT.find().is_empty());
         takes_a_receive(SOLICITED);
     });
-    sim("p5").with("UNSOLICITED", 0).with("LIBFABRIC", "2.3").run(|| takes_a_receive(DIRECT));
-    sim("p5").run(|| {
+    efa("p5").env("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0").run(|| takes_a_receive(DIRECT));
+    efa("p5").run(|| {
         let (a, b) = introduce(DIRECT.port(0), SOLICITED.port(1));
         for (from, to) in [(a, b), (b, a)] {
             assert_eq!(from.write(work(from.memory(8)).at(to.memory(8)).data(0)).status(), 18);
@@ -192,8 +251,21 @@ fn rule_20_without_unsolicited_receive_a_write_with_data_takes_a_receive() {
 }
 
 #[test]
+fn rule_20_before_2_4_direct_has_rma_only_on_a_nic_with_unsolicited_receive() {
+    for release in ["2.1", "2.3"] {
+        let nic = |unsolicited| efa("p5").release(release).with("UNSOLICITED", unsolicited);
+        nic(0).run(|| {
+            assert_eq!(Hints { mode: FI_CONTEXT2 | FI_RX_CQ_DATA, ..ANY }.fabrics(), ["efa"]);
+            assert_eq!(Hints { caps: FI_MSG, ..ANY }.fabrics(), ["efa-direct", "efa"]);
+        });
+        let declined = nic(1).env("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0");
+        declined.run(|| assert_eq!(ANY.fabrics(), ["efa-direct", "efa"]));
+    }
+}
+
+#[test]
 fn rule_21_a_send_waits_for_any_receive_and_fails_on_a_short_one() {
-    sim("p5").with("TIMEOUT_MS", 10).run(|| {
+    efa("p5").with("TIMEOUT_MS", 10).run(|| {
         let (a, b) = DIRECT.pair();
         a.send(work(a.memory(64))).stays_quiet();
         let another = b.insert(DIRECT.port(2).name());
@@ -202,7 +274,7 @@ fn rule_21_a_send_waits_for_any_receive_and_fails_on_a_short_one() {
         b.recv(work(b.memory(63)));
         assert_eq!(a.send(work(a.memory(64))).status(), 11);
     });
-    sim("p5").run(|| {
+    efa("p5").run(|| {
         let impatient = DIRECT.domain(0).draft(0);
         assert_eq!(impatient.set(FI_OPT_EFA_RNR_RETRY, 3usize), 0);
         let (a, _) = introduce(impatient.enabled(), DIRECT.port(1));
@@ -234,7 +306,7 @@ fn rule_30_calls_that_the_threading_mode_keeps_apart_may_not_overlap() {
 
 #[test]
 fn the_plain_calls_do_what_the_message_calls_do() {
-    sim("p5").run(|| {
+    efa("p5").run(|| {
         let (a, b) = DIRECT.pair();
         let (from, to, back) = (a.memory(64).patterned(), b.memory(64), a.memory(64));
         let (bytes, desc) = (from.address as *const _, from.descriptor);

@@ -1,9 +1,10 @@
-//! The simulator as a guest in a process: threads, descriptors, forks and large transfers.
+//! A rig as a guest in a process: threads, descriptors, forks and large transfers.
 
 use std::thread::sleep;
 
+use crate::child::{Child, Line};
 use crate::fabric::*;
-use crate::scenario::{A_WHILE, Child, Line, eventually, network, sim};
+use crate::scenario::{A_WHILE, efa, eventually, network, sim};
 
 fn entries(folder: &str) -> Vec<std::path::PathBuf> {
     std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -16,7 +17,7 @@ fn threads_and_descriptors() -> (usize, usize) {
 #[test]
 fn hundreds_of_endpoints_share_one_thread_and_leave_nothing_behind() {
     for (fast, threads) in [(0, 1), (1, 0)] {
-        sim("p5").with("FAST", fast).run(|| {
+        sim("p5").with("FAST", fast).with("NICS", "0-31").run(|| {
             DIRECT.find();
             let before = threads_and_descriptors();
             for _ in 0..2 {
@@ -95,7 +96,7 @@ fn two_processes_write_256_mib_to_each_other() {
         line.meet();
     };
     for fast in [0, 1] {
-        sim("p5en").with("FAST", fast).run(|| {
+        efa("p5en").with("FAST", fast).run(|| {
             let mut child = Child::fork(exchange);
             exchange(&mut child.line);
             child.join();
@@ -105,7 +106,7 @@ fn two_processes_write_256_mib_to_each_other() {
 
 #[test]
 fn in_the_fast_mode_a_write_to_a_mailbox_completes_though_its_target_never_polls() {
-    sim("p5").with("FAST", 1).run(|| {
+    efa("p5").with("FAST", 1).run(|| {
         let mut child = Child::fork(|line| {
             let port = DIRECT.port(1);
             let mailbox = port.memory(8);
@@ -140,7 +141,7 @@ fn threads_stream_through_tiny_queues_at_once() {
         assert!(to.bytes() == from.bytes());
     };
     for fast in [0, 1] {
-        sim("p5en").with("FAST", fast).with("TX_DEPTH", 3).run(|| {
+        efa("p5en").with("FAST", fast).with("TX_DEPTH", 3).run(|| {
             std::thread::scope(|scope| (0..4).for_each(|nic| _ = scope.spawn(move || stream(nic))));
         });
     }

@@ -5,11 +5,11 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::fabric::*;
-use crate::scenario::{A_WHILE, Scenario, eventually, network, sim};
+use crate::scenario::{A_WHILE, Scenario, efa, eventually, network, sim};
 
 /// Pauses are long enough here for a thread on a busy machine to see what happens between them.
 fn slowly(profile: &str) -> Scenario {
-    sim(profile).with("JITTER_US", 2000)
+    efa(profile).with("JITTER_US", 2000)
 }
 
 /// The order in which 32 writes complete at their target.
@@ -72,7 +72,7 @@ fn rule_14_pieces_land_in_any_order_and_blocks_are_whole_only_where_promised() {
             });
         });
     }
-    sim("p4d")
+    efa("p4d")
         .run(|| assert_eq!(SOFTWARE.domain(0).draft(0).set(WRITES_IN_ORDER, true), FI_EOPNOTSUPP));
 }
 
@@ -127,13 +127,22 @@ fn rule_16_a_source_is_read_late_and_data_lands_with_nobody_polling() {
 #[test]
 fn the_seed_decides_the_choices() {
     let log =
-        |seed| sim("p5").with("SEED", seed).log(|| eprintln!("{}", DIRECT.port(0).memory(8).key));
+        |seed| efa("p5").with("SEED", seed).log(|| eprintln!("{}", DIRECT.port(0).memory(8).key));
     let logs = [1, 2, 1].map(log);
     assert!(logs[0] == logs[2] && logs[0] != logs[1], "{logs:?}");
 }
 
 #[test]
-fn the_fast_mode_keeps_order_and_needs_polls_except_for_a_mailbox() {
+fn the_fast_mode_keeps_order_and_replays_nothing() {
+    slowly("p5en").with("FAST", 1).run(|| {
+        let (a, b) = DIRECT.pair();
+        assert!(arrival_order(a, b).is_sorted());
+        assert_eq!(network().counts(0, 0).replays, 0);
+    });
+}
+
+#[test]
+fn the_fast_mode_needs_polls_except_for_a_mailbox() {
     sim("p5en").with("FAST", 1).run(|| {
         let (a, b) = DIRECT.pair();
         let (from, mailbox, buffer) = (a.memory(64).fill(1), b.memory(64), b.memory(64));
@@ -142,15 +151,13 @@ fn the_fast_mode_keeps_order_and_needs_polls_except_for_a_mailbox() {
         assert_eq!((mailbox.byte(63), buffer.byte(63)), (1, 0));
         b.done();
         assert_eq!(buffer.byte(63), 1);
-        assert!(arrival_order(a, b).is_sorted());
-        assert_eq!(network().counts(0, 0).replays, 0);
     });
 }
 
 #[test]
 fn a_wire_delay_is_paid_each_way() {
     for fast in [0, 1] {
-        sim("p5").with("FAST", fast).with("WIRE_US", 30_000).run(|| {
+        efa("p5").with("FAST", fast).with("WIRE_US", 30_000).run(|| {
             let (a, b) = DIRECT.pair();
             let start = Instant::now();
             a.write(work(a.memory(8)).at(b.memory(8)).data(0));

@@ -65,7 +65,7 @@ set_up_machine() {
   export FAKE_CUDA_PCI_BUS_IDS
 }
 
-# run_command [WRAPPER...]: runs the user's command, and exits as it did.
+# run_command WRAPPER...: runs the user's command, and exits as it did.
 run_command() {
   local status=0
   "$@" "${command[@]}" || status=$?

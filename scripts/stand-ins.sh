@@ -25,14 +25,15 @@ build_stand_ins() {
 
 # DMA-BUF needs libfabric 1.20, so a 2.x that is at hand beats the system's.
 choose_libfabric() {
-  local candidate
+  local candidate newest
   for candidate in "${WEFT_LIBFABRIC:-}" "${LIBFABRIC_2:-}"; do
     if [[ $candidate ]]; then
       export WEFT_LIBFABRIC=$candidate
       return
     fi
   done
-  for candidate in "$built/libfabric.so.1" "$target"/tools/libfabric-2*/lib/libfabric.so.1; do
+  newest=$(printf '%s\n' "$target"/tools/libfabric-2*/lib/libfabric.so.1 | sort --version-sort | tail -1)
+  for candidate in "$built/libfabric.so.1" "$newest"; do
     if [[ -f $candidate ]]; then
       export WEFT_LIBFABRIC=$candidate
       return

@@ -14,6 +14,9 @@ use super::{Channel, DeviceMemory, find_anchor};
 const POSIX_DESCRIPTOR: c_uint = 1;
 const LAZY_PEER_ACCESS: c_uint = 1;
 
+/// Where the first mapping of a range starts, and the size and a descriptor of each.
+type Mappings = (u64, Vec<usize>, Vec<OwnedFd>);
+
 /// `CUipcMemHandle`.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[repr(C)]
@@ -123,13 +126,8 @@ impl Sharing {
         Ok((base, size))
     }
 
-    /// Where the first mapping of a range starts, and the size and a descriptor of each.
-    /// `None` if it is not VMM memory.
-    fn export_mappings(
-        &self,
-        start: u64,
-        end: u64,
-    ) -> Outcome<Option<(u64, Vec<usize>, Vec<OwnedFd>)>> {
+    /// `None` if the range is not VMM memory.
+    fn export_mappings(&self, start: u64, end: u64) -> Outcome<Option<Mappings>> {
         let (mut first, mut sizes, mut files, mut next) = (None, Vec::new(), Vec::new(), start);
         while next < end {
             let (mut handle, mut fd) = (0, -1);

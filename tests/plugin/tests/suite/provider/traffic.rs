@@ -1,6 +1,7 @@
 //! Messages that must simply arrive.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use weft_host::{Pattern, Request};
 use weft_tests::{KIB, MIB, Message, Slot, assert_carries, connect_locally, until};
@@ -80,8 +81,8 @@ impl Ring {
 /// loses a grant sooner or later, when grants and writes arrive together.
 #[test]
 fn a_hundred_thousand_messages_go_both_ways_at_once_on_p4d() {
-    const EACH_WAY: usize = 50_000;
-    pair("p4d").run(|rank| {
+    const EACH_WAY: usize = 100_000;
+    pair("p4d").allowing(Duration::from_secs(180)).run(|rank| {
         let context = rank.init();
         let mut rings = [0, 1].map(|way| match way == rank.index {
             true => Ring::new(End::Sender(rank.connect(&context)), way),

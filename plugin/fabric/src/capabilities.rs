@@ -1,6 +1,6 @@
 //! How providers and versions of libfabric differ, as data.
 //!
-//! This is the only place that compares their names and numbers in order to decide on behaviour.
+//! The rail and the layers above it go by these, and never by a provider's name or version.
 //! `docs/architecture.md` has a table of what each one reports.
 
 use libfabric_sys as sys;
@@ -50,7 +50,7 @@ pub struct Capabilities {
     /// A handshake that fails is reported as an empty write, with the context of an earlier operation.
     pub handshakes_borrow_contexts: bool,
     /// Closing an endpoint waits until all that it has sent has ended. From libfabric 2.5 the `efa`
-    /// fabric waits only for its own acknowledgements, and gives up on a peer that does not answer.
+    /// fabric waits only for its own acknowledgements, which a stopped peer can still hold up.
     pub close_awaits_sends: bool,
     /// The domains of a NIC share a protection domain, so closing one's address vector aborts the
     /// others' work to the same hosts. And the provider's list of domains has no lock.
@@ -74,11 +74,12 @@ pub struct Capabilities {
     pub virtual_addresses: bool,
     /// How many bytes of a key we choose; 0 if the provider chooses.
     pub own_key_bytes: usize,
-    /// A write's completion data has room for its length too, so the writer puts it there.
+    /// A write's length travels in the upper half of its data, since the sockets providers of
+    /// libfabric 1.17 report none.
     pub length_in_data: bool,
-    /// The target takes a write's length from that data, since the sockets providers of libfabric
-    /// 1.17 report none. EFA always reports it, and only 1.17 has the room there.
-    pub length_from_data: bool,
+    /// It may report a length of 0 for every write that the NIC does, as 1.18.0 to 1.19.0 do.
+    /// libfabric does not tell 1.19.0 from 1.19.1, so only a trial can show it.
+    pub may_lose_write_lengths: bool,
     /// How a write with data is posted.
     pub write_style: WriteStyle,
     /// A write's completion names the writer. `ofi_rxm` and `net` leave a stale number there.
@@ -102,6 +103,7 @@ pub struct Capabilities {
 impl Capabilities {
     pub(crate) fn new(info: &Advertised<'_>, version: Version) -> Self {
         let (efa, direct) = (info.provider == "efa", info.fabric == "efa-direct");
+        let has_own_protocol = efa && !direct;
         let gpu_memory = info.caps & sys::FI_HMEM != 0;
         let writes_use_receives = info.mode & sys::FI_RX_CQ_DATA != 0;
         let write_style = match info.provider {
@@ -113,11 +115,11 @@ impl Capabilities {
         Self {
             efa,
             direct,
-            has_own_protocol: efa && !direct,
-            handshakes_borrow_contexts: efa && !direct && version < Version(1, 21),
-            close_awaits_sends: efa && !direct && version < Version(2, 5),
+            has_own_protocol,
+            handshakes_borrow_contexts: has_own_protocol && version < Version(1, 21),
+            close_awaits_sends: has_own_protocol && version < Version(2, 5),
             domains_interfere: efa && version < Version(2, 2),
-            domains_call_cuda: efa && (Version(1, 18)..Version(2, 0)).contains(&version),
+            domains_call_cuda: efa && version < Version(2, 0),
             connects: !efa,
             cq_on_nic: efa,
             removes_addresses: direct && version >= Version(2, 6),
@@ -125,8 +127,8 @@ impl Capabilities {
             dmabuf: gpu_memory && version >= Version(1, 20),
             virtual_addresses: info.mr_mode & sys::FI_MR_VIRT_ADDR != 0,
             own_key_bytes: if chooses_keys { 0 } else { info.key_bytes.clamp(1, 8) },
-            length_in_data: info.data_bytes >= 8,
-            length_from_data: info.data_bytes >= 8 && !efa,
+            length_in_data: info.data_bytes >= 8 && !efa,
+            may_lose_write_lengths: efa && (Version(1, 18)..Version(1, 20)).contains(&version),
             write_style,
             names_writers: efa || info.provider == "tcp",
             writes_use_receives,

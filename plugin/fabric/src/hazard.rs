@@ -68,7 +68,7 @@ mod tests {
 
     #[test]
     fn each_version_has_the_hazards_that_later_ones_mend() {
-        assert_eq!(mended_in("efa", "efa", Version(1, 17), true), ["2.2", "2.5"]);
+        assert_eq!(mended_in("efa", "efa", Version(1, 17), true), ["2.0", "2.2", "2.5"]);
         assert_eq!(mended_in("efa", "efa", Version(1, 22), true), ["2.0", "2.2", "2.5"]);
         assert_eq!(mended_in("efa", "efa", Version(1, 22), false), ["2.2", "2.5"]);
         assert_eq!(mended_in("efa", "efa-direct", Version(2, 1), true), ["2.2"]);

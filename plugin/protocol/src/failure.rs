@@ -36,7 +36,7 @@ pub enum Failure {
     Disagreement { ours: String, theirs: String },
     #[error(
         "the handle is from another provider or fabric; \
-         use one libfabric, FI_PROVIDER and WEFT_CHECKSUM on all hosts"
+         use one instance type, libfabric, FI_PROVIDER and WEFT_CHECKSUM on all hosts"
     )]
     OtherFabric,
     #[error("the endpoint has reached its limit of {0} connections")]

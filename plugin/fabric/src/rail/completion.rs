@@ -147,7 +147,7 @@ impl<T: Copy + Default> Rail<T> {
     fn interpret(&mut self, place: usize) -> Option<Completion<T>> {
         let entry = self.batch.entries.get(place)?;
         if entry.flags & sys::FI_REMOTE_WRITE != 0 {
-            let len = if self.capabilities.length_from_data {
+            let len = if self.capabilities.length_in_data {
                 (entry.data >> 32) as u32
             } else {
                 entry.len.try_into().unwrap_or(u32::MAX)

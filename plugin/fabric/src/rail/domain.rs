@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use libfabric_sys as sys;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::fid::{Fid, call};
 use crate::offer::Info;
@@ -39,17 +40,22 @@ struct Nic {
 
 static NICS: Mutex<BTreeMap<String, Nic>> = Mutex::new(BTreeMap::new());
 
-fn nics() -> MutexGuard<'static, BTreeMap<String, Nic>> {
-    NICS.lock().unwrap_or_else(PoisonError::into_inner)
+/// Waits until no other thread opens or closes a domain, but not for long. Before libfabric 2.0 that
+/// thread may be in `cudaFree`, behind a kernel that in turn waits for this thread's connection. It
+/// is not near the provider's list of domains then.
+fn take_turn() -> Option<MutexGuard<'static, ()>> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.try_lock_for(Duration::from_millis(500))
 }
 
 impl Domain {
     /// `info` is the rail's copy of the offer's.
     pub fn open(offer: &Offer, info: &Info) -> Result<Self, Error> {
-        let mut nics = offer.capabilities.domains_interfere.then(nics);
+        let interferes = offer.capabilities.domains_interfere;
+        let _turn = interferes.then(take_turn);
         let objects = ManuallyDrop::new(Objects::open(info)?);
-        let nic = nics.as_mut().map(|nics| {
-            nics.entry(offer.domain.clone()).or_default().open_rails += 1;
+        let nic = interferes.then(|| {
+            NICS.lock().entry(offer.domain.clone()).or_default().open_rails += 1;
             offer.domain.clone()
         });
         Ok(Self { objects, nic })
@@ -69,7 +75,7 @@ impl Drop for Domain {
         // SAFETY: the field is not used again.
         let objects = unsafe { ManuallyDrop::take(&mut self.objects) };
         let Some(name) = self.nic.take() else { return };
-        let mut nics = nics();
+        let (_turn, mut nics) = (take_turn(), NICS.lock());
         let nic = nics.entry(name.clone()).or_default();
         nic.open_rails = nic.open_rails.saturating_sub(1);
         nic.kept.push_back(objects);

@@ -56,7 +56,7 @@ impl<T> Rail<T> {
     }
 }
 
-/// From libfabric 2.3, a read of `efa-direct`'s queue that meets an error behind some successes
+/// From libfabric 2.3.1, a read of `efa-direct`'s queue that meets an error behind some successes
 /// leaves the NIC's poll open until that error is taken. To close an endpoint meanwhile would use
 /// freed memory, or spin on a lock that this thread holds.
 impl<T> Drop for Rail<T> {

@@ -199,7 +199,11 @@ fn open_cq(
             })
         };
         match opened {
-            Err(error) if offer.capabilities.cq_on_nic && size > LEAST_CQ_SIZE => {
+            Err(error)
+                if offer.capabilities.cq_on_nic
+                    && size > LEAST_CQ_SIZE
+                    && !error.is_exhaustion() =>
+            {
                 tracing::debug!("{}: no completion queue of {size} entries: {error}", offer.domain);
                 // The NIC rounds a size up to a power of two, so none in between would fare better.
                 size = size.next_power_of_two() / 2;
@@ -217,7 +221,7 @@ fn open_control(
     packets: PacketOptions,
 ) -> Result<Option<Fid<sys::fid_ep>>, Error> {
     // The `efa` fabric sizes the NIC's completion queue for one endpoint.
-    if !packets.own_endpoint || (offer.capabilities.efa && !offer.capabilities.direct) {
+    if !packets.own_endpoint || offer.capabilities.has_own_protocol {
         return Ok(None);
     }
     if packets.low_latency && offer.capabilities.efa {

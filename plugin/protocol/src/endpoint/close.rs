@@ -106,9 +106,7 @@ impl Endpoint {
             self.fail_peer(nic, id, &error);
             self.forget_peer_if_unused(nic, id);
         }
-        if let Some(error) = self.unattributed.overdue(self.now, self.config.peer_timeout) {
-            self.fail_all(nic, error.into());
-        }
+        self.watch_unattributed(nic);
         if self.config.introduction.pulse.is_some() {
             self.watch_for_loss(nic);
         }

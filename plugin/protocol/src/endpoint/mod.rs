@@ -259,7 +259,7 @@ impl Endpoint {
                 }
             }
             Event::Packet(bytes) => self.on_packet(nic, rail, &bytes),
-            Event::Unattributed(error) => self.unattributed.on_error(error, self.now),
+            Event::Unattributed(error) => self.on_unattributed(error),
             Event::Broken(error) => self.fail_all(nic, error.into()),
         }
     }

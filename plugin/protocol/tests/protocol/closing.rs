@@ -193,6 +193,20 @@ fn a_failure_that_names_no_peer_is_put_down_to_one_that_dies_or_aborts_around_th
     }
 }
 
+/// The dead peer may be a coincidence, and nothing else would end the wait for the lost write.
+#[test]
+fn a_receive_that_such_a_failure_may_have_hit_does_not_wait_for_ever() {
+    let mut world = World::new(1, 0.0, &[Shape::default(), Shape::default(), Shape::default()]);
+    let (_doomed, other) = (world.connect(1, 0), world.connect(2, 0));
+    let target = world.register(0, vec![0; 8], true);
+    let request = world.receive(other, &[(target, 0)]).unwrap().unwrap();
+    world.settle();
+    world.on(1, |endpoint, nic| endpoint.abort(nic));
+    world.wires.borrow_mut().inject(0, unattributed());
+    pass(&mut world, CONNECT_TIMEOUT + Duration::from_secs(2));
+    assert_eq!(world.test(0, other.receiver, request).unwrap_err().to_string(), "some peer");
+}
+
 #[test]
 fn a_failure_that_names_no_peer_fails_all_connections_if_every_peer_lives() {
     let (mut world, pipe) = World::pair(1);

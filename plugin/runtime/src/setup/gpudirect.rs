@@ -4,20 +4,15 @@
 //! and a write to it.
 
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
 
-use weft_fabric::{
-    Access, Arena, Capabilities, Completion, Error, Local, Memory, Rail, Refusal, Source,
-};
+use weft_fabric::{Arena, Capabilities, Memory, Rail, Source};
 use weft_gpu::{DeviceBuffer, Driver, NoDmaBuf};
 use weft_settings::Settings;
 
+use super::loopback::{WRITE_BYTES, write_to};
 use crate::GpuDirect;
 
 const PROBE_BYTES: usize = 4096;
-const WRITE_BYTES: u32 = 8;
-/// How long the write may take. One that takes longer says nothing about GPU memory.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 /// What works, with why DMA-BUF does not if it does not; or why nothing does.
 pub(super) fn probe(
@@ -51,7 +46,7 @@ pub(super) fn probe(
         let mut try_as = |source: Source<'_>| {
             let memory = Memory { address: buffer.address(), len: PROBE_BYTES, source };
             // SAFETY: the buffer and the arena outlive the rail.
-            unsafe { write_to(&mut rail, &memory, &arena) }
+            unsafe { write_to(&mut rail, &memory, &arena) }.map(drop)
         };
         if no_dmabuf.is_none() {
             no_dmabuf =
@@ -75,44 +70,4 @@ pub(super) fn probe(
         }
     }
     Ok((GpuDirect { driver, dmabuf: no_dmabuf.is_none() }, no_dmabuf))
-}
-
-/// Registers `target`, and has the NIC write to it from `arena`. The regions close with the rail.
-///
-/// # Safety
-/// `target` is what it is said to be, and both it and the arena outlive the rail.
-unsafe fn write_to(rail: &mut Rail<()>, target: &Memory<'_>, arena: &Arena) -> Result<(), Error> {
-    let source = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
-    // SAFETY: by the caller's promise.
-    let (to, from) = unsafe {
-        (rail.register(target, Access::Target)?, rail.register(&source, Access::Source)?)
-    };
-    let from =
-        Local { descriptor: rail.descriptor(from), address: source.address, len: WRITE_BYTES };
-    let (at, itself) = (rail.remote(to), rail.insert_itself()?);
-    let (deadline, mut is_posted) = (Instant::now() + PATIENCE, false);
-    while Instant::now() < deadline {
-        if !is_posted {
-            // SAFETY: the route and the regions stay until the rail closes.
-            match unsafe { rail.write_through(itself, from, at, ()) } {
-                Ok(()) => is_posted = true,
-                Err(Refusal::Busy | Refusal::Full) => {}
-                Err(Refusal::Failed(error)) => return Err(*error),
-            }
-        }
-        rail.check_events();
-        rail.poll();
-        match rail.next_completion() {
-            Some(Completion::Finished(())) => return Ok(()),
-            // A NIC that is cut off is for the first connection to report, or to fail over from.
-            Some(Completion::Trouble(trouble)) if trouble.error().is_timeout() => break,
-            Some(Completion::Trouble(trouble)) => return Err(trouble.error().clone()),
-            _ => std::thread::yield_now(),
-        }
-    }
-    tracing::info!(
-        "{} did not answer a write to itself, so only registration was tried",
-        rail.name()
-    );
-    Ok(())
 }

@@ -4,6 +4,7 @@ mod defaults;
 mod devices;
 mod environment;
 mod gpudirect;
+mod loopback;
 mod nvls;
 
 use std::io::Write as _;
@@ -65,6 +66,7 @@ pub(crate) fn discover(nccl: Nccl) -> Result<Network> {
     let host = Host::scan(&settings.sysfs_root);
     let before = defaults::before_libfabric(!host.efa_devices().is_empty(), &settings);
     let found = choose(&host, &settings)
+        .and_then(|provider| check_write_lengths(&provider, &settings).map(|()| provider))
         .and_then(|provider| check_expectations(&provider, &host, &settings).map(|()| provider));
     match found.inspect_err(|_| environment::publish(&before)) {
         Ok(provider) => Ok(assemble(provider, &host, settings, nccl)),
@@ -159,6 +161,25 @@ fn order(rail: &Rail<()>, offer: &Offer, host: &Host) -> Result<Order, String> {
         None => {
             Err(format!("no NIC does the writes of {} ({}) in order", offer.provider, offer.domain))
         }
+    }
+}
+
+/// A receive would report 0 bytes, and NCCL would leave out its flush.
+fn check_write_lengths(provider: &Provider, settings: &Settings) -> Result<(), Setback> {
+    let first = &provider.offers[0];
+    if !(first.capabilities.may_lose_write_lengths && provider.trial.writes_natively) {
+        return Ok(());
+    }
+    let loses_them = Rail::open(first, rail_options(first, settings, 0))
+        .and_then(loopback::loses_lengths)
+        .map_err(|error| Setback::Stop(explain_open_failure(&first.domain, &error).to_string()))?;
+    match loses_them {
+        false => Ok(()),
+        true => Err(Setback::Stop(format!(
+            "the EFA provider of libfabric {} does not say how long an RDMA write was, so Weft cannot use it on {}; use libfabric 1.19.1 or later, or set FI_EFA_USE_DEVICE_RDMA=0, which is far slower",
+            provider.library.version(),
+            first.domain,
+        ))),
     }
 }
 

@@ -72,7 +72,7 @@ fn where_dmabuf_does_not_work_gpu_memory_goes_by_address_and_the_log_says_why() 
 #[test]
 fn where_nothing_works_only_host_memory_is_offered_and_a_warning_says_why() {
     let cases: [(Variables, _); 7] = [
-        (&[("EFA_SIM_FAULTS", "call fi_writemsg 1+")], "fi_writemsg failed"),
+        (&[("EFA_SIM_FAULTS", "call fi_writedata 1+")], "fi_writedata failed"),
         (&[("EFA_SIM_FAULTS", "call register_dmabuf 1+; call register_gpu_address 1+")], "peermem"),
         (&[NO_ADDRESS, ("WEFT_DISABLE_DMABUF", "1")], "peermem"),
         (&[NO_ADDRESS, ("FAKE_CUDA_VERSION", "11060")], "11.7 or newer"),

@@ -11,7 +11,8 @@ use crate::faults::keep_polling;
 use crate::faults::stream::Stream;
 use crate::{assert_contains, assert_fails};
 
-const SECURITY_GROUP: &str = "security group";
+/// Weft's own hint. The text of some versions of libfabric speaks of security groups too.
+const SECURITY_GROUP: &str = "the security group must allow";
 
 /// Before libfabric 1.22 only the NIC's status shows that.
 #[test]

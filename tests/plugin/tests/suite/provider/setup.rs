@@ -9,6 +9,7 @@ use weft_tests::{Test, artifacts, assert_carries, connect_locally, gpu, libfabri
 
 use super::solo;
 use crate::faults::party;
+use crate::settings::assert_stops_the_job;
 use crate::{assert_contains, init_line};
 
 const WEFT_VARIABLE: &str = "PLUGIN_TEST_WEFT";
@@ -22,6 +23,18 @@ fn a_completion_queue_that_the_nic_refuses_is_cut_to_its_largest() {
         let warnings = log::take_warnings().join("\n");
         assert_contains(&warnings, "no completion queue of 100000 entries, so Weft uses 32768");
         let (sender, receiver) = connect_locally(&context, 0);
+        assert_carries(&sender, &receiver);
+    });
+}
+
+/// 1.19.0 has the same fault, but a test cannot tell it from 1.19.1.
+#[test]
+fn a_version_that_loses_the_lengths_of_writes_is_refused_by_name_with_a_remedy_that_works() {
+    let on_1_18 = || solo("p5").needing("libfabric 1.18", libfabric::version() == (1, 18));
+    let cause = ["libfabric 1.18 does not say how long", "FI_EFA_USE_DEVICE_RDMA=0"];
+    on_1_18().run(|rank| assert_stops_the_job(rank, &cause));
+    on_1_18().env("FI_EFA_USE_DEVICE_RDMA", "0").run(|rank| {
+        let (sender, receiver) = connect_locally(&rank.init(), 0);
         assert_carries(&sender, &receiver);
     });
 }

@@ -1,0 +1,72 @@
+//! A write from a NIC to itself, which shows what libfabric does not say.
+
+use std::time::{Duration, Instant};
+
+use weft_fabric::{Access, Arena, Completion, Error, Local, Memory, Rail, Refusal, Source};
+
+pub(super) const WRITE_BYTES: u32 = 8;
+/// How long the write may take. One that takes longer shows nothing.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Whether the provider says that a write has no bytes, where it had some.
+pub(super) fn loses_lengths(rail: Rail<()>) -> Result<bool, Error> {
+    let arena = Arena::new(2 * WRITE_BYTES as usize)?;
+    // Declared last, so that it closes before the memory goes.
+    let mut rail = rail;
+    let address = arena.address() + u64::from(WRITE_BYTES);
+    let target = Memory { address, len: WRITE_BYTES as usize, source: Source::Host };
+    // SAFETY: the target is in the arena, which outlives the rail.
+    Ok(unsafe { write_to(&mut rail, &target, &arena) }? == Some(0))
+}
+
+/// Registers `target`, and has the NIC write to it from `arena`. Gives the length that the provider
+/// reports there, unless the NIC does not answer. The regions close with the rail.
+///
+/// # Safety
+/// `target` is what it is said to be, and both it and the arena outlive the rail.
+pub(super) unsafe fn write_to(
+    rail: &mut Rail<()>,
+    target: &Memory<'_>,
+    arena: &Arena,
+) -> Result<Option<u32>, Error> {
+    let source = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
+    // SAFETY: by the caller's promise.
+    let (to, from) = unsafe {
+        (rail.register(target, Access::Target)?, rail.register(&source, Access::Source)?)
+    };
+    let from =
+        Local { descriptor: rail.descriptor(from), address: source.address, len: WRITE_BYTES };
+    let (at, itself) = (rail.remote(to), rail.insert_itself()?);
+    let (mut is_posted, mut has_finished, mut landed) = (false, false, None);
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        if !is_posted {
+            // SAFETY: the route and the regions stay until the rail closes.
+            match unsafe { rail.write(itself, from, at, 0, ()) } {
+                Ok(()) => is_posted = true,
+                Err(Refusal::Busy | Refusal::Full) => {}
+                Err(Refusal::Failed(error)) => return Err(*error),
+            }
+        }
+        rail.check_events();
+        if !rail.has_unread() {
+            rail.poll();
+        }
+        match rail.next_completion() {
+            Some(Completion::Finished(())) => has_finished = true,
+            Some(Completion::Landed { len, .. }) => landed = Some(len),
+            // A NIC that is cut off is for the first connection to report, or to fail over from.
+            Some(Completion::Trouble(trouble)) if trouble.error().is_timeout() => break,
+            Some(Completion::Trouble(trouble)) => return Err(trouble.error().clone()),
+            _ => std::thread::yield_now(),
+        }
+        if has_finished && landed.is_some() {
+            return Ok(landed);
+        }
+    }
+    tracing::info!(
+        "{} did not answer a write to itself, so only registration was tried",
+        rail.name()
+    );
+    Ok(None)
+}

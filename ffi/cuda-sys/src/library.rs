@@ -24,9 +24,22 @@ impl Library {
     /// Opening a library runs its constructors. If it exports `cuGetProcAddress`, it must be a
     /// CUDA driver.
     pub unsafe fn open(path: &OsStr) -> Result<Self, libloading::Error> {
+        // SAFETY: by the caller's promise.
+        unsafe { Self::open_with(path, RTLD_NOW | RTLD_LOCAL) }
+    }
+
+    /// The system's driver, if the process has loaded it already.
+    pub fn loaded() -> Option<Self> {
+        // SAFETY: nothing new is loaded, and what goes by that name is a CUDA driver.
+        unsafe { Self::open_with(Self::SONAME.as_ref(), RTLD_NOW | libc::RTLD_NOLOAD) }.ok()
+    }
+
+    /// # Safety
+    /// As for [`Self::open`].
+    unsafe fn open_with(path: &OsStr, flags: c_int) -> Result<Self, libloading::Error> {
         // SAFETY: the caller vouches for the library, and the field's type is the driver's.
         unsafe {
-            let handle = Handle::open(Some(path), RTLD_NOW | RTLD_LOCAL)?;
+            let handle = Handle::open(Some(path), flags)?;
             let library = Self { cuGetProcAddress: *handle.get(b"cuGetProcAddress\0")? };
             handle.into_raw();
             Ok(library)

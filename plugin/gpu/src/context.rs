@@ -15,6 +15,22 @@ pub struct Context {
     handle: usize,
 }
 
+/// Runs `work`, in which another library may call the CUDA runtime, and leaves the thread's current
+/// context as it was. It neither loads nor initialises the driver.
+///
+/// The runtime uses the current context if there is one. Otherwise it makes a primary context
+/// current, and leaves it so. That context lives on, since the runtime holds it.
+pub fn keeping_current_context<T>(work: impl FnOnce() -> T) -> T {
+    let with_a_context =
+        || Driver::already_loaded().filter(|it| matches!(it.current_context(), Ok(Some(_))));
+    let had_one = with_a_context().is_some();
+    let result = work();
+    if !had_one && let Some(driver) = with_a_context() {
+        drop(Guard { driver, _primary: None, _this_thread: PhantomData });
+    }
+    result
+}
+
 impl Driver {
     /// The calling thread's current context, if it has one.
     pub fn current_context(&self) -> Result<Option<Context>> {

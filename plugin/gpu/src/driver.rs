@@ -78,6 +78,12 @@ impl Driver {
         })
     }
 
+    /// The system's driver, if something has loaded it. It may not have been initialised.
+    pub(crate) fn already_loaded() -> Option<Self> {
+        let api = Arc::new(Api::resolve(&Library::loaded()?));
+        Some(Self { api, trace: false, version: Version::default() })
+    }
+
     /// The newest CUDA version that this driver supports.
     pub fn version(&self) -> Version {
         self.version

@@ -18,7 +18,7 @@ mod memory;
 mod mover;
 
 pub use buffer::DeviceBuffer;
-pub use context::{Context, Guard};
+pub use context::{Context, Guard, keeping_current_context};
 pub use device::Capabilities;
 pub use driver::{Driver, Version};
 pub use error::{Error, NoDmaBuf, Result};

@@ -67,7 +67,9 @@ impl Rails {
         let open = || Bank::open(device, settings, cq_size);
         // NCCL may connect while another thread captures a graph, which an allocation would spoil.
         let driver = first.capabilities.domains_call_cuda.then(|| network.driver().ok()).flatten();
-        let relaxed = driver.and_then(|driver| driver.outside_capture(|| Ok(open())).ok());
+        let relaxed = driver.and_then(|driver| {
+            driver.outside_capture(|| Ok(weft_gpu::keeping_current_context(open))).ok()
+        });
         let mut bank = relaxed.unwrap_or_else(open)?;
         let memory = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
         let loopback = bank.own.iter_mut().filter(|_| network.gpudirect.is_some()).map(|rail| {

@@ -65,8 +65,12 @@ pub(crate) fn discover(nccl: Nccl) -> Result<Network> {
     }
     let host = Host::scan(&settings.sysfs_root);
     let before = defaults::before_libfabric(!host.efa_devices().is_empty(), &settings);
-    let found = choose(&host, &settings)
-        .and_then(|provider| check_write_lengths(&provider, &settings).map(|()| provider))
+    // A libfabric that has CUDA calls `cudaMalloc` as it starts, or as it opens a domain.
+    let tried = weft_gpu::keeping_current_context(|| {
+        let provider = choose(&host, &settings)?;
+        check_write_lengths(&provider, &settings).map(|()| provider)
+    });
+    let found = tried
         .and_then(|provider| check_expectations(&provider, &host, &settings).map(|()| provider));
     match found.inspect_err(|_| environment::publish(&before)) {
         Ok(provider) => Ok(assemble(provider, &host, settings, nccl)),

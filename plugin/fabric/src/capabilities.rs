@@ -70,6 +70,9 @@ pub struct Capabilities {
     pub gpu_memory: bool,
     /// It takes GPU memory as a DMA-BUF.
     pub dmabuf: bool,
+    /// Given GPU memory by its address, it makes a DMA-BUF of the first allocation in that range. If
+    /// that fails, so does the registration, and only later ones really go by address.
+    pub exports_gpu_memory: bool,
     /// Remote memory is named by its address, and not by an offset into its region.
     pub virtual_addresses: bool,
     /// How many bytes of a key we choose; 0 if the provider chooses.
@@ -125,6 +128,7 @@ impl Capabilities {
             removes_addresses: direct && version >= Version(2, 6),
             gpu_memory,
             dmabuf: gpu_memory && version >= Version(1, 20),
+            exports_gpu_memory: efa && gpu_memory && version >= Version(2, 5),
             virtual_addresses: info.mr_mode & sys::FI_MR_VIRT_ADDR != 0,
             own_key_bytes: if chooses_keys { 0 } else { info.key_bytes.clamp(1, 8) },
             length_in_data: info.data_bytes >= 8 && !efa,

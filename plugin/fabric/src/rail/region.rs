@@ -129,6 +129,8 @@ impl Region {
             (attr.0.iface, attr.0.device.cuda) = (sys::FI_HMEM_CUDA, ordinal as i32);
         }
         let mut tries = 0;
+        let mut may_export =
+            capabilities.exports_gpu_memory && matches!(source, Source::Gpu { .. });
         loop {
             attr.0.requested_key = crate::random()
                 .checked_shr(64 - 8 * capabilities.own_key_bytes as u32)
@@ -140,6 +142,8 @@ impl Region {
                 })
             } {
                 Err(error) if error.code == sys::FI_ENOKEY as i32 && tries < 16 => tries += 1,
+                // The provider may have failed with a DMA-BUF of its own, and not tried the address.
+                Err(_) if may_export => may_export = false,
                 opened => return Self { mr: opened?, address }.checked(capabilities),
             }
         }

@@ -136,7 +136,8 @@ impl<M: Machine> Registration<'_, M> {
                 static SAID: Once = Once::new();
                 SAID.call_once(|| {
                     tracing::info!(
-                        "registering GPU memory by address, which needs a peer-memory driver: {why}"
+                        "registering GPU memory by address, which needs a peer-memory driver unless \
+                         libfabric can make a DMA-BUF of it: {why}"
                     )
                 });
             }

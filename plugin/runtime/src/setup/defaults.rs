@@ -35,6 +35,8 @@ pub(super) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
     let wanted = [
         ("FI_EFA_FORK_SAFE", "1", fork_safe),
         ("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0", solicited),
+        // From libfabric 2.5, EFA would itself make a DMA-BUF of memory that is given by address.
+        ("FI_HMEM_CUDA_USE_DMABUF", "0", settings.disable_dmabuf),
     ];
     let wanted = wanted
         .into_iter()

@@ -66,6 +66,17 @@ fn the_users_values_win() {
     });
 }
 
+#[test]
+fn switching_dmabuf_off_switches_off_libfabrics_too_unless_the_user_has_chosen() {
+    const NAME: &str = "FI_HMEM_CUDA_USE_DMABUF";
+    for (users, expected) in [(&[][..], "0"), (&[(NAME, "1")], "1")] {
+        solo("g5", Host, users).env("WEFT_DISABLE_DMABUF", "1").run(|rank| {
+            let _start = Start::quiet(rank);
+            assert_eq!(value(NAME).unwrap(), expected);
+        });
+    }
+}
+
 /// EFA aborts when it is asked for both.
 #[test]
 fn fork_safety_is_not_asked_for_along_with_huge_pages() {

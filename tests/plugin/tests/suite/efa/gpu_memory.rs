@@ -162,9 +162,10 @@ fn a_registration_that_fails_on_one_rail_is_undone_on_the_others() {
     connected(&[("WEFT_DISABLE_DMABUF", "1")], |rank, connection| {
         let (new, open) = (|| memory(gpu().alloc(MIB)), || rank.counts::<4>(0, |it| it.mrs));
         let before = open();
-        rank.network().inject("call register_gpu_address 3").unwrap();
+        rank.network().inject("call register_gpu_address 3+").unwrap();
         assert_fails(Code::SystemError, connection.1.register(&new(), 0..MIB));
         assert_eq!(open(), before);
+        rank.network().inject("clear").unwrap();
         assert_usable(connection, new, 0..MIB);
     });
 }

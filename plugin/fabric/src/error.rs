@@ -2,6 +2,9 @@
 
 use libfabric_sys as sys;
 
+/// The call that forbids the provider to copy with CUDA.
+pub(crate) const FORBIDDING_CUDA: &str = "fi_setopt(FI_OPT_CUDA_API_PERMITTED)";
+
 /// What failed, and libfabric's words for why.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{call} failed: {text}")]
@@ -63,6 +66,11 @@ impl Error {
             ),
             _ => None,
         }
+    }
+
+    /// Whether EFA refused to do without CUDA's copies, having found that the NIC cannot reach a GPU.
+    pub fn is_gpu_unreachable(&self) -> bool {
+        self.call == FORBIDDING_CUDA && self.code == sys::FI_EOPNOTSUPP
     }
 
     /// Whether the NIC or the process has run out of something.

@@ -13,6 +13,7 @@ use super::contexts::{Contexts, Role};
 use super::domain::Domain;
 use super::region::Region;
 use super::{Access, Memory, Rail, Source, Writes};
+use crate::error::FORBIDDING_CUDA;
 use crate::fid::{Fid, call, has};
 use crate::offer::Info;
 use crate::{Arena, Error, Libfabric, Offer};
@@ -289,11 +290,7 @@ fn set_efa_options(
     )?;
     if offer.capabilities.gpu_memory {
         // A CUDA call by the provider could wait for the NCCL kernel that waits for the provider.
-        set_if_known(
-            "fi_setopt(FI_OPT_CUDA_API_PERMITTED)",
-            sys::FI_OPT_CUDA_API_PERMITTED,
-            false,
-        )?;
+        set_if_known(FORBIDDING_CUDA, sys::FI_OPT_CUDA_API_PERMITTED, false)?;
     }
     let (mut emulated, mut len) = (0u8, 1);
     // SAFETY: there is room for as many bytes as `len` says.

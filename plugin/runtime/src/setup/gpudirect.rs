@@ -5,7 +5,7 @@
 
 use std::os::fd::AsFd;
 
-use weft_fabric::{Arena, Capabilities, Memory, Rail, Source};
+use weft_fabric::{Arena, Capabilities, Error, Memory, Rail, Source};
 use weft_gpu::{DeviceBuffer, Driver, NoDmaBuf};
 use weft_settings::Settings;
 
@@ -15,8 +15,10 @@ use crate::GpuDirect;
 const PROBE_BYTES: usize = 4096;
 
 /// What works, with why DMA-BUF does not if it does not; or why nothing does.
+///
+/// `opened` is the outcome of opening a rail that takes GPU memory.
 pub(super) fn probe(
-    rail: Rail<()>,
+    opened: Result<Rail<()>, Error>,
     nic: Capabilities,
     settings: &Settings,
 ) -> Result<(GpuDirect, Option<String>), String> {
@@ -36,6 +38,13 @@ pub(super) fn probe(
         _ if !nic.dmabuf => Some("DMA-BUF needs libfabric 1.20 or later".to_owned()),
         supported => supported.err().map(|why| why.to_string()),
     };
+    let rail = opened.map_err(|error| match error.is_gpu_unreachable() {
+        true => {
+            let why = no_dmabuf.as_deref().unwrap_or("libfabric could not register a DMA-BUF");
+            neither_way(why, &error)
+        }
+        false => error.to_string(),
+    })?;
 
     // NCCL calls `init` in a context. Without one there is no memory to try, and we create none.
     if let Some(context) = context {
@@ -66,8 +75,14 @@ pub(super) fn probe(
         }
         if let Some(why) = &no_dmabuf {
             try_as(Source::Gpu { ordinal: gpu.ordinal })
-                .map_err(|error| format!("{why}, and without it the NIC needs a peer-memory driver such as efa_nv_peermem: {error}"))?;
+                .map_err(|error| neither_way(why, &error))?;
         }
     }
     Ok((GpuDirect { driver, dmabuf: no_dmabuf.is_none() }, no_dmabuf))
+}
+
+fn neither_way(no_dmabuf: &str, error: &Error) -> String {
+    format!(
+        "{no_dmabuf}, and without it the NIC needs a peer-memory driver such as efa_nv_peermem: {error}"
+    )
 }

@@ -125,14 +125,20 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
     };
     let has_cuda = offers[0].capabilities.gpu_memory;
     if has_cuda {
-        let probed = open(&offers[0]).map_err(|error| error.to_string()).and_then(|rail| {
-            let trial = Trial::of(&rail, &offers[0], host);
-            let (gpu, no_dmabuf) = gpudirect::probe(rail, offers[0].capabilities, settings)?;
-            let how = no_dmabuf.map_or("DMA-BUF".to_owned(), |why| format!("by address: {why}"));
-            Ok((trial, gpu, how))
-        });
+        let opened = open(&offers[0]);
+        let trial = opened.as_ref().ok().map(|rail| Trial::of(rail, &offers[0], host));
+        // Where the hardware has no GPUDirect, no driver would help.
+        let is_hopeless = !host.platform().gpudirect
+            && opened.as_ref().is_err_and(weft_fabric::Error::is_gpu_unreachable);
+        let probed = match is_hopeless {
+            true => Err("libfabric found that the NIC cannot reach GPU memory".to_owned()),
+            false => gpudirect::probe(opened, offers[0].capabilities, settings),
+        };
         match probed {
-            Ok((trial, gpu, how)) => {
+            Ok((gpu, no_dmabuf)) => {
+                let trial = trial.expect("the probe passes only with a rail");
+                let how =
+                    no_dmabuf.map_or("DMA-BUF".to_owned(), |why| format!("by address: {why}"));
                 return Ok(Provider {
                     library,
                     offers,

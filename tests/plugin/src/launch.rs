@@ -131,9 +131,9 @@ impl Test {
     pub fn on(mut self, profile: &str, buffers: MemoryKind) -> Self {
         let profile = Profile::named(profile).expect("the name of a profile");
         self.machine = Some(Machine { profile, buffers });
-        // The simulator registers GPU memory by DMA-BUF, which the library beneath it must know.
-        let is_new_enough = Rig::has_real_provider() || libfabric::version() >= (1, 20);
-        let test = self.needing("libfabric 1.20", is_new_enough);
+        // Before that, `init` warns in every test that a provider with CUDA calls `cudaFree`.
+        let is_new_enough = !Rig::provider_has_cuda() || libfabric::version() >= (2, 0);
+        let test = self.needing("libfabric 2.0", is_new_enough);
         if buffers == MemoryKind::Cuda { test.with_gpudirect() } else { test }
     }
 

@@ -129,7 +129,9 @@ fn assert_declines(rank: &Rank, cause: &str) {
 #[test]
 fn init_declines_without_libfabric() {
     for path in ["/nowhere/libfabric.so.1", "/dev/null", "libm.so.6"] {
-        let test = Test::solo().env("WEFT_LIBFABRIC", path).isolated();
+        // A rank cannot ask a libfabric that is not there whether it takes GPU buffers.
+        let test = Test::solo().env("PLUGIN_TEST_BUFFERS", "host");
+        let test = test.env("WEFT_LIBFABRIC", path).isolated();
         test.run(|rank| assert_declines(rank, path));
     }
 }

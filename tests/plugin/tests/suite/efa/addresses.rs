@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use weft_host::MemoryKind::Cuda;
 use weft_host::{Context, log};
-use weft_tests::{Message, Rank, assert_carries, connect_locally, libfabric};
+use weft_tests::{Message, Rank, Rig, assert_carries, connect_locally, libfabric};
 use weft_tests::{receive_all, send_all, until};
 
 use super::pair;
@@ -35,23 +35,30 @@ fn settle(rank: &Rank) {
 #[test]
 fn an_address_is_removed_no_sooner_than_the_last_connection_to_its_peer() {
     for profile in PROFILES {
-        // A removal that fails draws a warning, and so can be seen.
-        pair(profile, Cuda, &[("EFA_SIM_FAULTS", "call fi_av_remove 1+")]).run(|rank| {
+        // On the simulator a removal fails, and shows by its warning. The device counts addresses.
+        let faults = if Rig::has_real_provider() { "" } else { "call fi_av_remove 1+" };
+        pair(profile, Cuda, &[("EFA_SIM_FAULTS", faults)]).run(|rank| {
             let context = rank.init();
             let [first, second] = [(); 2].map(|()| connection(rank, &context));
             first();
+            let handles = || rank.counts::<16>(rank.index, |it| it.ahs).iter().sum::<u64>();
+            let at_first = handles();
             drop(first);
             settle(rank);
             second();
             assert_eq!(log::take_warnings(), [""; 0]);
+            assert_eq!(handles(), at_first);
 
             rank.barrier();
             drop(second);
             settle(rank);
-            if profile != "p4d" && libfabric::version() >= (2, 6) {
-                assert_contains(&until(|| log::take_warnings().pop()), "fi_av_remove");
-            } else {
+            if profile == "p4d" || libfabric::version() < (2, 6) {
                 assert_eq!(log::take_warnings(), [""; 0]);
+                assert_eq!(handles(), at_first);
+            } else if Rig::has_real_provider() {
+                until(|| (handles() < at_first).then_some(()));
+            } else {
+                assert_contains(&until(|| log::take_warnings().pop()), "fi_av_remove");
             }
             rank.barrier();
             context.finalize().unwrap();

@@ -8,7 +8,7 @@ use weft_host::MemoryKind::{Cuda, Host};
 use weft_profiles::Profile;
 use weft_tests::{KIB, Message, Rank, Slot, outcome, post, until};
 
-use super::{Start, Variables, solo};
+use super::{CHECKING_GPUDIRECT, Start, Variables, solo};
 use crate::settings::assert_stops_the_job;
 use crate::{assert_contains, assert_fails};
 
@@ -49,7 +49,7 @@ fn strict_mode_stops_the_job_when_efa_is_not_used() {
 
 #[test]
 fn strict_mode_stops_the_job_when_gpudirect_is_off_unless_that_is_accepted() {
-    solo("p6-b200", Host, &[STRICT, NO_CUDA])
+    solo("p6-b200", Host, &[STRICT, NO_CUDA, CHECKING_GPUDIRECT])
         .run(|rank| assert_stops_the_job(rank, &["GPUDirect is off", "rdmap79s0", "WEFT_STRICT"]));
     solo("p6-b200", Host, &[STRICT, NO_CUDA, ("WEFT_DISABLE_GDR_REQUIRED_CHECK", "1")])
         .run(|rank| Start::quiet(rank).assert_works());

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use weft_host::MemoryKind::{Cuda, Host};
 use weft_profiles::{PciAddress, Profile};
-use weft_tests::{Rank, assert_carries, connect_locally};
+use weft_tests::{Rank, Rig, assert_carries, connect_locally};
 
 use super::{Start, best_buffers, since, solo};
 use crate::assert_contains;
@@ -38,12 +38,20 @@ fn host_bridge_of(function: PciAddress) -> String {
 
 /// Checks that every device works, and gives the NICs that each wrote through. No two share one.
 fn nics_by_device(rank: &Rank, start: &Start) -> Vec<Vec<usize>> {
-    let (written, mut used) = (|| rank.counts::<32>(0, |it| it.write_bytes), BTreeSet::new());
+    // On the first generation, the real provider makes writes out of sends and reads.
+    let is_emulated = Rig::has_real_provider()
+        && matches!(Rig::current(), Rig::Efa { profile, .. } if profile.generation == 1);
+    let written = || match is_emulated {
+        true => rank.counts::<32>(0, |it| it.send_bytes + it.read_bytes),
+        false => rank.counts(0, |it| it.write_bytes),
+    };
+    // The farewells of the device before may still be leaving, and are sends too.
+    let (stray_bytes, mut used) = (if is_emulated { 4096 } else { 0 }, BTreeSet::new());
     let nics_of = |device| {
         let (before, (sender, receiver)) = (written(), connect_locally(&start.context, device));
         assert_carries(&sender, &receiver);
         let bytes = since(before, written());
-        let nics: Vec<_> = (0..bytes.len()).filter(|&nic| bytes[nic] > 0).collect();
+        let nics: Vec<_> = (0..bytes.len()).filter(|&nic| bytes[nic] > stray_bytes).collect();
         assert!(nics.iter().all(|&nic| used.insert(nic)), "device {device} shares {nics:?}");
         nics
     };

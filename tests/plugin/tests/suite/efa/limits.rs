@@ -39,7 +39,7 @@ fn a_hundred_communicators_keep_to_their_processs_share_of_a_nic() {
 fn communicators_share_endpoints_when_the_nic_has_no_more() {
     // On the first rail, and when three are open already.
     for fault in ["call fi_enable 1+ ENOMEM", "call fi_enable 5+ ENOMEM"] {
-        solo("p5", Cuda, &[]).run(|rank| {
+        solo("p5", Cuda, &[]).only_on_simulator().run(|rank| {
             let first = Start::quiet(rank);
             first.assert_works();
             let open = || [rank.counts::<4>(0, |it| it.qps), rank.counts(0, |it| it.cqs)];
@@ -56,11 +56,45 @@ fn communicators_share_endpoints_when_the_nic_has_no_more() {
 
 #[test]
 fn with_no_endpoint_to_share_the_error_says_what_to_check() {
-    solo("p6-b200", Host, &[]).run(|rank| {
+    solo("p6-b200", Host, &[]).only_on_simulator().run(|rank| {
         let start = Start::quiet(rank);
         rank.network().inject("call fi_enable 1 ENOMEM").unwrap();
         assert_contains(&assert_fails(Code::SystemError, start.context.listen(0)), "queue pairs");
         start.assert_works();
+    });
+}
+
+#[test]
+fn a_nic_whose_queue_pairs_another_process_holds_is_reported_and_then_shared() {
+    // Rank 1's share is all that rank 0 finds on the NIC, and rank 0's own would be two ports.
+    let test = pair("p6-b200", Host, &[]).env("EFA_SIM_HOST", "0");
+    let test = test.env_of(0, "EFA_SIM_MAX_QPS", &SHARE[0].to_string());
+    test.run(|rank| {
+        let (plugin, qps) = (rank.load(), || rank.network().counts(0, 0).qps);
+        let first = plugin.init(0).unwrap();
+        rank.barrier();
+        if rank.index == 1 {
+            let hold = |comm_id| {
+                let context = plugin.init(comm_id).unwrap();
+                (context.listen(0).unwrap().0, context)
+            };
+            let mut held: Vec<_> = (1..=SHARE[0] / 2).map(hold).collect();
+            (0..2).for_each(|_| rank.barrier());
+            held.pop();
+            return (0..2).for_each(|_| rank.barrier());
+        }
+        rank.barrier();
+        assert_eq!(qps(), SHARE[0]);
+        assert_contains(&assert_fails(Code::SystemError, first.listen(0)), "queue pairs");
+
+        (0..2).for_each(|_| rank.barrier());
+        assert_eq!(qps(), SHARE[0] - 2);
+        let second = plugin.init(1).unwrap();
+        for (sender, receiver) in [&first, &second].map(|context| connect_locally(context, 0)) {
+            assert_carries(&sender, &receiver);
+            assert_eq!(qps(), SHARE[0]);
+        }
+        rank.barrier();
     });
 }
 

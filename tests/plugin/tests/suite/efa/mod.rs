@@ -17,12 +17,15 @@ use weft_host::MemoryKind::{self, Cuda, Host};
 use weft_host::{Code, Context, Pattern, RecvComm, Region, Registration, SendComm, Version, log};
 use weft_profiles::Profile;
 use weft_tests::{Message, Rank, Test, assert_carries, connect_locally, finish, gpu, post};
-use weft_tests::{receive_all, send_all, until};
+use weft_tests::{Rig, libfabric, receive_all, send_all, until};
 
 use crate::{assert_contains, assert_fails, init_line};
 
 /// Variables for a test's ranks.
 type Variables<'a> = &'a [(&'a str, &'a str)];
+
+/// The plugin's default, which the rig changes where libfabric has no CUDA.
+const CHECKING_GPUDIRECT: (&str, &str) = ("WEFT_DISABLE_GDR_REQUIRED_CHECK", "0");
 
 /// One process on `profile`. Nothing here depends on the table, so there is only one.
 fn solo(profile: &str, buffers: MemoryKind, variables: Variables) -> Test {
@@ -35,8 +38,25 @@ fn pair(profile: &str, buffers: MemoryKind, variables: Variables) -> Test {
 }
 
 fn with(test: Test, variables: Variables) -> Test {
-    let test = variables.iter().fold(test, |test, (name, value)| test.env(name, value));
+    let test = variables.iter().fold(test, |test, (name, value)| set(test, name, value));
     test.tables(&[Version::V11])
+}
+
+/// Sets a variable. The device has no part in what libfabric does, so there a variable that plays
+/// libfabric gives way to the real thing, or skips the test.
+fn set(test: Test, name: &str, value: &str) -> Test {
+    let (major, minor) = libfabric::version();
+    match name {
+        _ if !Rig::has_real_provider() => test.env(name, value),
+        "EFA_SIM_LIBFABRIC" => {
+            test.needing("the simulator, or another libfabric", value == format!("{major}.{minor}"))
+        }
+        "EFA_SIM_CUDA" if value == "0" => test.env("FI_HMEM", "system"),
+        // The real libfabric gives up CUDA altogether if the driver is too old to know of DMA-BUF.
+        "FAKE_CUDA_VERSION" => test.only_on_simulator(),
+        "EFA_SIM_FAULTS" if value.contains("call fi_") => test.only_on_simulator(),
+        _ => test.env(name, value),
+    }
 }
 
 /// GPU buffers where `profile` takes them.

@@ -5,9 +5,9 @@ use std::ffi::c_int;
 use nccl_sys::{NCCL_PTR_CUDA, NCCL_PTR_DMABUF, NCCL_PTR_HOST};
 use weft_host::MemoryKind::{Cuda, Host};
 use weft_profiles::Profile;
-use weft_tests::Rank;
+use weft_tests::{Rank, Rig};
 
-use super::{Start, Variables, best_buffers, since, solo};
+use super::{CHECKING_GPUDIRECT, Start, Variables, best_buffers, since, solo};
 use crate::assert_contains;
 use crate::faults::shim::Shim;
 
@@ -81,7 +81,10 @@ fn where_nothing_works_only_host_memory_is_offered_and_a_warning_says_why() {
         (&[("WEFT_CUDA_DRIVER", "/nowhere/libcuda.so.1")], "/nowhere/libcuda.so.1"),
     ];
     for (variables, why) in cases {
-        solo("p6-b200", Host, variables).run(|rank| {
+        let test = solo("p6-b200", Host, &[variables, &[CHECKING_GPUDIRECT]].concat());
+        // Without CUDA in libfabric, that is the cause whatever else is wrong.
+        let test = if why == "built with CUDA" { test } else { test.with_gpudirect() };
+        test.run(|rank| {
             let parts = ["GPUDirect is off", "rdmap79s0", "p6-b200.48xlarge", why];
             let start = Start::warning_of(rank, &parts);
             assert_contains(&start.line, "GPUDirect off (");
@@ -94,9 +97,9 @@ fn where_nothing_works_only_host_memory_is_offered_and_a_warning_says_why() {
 #[test]
 fn a_key_that_is_too_wide_for_the_nic_turns_gpudirect_off() {
     let test = solo("p6-b200", Host, &[("FAILING_LIBFABRIC_WIDE_GPU_KEYS", "1")]);
-    Shim::Libfabric.under(test).run(|rank| {
+    Shim::Libfabric.under(test.with_gpudirect()).run(|rank| {
         let start = Start::warning_of(rank, &["GPUDirect is off", "cannot reach this memory"]);
-        assert_eq!(rank.network().counts(0, 0).writes, 0);
+        assert_eq!(rank.counts(0, |it| it.writes), [0; 8]);
         start.assert_works();
     });
 }
@@ -104,8 +107,13 @@ fn a_key_that_is_too_wide_for_the_nic_turns_gpudirect_off() {
 #[test]
 fn the_probe_leaves_nothing_open_on_the_nic() {
     solo("p6-b200", Cuda, &[]).run(|rank| {
-        let (_start, counts) = (Start::quiet(rank), rank.network().counts(0, 0));
-        assert_eq!(counts.dmabuf_registrations, 1);
-        assert_eq!([counts.qps, counts.cqs, counts.mrs], [0; 3]);
+        let (_start, registered) =
+            (Start::quiet(rank), rank.counts(0, |it| it.dmabuf_registrations));
+        match Rig::has_real_provider() {
+            // It lists the NICs in an order of its own, and has a probe too.
+            true => assert_eq!(registered.iter().sum::<u64>(), 2),
+            false => assert_eq!(registered, [1, 0, 0, 0, 0, 0, 0, 0]),
+        }
+        assert_eq!(rank.counts(0, |it| it.qps + it.cqs + it.mrs), [0; 8]);
     });
 }

@@ -88,6 +88,10 @@ fn where_nothing_works_only_host_memory_is_offered_and_a_warning_says_why() {
             let parts = ["GPUDirect is off", "rdmap79s0", "p6-b200.48xlarge", why];
             let start = Start::warning_of(rank, &parts);
             assert_contains(&start.line, "GPUDirect off (");
+            if why == "fi_writedata failed" {
+                // Messages are written by the same call as the probe.
+                rank.network().inject("clear").unwrap();
+            }
             assert_serves(rank, &start, NCCL_PTR_HOST);
         });
     }

@@ -104,8 +104,8 @@ fn a_disagreement_that_libfabric_does_not_report_fails_the_first_write_with_the_
 
 #[test]
 fn the_remedy_lets_nics_with_and_without_unsolicited_writes_connect() {
-    // Under 2.1 to 2.3 such NICs get different fabrics, and cannot connect.
-    for (rank, release) in [(0, "2.6"), (1, "2.6"), (0, "2.4"), (0, "1.22")] {
+    // Under 2.1 to 2.3 such NICs get different fabrics, and cannot connect. 1.22 has no remedy.
+    for (rank, release) in [(0, "2.6"), (1, "2.6"), (0, "2.4"), (0, "2.0")] {
         let test = pair("p6-b200", Host, &[(DISABLE, "1"), ("EFA_SIM_LIBFABRIC", release)]);
         assert_delivers(test.env_of(rank, "EFA_SIM_UNSOLICITED", "0"), &many_writes());
     }

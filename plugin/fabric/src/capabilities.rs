@@ -44,8 +44,8 @@ pub struct Capabilities {
     /// Each call is one work request of the NIC: nothing is queued in software.
     pub direct: bool,
     /// It runs a protocol of its own over the NIC, as the `efa` fabric does. So a transfer may be
-    /// reported again after it has failed, once for each of its packets before libfabric 2.3.1. And
-    /// what the provider does for a peer can fail, with nothing to say for which.
+    /// reported again after it has failed, once for each of its packets before libfabric 2.3.1, which
+    /// leaves the domain unusable. And what the provider does for a peer can fail, with nothing to say for which.
     pub has_own_protocol: bool,
     /// A handshake that fails is reported as an empty write, with the context of an earlier operation.
     pub handshakes_borrow_contexts: bool,

@@ -48,6 +48,7 @@ errnos! {
 pub enum Status {
     Ok = 0,
     Flushed = 1,
+    BrokenQueue = 2,
     UnsupportedOperation = 3,
     BadAddressHandle = 4,
     BadLocalKey = 5,
@@ -71,6 +72,7 @@ impl Status {
         match self {
             Self::Ok => (Errno(0), "success"),
             Self::Flushed => (ECANCELED, "cancelled"),
+            Self::BrokenQueue => (EIO, "the send queue holds no valid entry"),
             Self::UnsupportedOperation => (EOPNOTSUPP, "this NIC cannot do that"),
             Self::BadAddressHandle => (EINVAL, "the address was removed"),
             Self::BadLocalKey => (EINVAL, "bad local key, range or access"),

@@ -9,7 +9,9 @@ use std::{env, fs};
 use libloading::Library;
 
 static FI_VERSION: LazyLock<unsafe extern "C" fn() -> u32> = LazyLock::new(|| {
-    let named = env::var("WEFT_LIBFABRIC").unwrap_or_default();
+    // In a rank whose calls are made to fail, the plugin is given a shim of that library.
+    let named =
+        env::var("FAILING_LIBFABRIC_REAL").or(env::var("WEFT_LIBFABRIC")).unwrap_or_default();
     let usual = ["libfabric.so.1", "/opt/amazon/efa/lib/libfabric.so.1"];
     let mut paths = [&named[..]].into_iter().filter(|path| !path.is_empty()).chain(usual);
     // SAFETY: it is libfabric, that is the function's signature, and it is never unloaded.

@@ -99,8 +99,11 @@ impl<T: Copy + Default> Rail<T> {
         if self.capabilities.has_own_protocol
             && self.contexts.role_of_unposted(pointer) == Some(Role::Transfer)
         {
-            // It is for one more packet of a transfer that has failed already.
-            return Ok(None);
+            // It is for one more packet of a transfer that has failed already. Each time, the provider
+            // has unlinked that transfer from its list again, so later writes may never be sent.
+            let mut error = self.error_of("a transfer with a peer", entry.err, entry.prov_errno);
+            error.text += "; before 2.3.1, libfabric cannot go on with other peers after that";
+            return Ok(Some((Subject::Rail, error)));
         }
         let found = self.contexts.find(pointer).map(|(index, context)| (index, context.role));
         let operation = match found {

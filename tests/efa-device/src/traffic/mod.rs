@@ -88,9 +88,9 @@ impl Traffic {
     pub fn fetch(&mut self, objects: &Objects) -> bool {
         let mut was_rung = false;
         for qp in objects.queue_pairs() {
-            while let Some(entry) = work::take_entry(qp) {
+            while let Some((entry, is_whole)) = work::take_entry(qp) {
                 was_rung = true;
-                match Work::start(qp, entry, objects) {
+                match is_whole.and_then(|()| Work::start(qp, entry, objects)) {
                     Ok((work, delay)) => self.after(delay, Event::Advance(work.into())),
                     Err(status) => report(qp, send_completion(&entry, status)),
                 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use efa_model::config::Replay;
-use efa_model::error::{Status, fatal};
+use efa_model::error::{Status, say};
 use efa_model::nic::{INLINE, MAX_RMA, MTU, NicId, Verb};
 use efa_model::scramble::Plan;
 use efa_model::time::Time;
@@ -38,14 +38,15 @@ pub struct Work {
     address: (Weak<AddressHandle>, u32),
 }
 
-/// The next entry that has been rung. One that its writer has not finished ends the device.
-pub fn take_entry(qp: &QueuePair) -> Option<SendEntry> {
+/// The next entry that has been rung, and whether its writer had finished it.
+pub fn take_entry(qp: &QueuePair) -> Option<(SendEntry, Result<(), Status>)> {
     let phase = qp.sends.phase();
     let entry = qp.sends.take()?;
-    if (entry.flags & send::PHASE != 0) != phase {
-        fatal(format_args!("process {} rang for an entry that it had not written", qp.process.pid));
+    if (entry.flags & send::PHASE != 0) == phase {
+        return Some((entry, Ok(())));
     }
-    Some(entry)
+    say(format_args!("process {} rang for an entry that it had not written", qp.process.pid));
+    Some((entry, Err(Status::BrokenQueue)))
 }
 
 /// What the initiator is told.

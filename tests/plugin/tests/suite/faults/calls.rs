@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use weft_host::MemoryKind::Cuda;
 use weft_host::{Code, Context, Handle, Pattern, Result, log};
+use weft_profiles::Profile;
 use weft_tests::{KIB, Rank, Test, gpu};
 
 use super::holdings::Holdings;
@@ -26,7 +27,8 @@ fn machine(fabric: Fabric) -> Test {
         Fabric::Tcp => for_gin(Test::solo().only_on_tcp()),
         Fabric::Efa => {
             let profile = if fabric.is_simulated() { "p6e-gb200" } else { efa_profile() };
-            Test::solo().on(profile, best_kind(profile)).env("EFA_SIM_HIDE_MS", "5")
+            let hidden_ms = if Profile::named(profile).unwrap().needs_flush { "5" } else { "0" };
+            Test::solo().on(profile, best_kind(profile)).env("EFA_SIM_HIDE_MS", hidden_ms)
         }
     };
     // One process lives hundreds of lives, perhaps on a busy machine.

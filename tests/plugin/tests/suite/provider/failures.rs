@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use weft_host::{Code, Context, RecvComm, SendComm, log};
-use weft_tests::{MIB, Message, Rank, assert_carries, post, until};
+use weft_tests::{MIB, Message, Rank, Slot, assert_carries, libfabric, outcome, post, until};
 
 use super::{PEER_TIMEOUT, pair};
 use crate::faults::hosts::{die, run_with_a_victim};
@@ -67,7 +67,7 @@ fn connect_both_ways(ends: [&Context; 2]) -> [(SendComm, RecvComm); 2] {
     })
 }
 
-/// Cuts rank 1 off with large messages under way, and checks that rank 0 loses that peer alone.
+/// Cuts rank 1 off with large messages under way, and checks what becomes of rank 0's other peer.
 fn cut_off_one_of_two_peers(rank: &Rank, survivor_sends: bool) {
     let (context, neighbour) = (rank.init(), rank.init());
     let mut stream = Stream::open(rank, &context, survivor_sends == (rank.index == 0));
@@ -94,9 +94,17 @@ fn cut_off_one_of_two_peers(rank: &Rank, survivor_sends: bool) {
 
     let warnings = assert_fails(Code::RemoteError, stream.finish());
     assert!(!warnings.contains(SECURITY_GROUP) && !warnings.contains("which peer"), "{warnings}");
-    keep_polling(Duration::from_secs(PEER_TIMEOUT + 2), || {
-        others.iter().for_each(|(sender, receiver)| assert_carries(sender, receiver));
-    });
+    if survivor_sends && libfabric::version() < (2, 3) {
+        // The provider has damaged its own list of transfers, and a later one could wait for ever.
+        let slot = Slot::incoming(&others[1].1, Message::new(0, MIB));
+        let received = until(|| others[1].1.irecv(&[slot.region()]).transpose())
+            .and_then(|request| outcome(&others[1].1, request));
+        assert_contains(&assert_fails(Code::RemoteError, received), "before 2.3.1");
+    } else {
+        keep_polling(Duration::from_secs(PEER_TIMEOUT + 2), || {
+            others.iter().for_each(|(sender, receiver)| assert_carries(sender, receiver));
+        });
+    }
     assert!(network.counts(0, 0).errors > 1, "no transfer was under way");
     rank.barrier();
     drop((others, stream));
@@ -105,7 +113,7 @@ fn cut_off_one_of_two_peers(rank: &Rank, survivor_sends: bool) {
 
 /// On g5 a write is many packets. Before libfabric 2.3.1 each reports its failure.
 #[test]
-fn a_failed_write_to_one_peer_spares_the_others() {
+fn a_failed_write_to_one_peer_never_leaves_the_others_waiting() {
     pair("g5").run(|rank| cut_off_one_of_two_peers(rank, true));
 }
 

@@ -77,7 +77,7 @@ fn init_names_the_faults_of_this_version() {
 
 /// There, opening a domain allocates GPU memory.
 #[test]
-fn a_port_opens_in_relaxed_capture_mode_on_libfabric_1_18_to_1_22() {
+fn a_port_opens_in_relaxed_capture_mode_before_libfabric_2() {
     solo("p4d").env("WEFT_CUDA_TRACE", "1").run(|rank| {
         let context = rank.init();
         log::take();
@@ -85,7 +85,7 @@ fn a_port_opens_in_relaxed_capture_mode_on_libfabric_1_18_to_1_22() {
         let lines = log::take();
         let changes =
             lines.iter().filter(|it| it.text.contains("cuThreadExchangeStreamCaptureMode"));
-        let allocates = ((1, 18)..(2, 0)).contains(&libfabric::version());
+        let allocates = libfabric::version() < (2, 0);
         assert_eq!(changes.count(), if allocates { 2 } else { 0 }, "{lines:#?}");
     });
 }

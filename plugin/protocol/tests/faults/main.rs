@@ -103,18 +103,6 @@ fn the_invariants_hold_under_random_faults() {
     tally.0.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
 }
 
-/// In this seed a stripe lands unannounced by one rail, and is then written again by another.
-#[test]
-fn a_flush_covers_a_write_that_was_taken_for_lost() {
-    assert!(run(63127..63128).is_ok());
-}
-
-/// In this seed a stopped receiver learns that its sender has left before it reads the last stripes.
-#[test]
-fn what_a_sender_wrote_before_it_left_is_received() {
-    assert!(run(803232..803233).is_ok());
-}
-
 #[test]
 fn a_seed_runs_the_same_way_each_time() {
     for seed in 0..10 {

@@ -3,6 +3,7 @@
 mod closing;
 mod groups;
 mod network;
+mod rails;
 mod reports;
 mod traffic;
 mod wire;

@@ -23,6 +23,7 @@ pub struct Shape {
     pub bounce_buffers: u16,
     pub max_landings: usize,
     pub terms: &'static str,
+    pub fails_over: bool,
 }
 
 impl Default for Shape {
@@ -34,6 +35,7 @@ impl Default for Shape {
             bounce_buffers: 32,
             max_landings: 128,
             terms: "",
+            fails_over: false,
         }
     }
 }
@@ -52,6 +54,10 @@ pub struct Host {
     pub dead: bool,
     /// Nothing of ours leaves, and nothing reaches us, while this is set.
     pub paused: bool,
+    /// Polls pass over this rail, as if its turn had not come yet.
+    pub unread_rail: Option<usize>,
+    /// The next write through this rail lands, but its target is not told and its writer times out.
+    pub failing_rail: Option<u8>,
     pub routes: BTreeMap<(u8, u64), usize>,
     pub packets_sent: usize,
     pub bytes_by_rail: [usize; MAX_RAILS],
@@ -136,13 +142,12 @@ impl Wires {
                 from == target || self.hosts[from].routes.contains_key(&(rail, to.0)),
                 "a route was removed under its work"
             );
-            self.perform(from, rail, to, work);
-            Ok(())
+            self.perform(from, rail, to, work)
         };
         self.report(route(from, rail), Event::Finished(op.unwrap(), result));
     }
 
-    fn perform(&mut self, from: usize, rail: u8, to: Route, work: Work) {
+    fn perform(&mut self, from: usize, rail: u8, to: Route, work: Work) -> Result<(), NicError> {
         let (target, target_rail) = parts(to);
         let copies = 1 + usize::from(self.rng.random_bool(self.mischief));
         match work {
@@ -166,6 +171,9 @@ impl Wires {
                 assert_eq!(write.key, region.keys[usize::from(target_rail)], "wrong key");
                 region.unflushed |= 1 << target_rail;
                 self.hosts[from].bytes_by_rail[usize::from(rail)] += bytes.len();
+                if self.hosts[from].failing_rail.take_if(|failing| *failing == rail).is_some() {
+                    return Err(NicError { text: "it timed out".into(), fault: Fault::Path });
+                }
                 // A duplicate comes right behind, since 6 bits of generation cannot outlast any delay.
                 let landed =
                     || Event::Landed { from: Some(writer), cookie: write.cookie, len: buffer.len };
@@ -191,6 +199,7 @@ impl Wires {
             }
             Work::Report(_) => unreachable!(),
         }
+        Ok(())
     }
 
     fn report(&mut self, to: Route, event: Event<'static>) {
@@ -265,7 +274,8 @@ impl Nic for SimNic {
     }
 
     fn report(&mut self, _: u8, _: &str, news: RailNews) {
-        panic!("no rail fails here, but one is said to be {news:?}");
+        let may_fail = self.with_host(|host| host.shape.fails_over);
+        assert!(may_fail, "no rail fails here, but one is said to be {news:?}");
     }
 
     fn take_pulse(&mut self, _: u64, _: &Address) -> Result<(), NicError> {
@@ -340,7 +350,8 @@ impl Nic for SimNic {
 
     fn poll(&mut self, all: bool, mut handle: impl FnMut(&mut Self, u8, Event<'_>)) -> bool {
         let mut news = false;
-        for rail in 0..if all { self.rails } else { 1 } {
+        let unread = self.with_host(|host| host.unread_rail);
+        for rail in (0..if all { self.rails } else { 1 }).filter(|&rail| Some(rail) != unread) {
             let batch: Vec<_> = {
                 let wires = &mut *self.wires.borrow_mut();
                 let host = &mut wires.hosts[self.host];
@@ -363,7 +374,7 @@ pub fn introduction(host: usize, shape: &Shape) -> Introduction {
         endpoint: 1000 + host as u64,
         control: address(0),
         rails: (0..shape.rails).map(address).collect(),
-        fails_over: false,
+        fails_over: shape.fails_over,
         pulse: None,
         eager_bytes: shape.eager_bytes,
         host: format!("host{host}"),

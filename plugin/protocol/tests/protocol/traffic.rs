@@ -184,7 +184,7 @@ fn shapes() -> impl Strategy<Value = Vec<Shape>> {
         eager_bytes: eager as u16,
         bounce_buffers: bounces as u16,
         max_landings,
-        terms: "",
+        ..Shape::default()
     });
     prop::collection::vec(shape, 1..=3)
 }

@@ -7,6 +7,8 @@ from pathlib import Path
 
 GPUDIRECT_CHANNELS = (r"\[send\] via NET/Weft/\d+/GDRDMA", r"\[receive\] via NET/Weft/\d+/GDRDMA")
 USER_BUFFER = r"NET register userbuff"
+# What Weft writes to probe GPUDirect, through whichever NIC libfabric lists first.
+PROBE_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,8 @@ def hosts_used_dmabuf(counts: str, expected: int) -> Iterator[str]:
 def others_took_over(counts: str, failed: int, rails: int) -> Iterator[str]:
     """That NIC of host 0 carried data and then gave errors. Rails share the bytes evenly until one
     fails, so another that ends with twice as many wrote the greater part of them afterwards."""
-    nics = {int(nic["nic"]): nic for nic in nics_with(counts, "write_bytes").get("0", [])}
+    writers = nics_with(counts, "write_bytes").get("0", [])
+    nics = {int(nic["nic"]): nic for nic in writers if int(nic["write_bytes"]) > PROBE_BYTES}
     if sorted(nics) != list(range(rails)):
         yield f"host 0 wrote through NICs {sorted(nics)}, not through 0 to {rails - 1}"
         return

@@ -43,10 +43,12 @@ pub struct Capabilities {
     pub efa: bool,
     /// Each call is one work request of the NIC: nothing is queued in software.
     pub direct: bool,
-    /// It runs a protocol of its own over the NIC, as the `efa` fabric does. So a transfer may be
-    /// reported again after it has failed, once for each of its packets before libfabric 2.3.1, which
-    /// leaves the domain unusable. And what the provider does for a peer can fail, with nothing to say for which.
+    /// It runs a protocol of its own over the NIC, as the `efa` fabric does. So what it does for a
+    /// peer can fail, with nothing to say for which.
     pub has_own_protocol: bool,
+    /// It may report a failed transfer again for each of its packets, which leaves the domain
+    /// unusable. That ended with libfabric 2.3.1, which cannot be told from 2.3.0.
+    pub may_repeat_errors: bool,
     /// A handshake that fails is reported as an empty write, with the context of an earlier operation.
     pub handshakes_borrow_contexts: bool,
     /// Closing an endpoint waits until all that it has sent has ended. From libfabric 2.5 the `efa`
@@ -119,6 +121,7 @@ impl Capabilities {
             efa,
             direct,
             has_own_protocol,
+            may_repeat_errors: has_own_protocol && version < Version(2, 4),
             handshakes_borrow_contexts: has_own_protocol && version < Version(1, 21),
             close_awaits_sends: has_own_protocol && version < Version(2, 5),
             domains_interfere: efa && version < Version(2, 2),

@@ -32,6 +32,13 @@ impl Hazard {
                 false,
             ),
             (
+                capabilities.may_repeat_errors,
+                "cannot go on after a large write on the efa fabric has failed (2.3.1 can), so the \
+                 loss of one peer ends a communicator's traffic with all",
+                Version(2, 4),
+                false,
+            ),
+            (
                 capabilities.close_awaits_sends,
                 "closes an endpoint of the efa fabric only when its sends have ended, so an abort \
                  can wait for a peer that is stopped or cut off",
@@ -68,9 +75,9 @@ mod tests {
 
     #[test]
     fn each_version_has_the_hazards_that_later_ones_mend() {
-        assert_eq!(mended_in("efa", "efa", Version(1, 17), true), ["2.0", "2.2", "2.5"]);
-        assert_eq!(mended_in("efa", "efa", Version(1, 22), true), ["2.0", "2.2", "2.5"]);
-        assert_eq!(mended_in("efa", "efa", Version(1, 22), false), ["2.2", "2.5"]);
+        assert_eq!(mended_in("efa", "efa", Version(1, 17), true), ["2.0", "2.2", "2.4", "2.5"]);
+        assert_eq!(mended_in("efa", "efa", Version(1, 22), true), ["2.0", "2.2", "2.4", "2.5"]);
+        assert_eq!(mended_in("efa", "efa", Version(1, 22), false), ["2.2", "2.4", "2.5"]);
         assert_eq!(mended_in("efa", "efa-direct", Version(2, 1), true), ["2.2"]);
         assert_eq!(mended_in("efa", "efa", Version(2, 4), true), ["2.5"]);
         assert_eq!(mended_in("efa", "efa", Version(2, 5), true), [""; 0]);

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::fid::{Fid, call};
 use crate::offer::Info;
-use crate::{Error, Offer};
+use crate::{Capabilities, Error, Offer};
 
 /// How many closed rails' address vectors are kept for one NIC. Each can hold megabytes.
 const MOST_KEPT: usize = 16;
@@ -23,12 +23,13 @@ pub(super) struct Objects {
     pub fabric: Fid<sys::fid_fabric>,
 }
 
-/// Where [`domains_interfere`](crate::Capabilities::domains_interfere), domains open and close one
+/// Where [`domains_interfere`](Capabilities::domains_interfere), domains open and close one
 /// at a time, and a closed rail's stays until no other rail uses its NIC.
 pub(super) struct Domain {
     objects: ManuallyDrop<Objects>,
     /// The name of its NIC, if it is counted in [`NICS`].
     nic: Option<String>,
+    capabilities: Capabilities,
 }
 
 #[derive(Default)]
@@ -40,25 +41,30 @@ struct Nic {
 
 static NICS: Mutex<BTreeMap<String, Nic>> = Mutex::new(BTreeMap::new());
 
-/// Waits until no other thread opens or closes a domain, but not for long. Before libfabric 2.0 that
-/// thread may be in `cudaFree`, behind a kernel that in turn waits for this thread's connection. It
-/// is not near the provider's list of domains then.
-fn take_turn() -> Option<MutexGuard<'static, ()>> {
+/// Waits until no other thread opens or closes a domain.
+///
+/// Where domains call CUDA, that thread may be in `cudaFree`, behind a kernel that in turn waits for
+/// this thread's connection. So the wait ends after a while, since a rare race on the provider's list
+/// of domains is better than that certain hang.
+fn take_turn(capabilities: &Capabilities) -> Option<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
-    TURN.try_lock_for(Duration::from_millis(500))
+    match capabilities.domains_call_cuda {
+        true => TURN.try_lock_for(Duration::from_secs(2)),
+        false => Some(TURN.lock()),
+    }
 }
 
 impl Domain {
     /// `info` is the rail's copy of the offer's.
     pub fn open(offer: &Offer, info: &Info) -> Result<Self, Error> {
         let interferes = offer.capabilities.domains_interfere;
-        let _turn = interferes.then(take_turn);
+        let _turn = interferes.then(|| take_turn(&offer.capabilities));
         let objects = ManuallyDrop::new(Objects::open(info)?);
         let nic = interferes.then(|| {
             NICS.lock().entry(offer.domain.clone()).or_default().open_rails += 1;
             offer.domain.clone()
         });
-        Ok(Self { objects, nic })
+        Ok(Self { objects, nic, capabilities: offer.capabilities })
     }
 }
 
@@ -75,7 +81,7 @@ impl Drop for Domain {
         // SAFETY: the field is not used again.
         let objects = unsafe { ManuallyDrop::take(&mut self.objects) };
         let Some(name) = self.nic.take() else { return };
-        let (_turn, mut nics) = (take_turn(), NICS.lock());
+        let (_turn, mut nics) = (take_turn(&self.capabilities), NICS.lock());
         let nic = nics.entry(name.clone()).or_default();
         nic.open_rails = nic.open_rails.saturating_sub(1);
         nic.kept.push_back(objects);

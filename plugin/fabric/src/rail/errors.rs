@@ -96,7 +96,7 @@ impl<T: Copy + Default> Rail<T> {
     fn read_error(&mut self) -> Result<Option<(Subject, Error)>, Error> {
         let Some(entry) = self.next_error_entry()? else { return Ok(None) };
         let pointer = context_of(&entry, &self.capabilities);
-        if self.capabilities.has_own_protocol
+        if self.capabilities.may_repeat_errors
             && self.contexts.role_of_unposted(pointer) == Some(Role::Transfer)
         {
             // It is for one more packet of a transfer that has failed already. Each time, the provider

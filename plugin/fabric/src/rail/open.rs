@@ -115,7 +115,7 @@ impl<T: Copy + Default> Rail<T> {
         let sink = arena.take(SINK_BYTES);
         let receives = if offer.is_tcp() { TCP_RECEIVES } else { PACKETS };
         let transfers = TRANSFERS.min(capabilities.tx_depth);
-        let spares = if capabilities.has_own_protocol { transfers } else { 0 };
+        let spares = if capabilities.may_repeat_errors { transfers } else { 0 };
         let roles = [
             (Role::Receive, receives.min(packets).min(capabilities.rx_depth), packet_bytes),
             (Role::WriteReceive, write_receives, 0),

@@ -192,8 +192,10 @@ impl Group {
 
         for (member, (_, them)) in self.members.iter_mut().zip(all) {
             member.paths.introduce(&them);
-            if self.uses_all_rails {
+            if self.direct || (fails_over && member.met) {
                 member.paths.pair(nic, &self.config.introduction, &them)?;
+            } else if fails_over {
+                member.unpaired = Some(them.into());
             }
         }
         self.depth = 1 << log2;

@@ -12,13 +12,16 @@ use crate::nic::Purpose;
 use crate::paths::Paths;
 use crate::wire::Seq;
 use crate::wire::group::{Header, Item};
-use crate::{Buffer, Handle, MAX_PACKET_BYTES, Nic, Post};
+use crate::{Buffer, Handle, Introduction, MAX_PACKET_BYTES, Nic, Post};
 
 const HEADER_BYTES: usize = size_of::<Header>();
 
 #[derive(Debug)]
 pub(super) struct Member {
     pub paths: Paths,
+    /// Its rails, in a staged group that can fail over. They are paired at the first packet to it,
+    /// since a NIC has few address handles and most ranks of a group never talk.
+    pub unpaired: Option<Box<Introduction>>,
     /// Whether it is on the group's list of active members.
     pub listed: bool,
     pub outbound: Outbound,
@@ -50,6 +53,7 @@ impl Member {
     pub fn new(rank: usize, handle: &Handle, ours: Seq, theirs: Seq) -> Self {
         Self {
             paths: Paths::new(rank, handle.endpoint, handle.address.clone()),
+            unpaired: None,
             listed: false,
             outbound: Outbound::new(ours),
             inbound: Inbound::new(theirs),
@@ -100,6 +104,14 @@ impl Member {
 }
 
 impl Group {
+    /// Pairs the rails to `rank` if that has been put off. Returns false if it has failed.
+    pub(super) fn pair_now(&mut self, nic: &mut impl Nic, rank: usize) -> bool {
+        let Member { paths, unpaired, .. } = &mut self.members[rank];
+        let Some(them) = unpaired.take() else { return true };
+        let paired = paths.pair(nic, &self.config.introduction, &them);
+        paired.map_err(|error| self.lose(rank, error.into())).is_ok()
+    }
+
     /// Sends the waiting items, and behind them `last` with `payload` as its bytes, which are
     /// a part of `request`. Returns whether the packet went.
     /// If not, the items still wait and `last` is forgotten.
@@ -111,6 +123,9 @@ impl Group {
         payload: Buffer,
         request: Option<usize>,
     ) -> bool {
+        if !self.pair_now(nic, rank) {
+            return false;
+        }
         let flags = self.flags_for(rank);
         let member = &mut self.members[rank];
         let (waiting, ack) = (member.outbox.len().max(HEADER_BYTES), member.inbound.first);

@@ -79,13 +79,17 @@ impl Group {
             ));
         }
         for rank in 0..self.members.len() {
-            let member = &mut self.members[rank];
+            let member = &self.members[rank];
             let needed = awaited == Some(rank)
                 || (rank == next && rank != self.rank)
                 || member.listed
                 || member.paths.packets_in_flight > 0;
             // Before the introductions tcp has no pulse, and nothing to say of a probe.
             let waiting = needed && (self.depth > 0 || !self.config.connects);
+            if waiting && !self.pair_now(nic, rank) {
+                continue;
+            }
+            let member = &mut self.members[rank];
             if !member.left
                 && !member.gone
                 && let Err(error) = member.paths.watch(nic, waiting, now, self.config.peer_timeout)

@@ -314,6 +314,15 @@ fn ranks_meet_in_logarithmically_many_packets() {
     }
 }
 
+/// A NIC has few address handles, and most ranks of a large group never talk.
+#[test]
+fn a_staged_group_makes_routes_only_to_the_ranks_that_it_talks_to() {
+    let team = Team::join(1, 0.0, &vec![Shape { fails_over: true, ..Shape::default() }; 64], false);
+    let routes = team.world.host(0, |host| host.routes.len());
+    // The all-gather has six rounds, with two partners in each, on two rails.
+    assert!(routes <= 6 * 2 * 2, "{routes} routes");
+}
+
 #[test]
 fn a_rank_that_is_an_hour_late_is_waited_for_and_one_that_cannot_register_spoils_only_that_window()
 {

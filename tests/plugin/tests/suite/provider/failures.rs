@@ -127,7 +127,7 @@ fn a_failed_write_from_one_peer_spares_the_others() {
 
 /// The writer waits for an acknowledgement that never comes, and both NICs answer probes again.
 #[test]
-fn a_write_that_is_lost_between_living_peers_fails_both_and_accuses_nobody() {
+fn a_write_that_is_lost_between_living_peers_fails_both() {
     pair("p4d").env("FI_EFA_USE_DEVICE_RDMA", "1").run(|rank| {
         let mut stream = Stream::open(rank, &rank.init(), rank.index == 1);
         stream.carry(&Message::assortment());
@@ -146,7 +146,12 @@ fn a_write_that_is_lost_between_living_peers_fails_both_and_accuses_nobody() {
             network.inject("clear").unwrap();
         }
         let warnings = assert_fails(Code::RemoteError, stream.finish());
-        assert_contains(&warnings, ["does not say which peer", "the peer aborted"][rank.index]);
+        // The writer learns of the cut by itself if a probe of its own was on the way just then.
+        let writer = ["the peer aborted", "a send failed"];
+        match rank.index {
+            0 => assert_contains(&warnings, "does not say which peer"),
+            _ => assert!(writer.iter().any(|cause| warnings.contains(cause)), "{warnings}"),
+        }
         rank.barrier();
         drop(stream);
         log::take();

@@ -54,7 +54,8 @@ fn gin_takes_the_largest_completion_queue_that_the_nic_has() {
 /// The versions that mend what this one has wrong on the `efa` fabric. Without CUDA, which only a
 /// build of the newest has here, there is no fault of `cudaFree` among them.
 fn remedies() -> Vec<String> {
-    let later = [(2, 2), (2, 5)].into_iter().filter(|&version| version > libfabric::version());
+    let later =
+        [(2, 2), (2, 4), (2, 5)].into_iter().filter(|&version| version > libfabric::version());
     later.map(|(major, minor)| format!("use libfabric {major}.{minor} or later")).collect()
 }
 

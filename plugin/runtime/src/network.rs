@@ -57,6 +57,25 @@ impl GpuDirect {
     }
 }
 
+/// Which of GIN's windows the NICs may write. Data for the others is staged: it goes in packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GinWrites {
+    AllWindows,
+    HostWindows,
+    NoWindows,
+}
+
+impl GinWrites {
+    pub fn choose(writes_natively: bool, has_gpudirect: bool, settings: &Settings) -> Self {
+        // Only packets can be checksummed, since a window may be written again at any time.
+        match (writes_natively && !settings.checksum, has_gpudirect) {
+            (true, true) => Self::AllWindows,
+            (true, false) => Self::HostWindows,
+            (false, _) => Self::NoWindows,
+        }
+    }
+}
+
 pub(crate) struct Device {
     pub properties: Properties,
     /// A NIC for each rail. The same one may serve several.
@@ -75,6 +94,7 @@ pub struct Network {
     pub(crate) settings: Settings,
     pub(crate) devices: Vec<Device>,
     pub(crate) gpudirect: Option<GpuDirect>,
+    pub(crate) gin_writes: GinWrites,
     pub(crate) order: Order,
     /// Whether the GPU sees a write as soon as its completion shows.
     pub(crate) writes_visible: bool,
@@ -103,6 +123,7 @@ impl Network {
             settings,
             devices: vec![Device::new(properties, Vec::new())],
             gpudirect: None,
+            gin_writes: GinWrites::NoWindows,
             order: Order::Lines,
             writes_visible: false,
             host: String::new(),
@@ -143,6 +164,16 @@ impl Network {
         match &self.gpudirect {
             Some(gpu) => Ok(&gpu.driver),
             None => self.driver.get_or_init(load).as_ref().map_err(Clone::clone),
+        }
+    }
+
+    /// Whether GIN's data goes in packets. A group has one way for all its windows.
+    pub(crate) fn stages_gin(&self) -> bool {
+        match self.gin_writes {
+            GinWrites::AllWindows => false,
+            // A process without a CUDA driver has only host windows.
+            GinWrites::HostWindows => self.driver().is_ok(),
+            GinWrites::NoWindows => true,
         }
     }
 

@@ -71,13 +71,11 @@ impl Listener {
         let (settings, mut unused) = (&network.settings, self.unused.lock());
         let used = || Error::argument("the listener has already joined a group");
         let (rails, introduction) = unused.as_ref().ok_or_else(used)?;
-        // A process without a CUDA driver has only host memory.
-        let reaches_every_window = network.gpudirect.is_some() || network.driver().is_err();
         let config = Config {
             introduction: introduction.clone(),
             fabric: network.wire_protocol(device),
-            // Only packets can be checked: a window may be written again at any time.
-            direct: rails.writes_natively() && reaches_every_window && !settings.checksum,
+            // `init` tried only the first NIC, so these rails must confirm that they write.
+            direct: !network.stages_gin() && rails.writes_natively(),
             flushes: !network.writes_visible && !settings.gdr_flush_disable,
             connects: device.rails[0].capabilities.connects,
             min_stripe_bytes: network.min_stripe_bytes(),

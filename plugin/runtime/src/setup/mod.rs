@@ -16,6 +16,7 @@ use weft_topology::protocols::Order;
 
 pub(crate) use self::defaults::TopologyFile;
 use self::environment::user_value;
+use crate::network::GinWrites;
 use crate::port::rail_options;
 use crate::{Error, ErrorKind, GpuDirect, Nccl, Network, Result};
 
@@ -274,10 +275,11 @@ fn assemble(
 
     let topology_file = xml.and_then(|xml| TopologyFile::new(&xml));
     let platform = if capabilities.efa { host.platform().nccl_defaults } else { &[] };
+    let gin_writes = GinWrites::choose(writes_natively, gpudirect.is_ok(), &settings);
     // Where GIN's data would be staged, NCCL's collectives are faster by send and receive.
     let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")]
         .into_iter()
-        .filter(|_| !writes_natively || gpudirect.is_err());
+        .filter(|_| gin_writes != GinWrites::AllWindows);
     let nvls = nvls::default_for(nccl).filter(|_| capabilities.efa);
     let platform: Vec<_> = platform.iter().copied().chain(staged).chain(nvls).collect();
     let mut terms = defaults::publish(&platform, order, topology_file.as_ref());
@@ -293,6 +295,7 @@ fn assemble(
         settings,
         devices,
         gpudirect,
+        gin_writes,
         order,
         terms,
         obstacle: None,

@@ -52,6 +52,14 @@ fn each_profile_publishes_its_defaults_and_lists_them_in_the_marker() {
 }
 
 #[test]
+fn checksums_stage_gin_and_so_keep_nccls_collectives_off_it() {
+    solo("p5", Host, &[("WEFT_CHECKSUM", "1")]).run(|rank| {
+        let _start = Start::quiet(rank);
+        assert_eq!(value("NCCL_SYM_GIN_KERNELS_ENABLE").as_deref(), Some("0"));
+    });
+}
+
+#[test]
 fn the_users_values_win() {
     let users =
         [("NCCL_BUFFSIZE", "1048576"), (TOPO_FILE, "/nowhere.xml"), ("FI_EFA_FORK_SAFE", "0")];

@@ -60,18 +60,18 @@ impl GpuDirect {
 /// Which of GIN's windows the NICs may write. Data for the others is staged: it goes in packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum GinWrites {
-    AllWindows,
-    HostWindows,
-    NoWindows,
+    Everywhere,
+    OnHost,
+    Nowhere,
 }
 
 impl GinWrites {
     pub fn choose(writes_natively: bool, has_gpudirect: bool, settings: &Settings) -> Self {
         // Only packets can be checksummed, since a window may be written again at any time.
         match (writes_natively && !settings.checksum, has_gpudirect) {
-            (true, true) => Self::AllWindows,
-            (true, false) => Self::HostWindows,
-            (false, _) => Self::NoWindows,
+            (true, true) => Self::Everywhere,
+            (true, false) => Self::OnHost,
+            (false, _) => Self::Nowhere,
         }
     }
 }
@@ -123,7 +123,7 @@ impl Network {
             settings,
             devices: vec![Device::new(properties, Vec::new())],
             gpudirect: None,
-            gin_writes: GinWrites::NoWindows,
+            gin_writes: GinWrites::Nowhere,
             order: Order::Lines,
             writes_visible: false,
             host: String::new(),
@@ -170,10 +170,10 @@ impl Network {
     /// Whether GIN's data goes in packets. A group has one way for all its windows.
     pub(crate) fn stages_gin(&self) -> bool {
         match self.gin_writes {
-            GinWrites::AllWindows => false,
+            GinWrites::Everywhere => false,
             // A process without a CUDA driver has only host windows.
-            GinWrites::HostWindows => self.driver().is_ok(),
-            GinWrites::NoWindows => true,
+            GinWrites::OnHost => self.driver().is_ok(),
+            GinWrites::Nowhere => true,
         }
     }
 

@@ -279,7 +279,7 @@ fn assemble(
     // Where GIN's data would be staged, NCCL's collectives are faster by send and receive.
     let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")]
         .into_iter()
-        .filter(|_| gin_writes != GinWrites::AllWindows);
+        .filter(|_| gin_writes != GinWrites::Everywhere);
     let nvls = nvls::default_for(nccl).filter(|_| capabilities.efa);
     let platform: Vec<_> = platform.iter().copied().chain(staged).chain(nvls).collect();
     let mut terms = defaults::publish(&platform, order, topology_file.as_ref());

@@ -2,10 +2,10 @@
 
 mod checksum;
 mod health;
+mod keepalive;
 mod memory;
 mod placement;
 mod publisher;
-mod pulse;
 mod rails;
 mod registry;
 mod status;
@@ -241,9 +241,9 @@ impl<M: Machine> Charge for Port<M> {
         let Some(mut state) = self.state.try_lock_for(patience) else { return false };
         self.missed.store(0, Ordering::Relaxed);
         let busy = run(&mut state, |open| {
-            open.rails.check_events();
+            let has_backlog = open.rails.check_events();
             let news = open.machine.tick(&mut open.rails);
-            Ok(!std::mem::take(&mut open.attended) && news)
+            Ok((!std::mem::take(&mut open.attended) && news) || has_backlog)
         });
         busy.unwrap_or(false)
     }

@@ -20,8 +20,8 @@ use self::bank::{Bank, fails_over};
 use self::worker::Order;
 use super::checksum::Checksums;
 use super::health::Health;
+use super::keepalive::Keepalive;
 use super::placement::place;
-use super::pulse::Pulses;
 use super::registry::Registry;
 use crate::Network;
 use crate::network::Device;
@@ -42,7 +42,9 @@ pub(crate) struct Rails {
     /// By rail. Empty unless there is GPU memory, which only a NIC can reach.
     loopback: Vec<Loopback>,
     dice: Dice,
-    pulses: Option<Pulses>,
+    /// The random number by which peers know this port.
+    identity: u64,
+    keepalive: Option<Keepalive>,
     pub(super) checksums: Option<Checksums>,
     pub health: Health,
     fails_over: bool,
@@ -78,13 +80,15 @@ impl Rails {
             Ok(Loopback { route: rail.insert_itself()?, bounces: rail.descriptor(bounces) })
         });
         let loopback = loopback.collect::<Result<_, Error>>()?;
-        let pulses = first
+        let identity = weft_fabric::random();
+        let keepalive = first
             .ip
             .filter(|_| first.is_tcp())
-            .map(|ip| Pulses::open(ip, settings.peer_timeout))
+            .map(|ip| Keepalive::open(ip, identity, settings.peer_timeout))
             .transpose();
         Ok(Self {
-            pulses: pulses.map_err(|error| Error::of_system("listen", &error))?,
+            identity,
+            keepalive: keepalive.map_err(|error| Error::of_system("listen", &error))?,
             max_landings: bank.own.iter().map(Rail::room_for_writes).fold(usize::MAX, usize::min),
             registry: Registry::new(!settings.mr_cache_disable),
             bounces: (0..count).map(|_| arena.take(MAX_EAGER_BYTES)).collect(),
@@ -97,20 +101,20 @@ impl Rails {
         })
     }
 
-    /// What peers are told, under a new identity.
+    /// What peers are told.
     pub fn introduce(&self, network: &Network) -> Result<Introduction, Error> {
         let address = |bytes: &[u8]| {
             Address::new(bytes)
                 .ok_or_else(|| Error::invalid("fi_getname", "the address does not fit a handle"))
         };
         Ok(Introduction {
-            endpoint: weft_fabric::random(),
+            endpoint: self.identity,
             control: address(self.bank.own[0].control_address())?,
             rails: (0..self.bank.len())
                 .map(|rail| address(&self.bank.data_address(rail)))
                 .collect::<Result<_, _>>()?,
             fails_over: self.fails_over,
-            pulse: self.pulses.as_ref().and_then(Pulses::address),
+            pulse: self.keepalive.as_ref().and_then(Keepalive::address),
             eager_bytes: network.settings.eager_max_size.unwrap_or(0) as u16,
             host: network.host.clone(),
             process: std::process::id(),
@@ -136,9 +140,10 @@ impl Rails {
         self.bank.own[0].describe(address.as_bytes())
     }
 
-    pub fn check_events(&mut self) {
+    /// Returns whether it has left work undone, and should be called again soon.
+    pub fn check_events(&mut self) -> bool {
         self.bank.own.iter_mut().for_each(Rail::check_events);
-        self.pulses.iter_mut().for_each(Pulses::tidy);
+        self.keepalive.as_mut().is_some_and(Keepalive::tidy)
     }
 
     #[inline(always)]
@@ -192,12 +197,12 @@ impl Nic for Rails {
     }
 
     fn take_pulse(&mut self, peer: u64, address: &Address) -> Result<(), NicError> {
-        let taken = self.pulses.as_mut().map_or(Ok(()), |pulses| pulses.take(peer, address));
+        let taken = self.keepalive.as_mut().map_or(Ok(()), |it| it.check(peer, address));
         taken.map_err(|cause| self.on_rail(0, Fault::Peer, cause))
     }
 
     fn forget_pulse(&mut self, peer: u64) {
-        self.pulses.iter_mut().for_each(|pulses| pulses.forget(peer));
+        self.keepalive.iter_mut().for_each(|keepalive| keepalive.forget(peer));
     }
 
     fn checksum(&mut self, buffer: Buffer) -> Result<u32, NicError> {

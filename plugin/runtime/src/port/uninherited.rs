@@ -1,7 +1,7 @@
 //! Descriptors that the child of a `fork` does not keep open.
 //!
-//! A data loader may outlive the rank that forked it. If it held that rank's pulse, the rank's peers
-//! would never learn of its death.
+//! A data loader may outlive the rank that forked it. If it held that rank's keepalive sockets, the
+//! rank's peers would never learn of its death.
 
 use std::os::fd::AsRawFd;
 use std::sync::Once;

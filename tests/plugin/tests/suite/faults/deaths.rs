@@ -15,6 +15,8 @@ use crate::{assert_contains, assert_fails};
 const KILL_DEADLINE: Duration = Duration::from_secs(10);
 /// What a busy machine may add to a timeout.
 const SLACK: Duration = Duration::from_secs(1);
+/// On tcp the timeout runs from the first unanswered probe, and the last gets time for its answer.
+const PROBING: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Loss {
@@ -74,6 +76,7 @@ impl Scene<'_> {
         let lost = f64::from_ne_bytes(self.rank.hear().try_into().unwrap());
         let delay = told.saturating_sub(Duration::from_secs_f64(lost));
         let (deadline, cause) = match self.loss {
+            Loss::CutOff if self.fabric == Fabric::Tcp => (PEER_TIMEOUT + PROBING + SLACK, "host"),
             Loss::CutOff => (PEER_TIMEOUT + SLACK, "host"),
             _ => (KILL_DEADLINE, "process"),
         };

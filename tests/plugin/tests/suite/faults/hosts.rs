@@ -43,6 +43,19 @@ pub fn run_in_namespaces(test: Test, body: impl Fn(&Rank) + Sync) {
             body(rank);
         });
     }
+    restart_in_a_namespace();
+}
+
+/// Runs `test` in a network namespace that has only loopback, where every TCP port is its own.
+pub fn run_in_a_namespace(test: Test, body: impl Fn(&Rank) + Sync) {
+    if env::var_os(SANDBOX_VARIABLE).is_none() {
+        return restart_in_a_namespace();
+    }
+    ip("link set lo up");
+    test.run(body);
+}
+
+fn restart_in_a_namespace() {
     let name = thread::current().name().unwrap().to_owned();
     let unshare = |flags: &str| {
         let mut command = Command::new("unshare");
@@ -95,6 +108,11 @@ fn plug_in(rank: &Rank) {
 /// From now on rank 1's kernel drops what comes, and says nothing.
 pub fn unplug() {
     ip(&format!("address flush dev {}", INTERFACES[1]));
+}
+
+/// Undoes [`unplug`].
+pub fn replug() {
+    ip(&format!("address add {}/24 dev {}", ADDRESSES[1], INTERFACES[1]));
 }
 
 /// Runs `body` in both ranks. Rank 1 is a process of its own, which has to [`die`].

@@ -26,6 +26,7 @@ mod checksums;
 mod deaths;
 mod holdings;
 pub mod hosts;
+mod keepalive;
 mod limits;
 mod load;
 pub mod party;

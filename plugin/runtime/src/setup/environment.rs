@@ -37,7 +37,13 @@ pub(super) fn user_value(name: &str) -> Option<String> {
 }
 
 /// Makes `defaults` the only ones of ours.
+///
+/// No lock of glibc's or Rust's can be taken for this. Like `getenv`, it relies on the rule that a
+/// program calls `setenv`, or the unsafe `set_var`, only while no other thread uses the environment.
 pub(super) fn publish(defaults: &Defaults) {
+    static KEPT: Mutex<Kept> = Mutex::new(Kept::new());
+    // Held throughout, so that two of our own threads do not undo each other's change.
+    let mut kept = KEPT.lock();
     let before = published();
     if before == *defaults {
         return;
@@ -71,13 +77,60 @@ pub(super) fn publish(defaults: &Defaults) {
             next = next.add(1);
         }
     }
-    entries.extend(
-        added.into_iter().filter_map(|entry| CString::new(entry).ok()).map(CString::into_raw),
-    );
+    let added = added.into_iter().filter_map(|entry| CString::new(entry).ok());
+    entries.extend(added.map(|entry| kept.string(entry)));
     entries.push(std::ptr::null_mut());
-    // A reader may still be walking any array that was ever published, so all are kept.
-    static KEPT: Mutex<Vec<AtomicPtr<*mut c_char>>> = Mutex::new(Vec::new());
-    let entries = entries.leak().as_mut_ptr();
-    KEPT.lock().push(entries.into());
-    array.store(entries, Ordering::Release);
+    array.store(kept.array(&entries), Ordering::Release);
+}
+
+/// Every string and array that was ever published. A reader may still be using any of them, so none
+/// is freed. An equal one is published again, so that cycles of `init` and `finalize` add no more.
+struct Kept {
+    strings: Vec<&'static CStr>,
+    /// The entries are atomic because `setenv` and `unsetenv` change the current array in place.
+    arrays: Vec<&'static [AtomicPtr<c_char>]>,
+}
+
+impl Kept {
+    const fn new() -> Self {
+        Self { strings: Vec::new(), arrays: Vec::new() }
+    }
+
+    fn string(&mut self, wanted: CString) -> *mut c_char {
+        let found = self.strings.iter().copied().find(|&string| *string == *wanted);
+        let string = found.unwrap_or_else(|| {
+            let string = &*Box::leak(wanted.into_boxed_c_str());
+            self.strings.push(string);
+            string
+        });
+        string.as_ptr().cast_mut()
+    }
+
+    fn array(&mut self, wanted: &[*mut c_char]) -> *mut *mut c_char {
+        let is_equal = |array: &&[AtomicPtr<c_char>]| {
+            array.iter().map(|entry| entry.load(Ordering::Relaxed)).eq(wanted.iter().copied())
+        };
+        let array = self.arrays.iter().copied().rfind(is_equal).unwrap_or_else(|| {
+            let array = &*Vec::from_iter(wanted.iter().copied().map(AtomicPtr::new)).leak();
+            self.arrays.push(array);
+            array
+        });
+        array.as_ptr().cast_mut().cast()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_array_that_was_changed_in_place_is_not_published_again() {
+        let mut kept = Kept::new();
+        let entries = [kept.string(c"A=1".into()), std::ptr::null_mut()];
+        let first = kept.array(&entries);
+        assert_eq!(kept.array(&entries), first);
+        // SAFETY: the array has two entries, and `unsetenv` would do the same.
+        unsafe { first.write(std::ptr::null_mut()) };
+        assert_ne!(kept.array(&entries), first);
+    }
 }

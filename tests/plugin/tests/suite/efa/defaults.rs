@@ -59,6 +59,26 @@ fn checksums_stage_gin_and_so_keep_nccls_collectives_off_it() {
     });
 }
 
+/// An `environ` that was once published is never freed, so each new one is a leak.
+#[test]
+fn cycles_of_init_and_finalize_publish_the_same_arrays_again() {
+    unsafe extern "C" {
+        static environ: *const *const std::ffi::c_char;
+    }
+    solo("g5", Host, &[]).run(|rank| {
+        // SAFETY: only this thread's calls change it.
+        let array = || unsafe { (&raw const environ).read_volatile() };
+        let cycle = || {
+            let (context, during) = (rank.init(), array());
+            context.finalize().unwrap();
+            assert_eq!(value(TOPO_FILE), None);
+            [during, array()]
+        };
+        let [_, second, third, fourth] = [(); 4].map(|()| cycle());
+        assert_eq!([third, fourth], [second; 2]);
+    });
+}
+
 #[test]
 fn the_users_values_win() {
     let users =

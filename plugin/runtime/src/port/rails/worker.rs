@@ -4,10 +4,12 @@
 //! link. Such a rail carries writes only: they go to its thread through one queue, and completions
 //! come back through another. The thread starts with the rail's first peer, and sleeps when idle.
 
+mod wake;
+
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{self, AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -18,6 +20,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use weft_fabric::{Completion, Error, Local, Rail, Refusal, Remote, Trouble};
 use weft_protocol::{ConnectionId, Op};
 
+use self::wake::Sleeper;
 use crate::housekeeping;
 
 /// The most writes that are queued or in flight, and the most completions that wait to be read.
@@ -69,7 +72,7 @@ struct Shared {
     /// Rung by the provider, and by us.
     doorbell: OwnedFd,
     alarm: OwnedFd,
-    asleep: AtomicBool,
+    sleeper: Sleeper,
     dismissed: AtomicBool,
 }
 
@@ -82,7 +85,7 @@ impl Worker {
             desk: Mutex::new(Desk { rail, refused: VecDeque::with_capacity(DEPTH) }),
             orders: ArrayQueue::new(DEPTH),
             news: ArrayQueue::new(DEPTH),
-            asleep: AtomicBool::new(false),
+            sleeper: Sleeper::default(),
             dismissed: AtomicBool::new(false),
         };
         Ok(Self { shared: shared.into(), thread: None, unfinished: 0 })
@@ -176,10 +179,7 @@ extern "C" fn stop_at_exit() {
 impl Shared {
     /// Either the thread sees what was stored before this call, or we see it asleep.
     fn wake(&self) {
-        fence(Ordering::SeqCst);
-        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
-            let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
-        }
+        self.sleeper.wake(|| _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes()));
     }
 
     fn is_over(&self) -> bool {
@@ -263,13 +263,12 @@ impl Shared {
 
     /// Returns whether it was woken before its time.
     fn sleep(&self, limit: &Timespec) -> bool {
-        self.asleep.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
         let mut bells = [&self.alarm, &self.doorbell].map(|fd| PollFd::new(fd, PollFlags::IN));
         // Before a nap the provider has not been asked, so its doorbell may ring all the time.
         let bells = &mut bells[..if *limit == NAP { 1 } else { 2 }];
-        let rung = !self.orders.is_empty() || self.is_over() || poll(bells, Some(limit)) != Ok(0);
-        self.asleep.store(false, Ordering::Relaxed);
+        let rung = self.sleeper.sleep(|| {
+            !self.orders.is_empty() || self.is_over() || poll(bells, Some(limit)) != Ok(0)
+        });
         let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
         rung
     }

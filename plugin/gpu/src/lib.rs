@@ -24,4 +24,4 @@ pub use driver::{Driver, Version};
 pub use error::{Error, NoDmaBuf, Result};
 pub use export::{Access, DmaBuf, Prepared};
 pub use memory::{DeviceMemory, Identity, Memory};
-pub use mover::{Job, Mover, MoverOptions, Pinned};
+pub use mover::{Fence, Job, Mover, MoverOptions, Pinned};

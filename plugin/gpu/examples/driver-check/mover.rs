@@ -50,7 +50,7 @@ fn feed(rig: &Rig, device: &Buffer) -> Result<String> {
     run(&mover, [Job::Download { from: address, to: back.address(), len: SIZE as u32 }])?;
     ensure!(bytes(&mut back)[HEADER..SIZE] == bytes(&mut out)[HEADER..SIZE], "wrong data");
     let by_gdrcopy = mover.signals_by_gdrcopy();
-    mover.forget(address..address + SIZE as u64);
+    mover.forget(address..address + SIZE as u64).wait();
     drop((mover, out, back));
 
     let second = start(rig, &rig.gpu, 1)?;
@@ -129,7 +129,7 @@ fn run(mover: &Mover, jobs: impl IntoIterator<Item = Job>) -> Result<()> {
     }
     let completed = mover.completed()?;
     if completed < last {
-        mover.forget(0..u64::MAX);
+        mover.forget(0..u64::MAX).wait();
     }
     ensure!(completed == last, "job {} of {last} was still not done after 20 s", completed + 1);
     Ok(())

@@ -8,16 +8,18 @@ mod batch;
 mod gdrcopy;
 mod pinned;
 mod stream;
+mod tickets;
 mod worker;
 
 use std::cell::Cell;
+use std::convert::Infallible;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic;
 use std::thread::JoinHandle;
 
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender};
 
 use self::batch::Batch;
 pub use self::pinned::Pinned;
@@ -55,6 +57,20 @@ pub enum Job {
     Add { address: u64, value: u64 },
 }
 
+/// A point in a [`Mover`]'s queue. It does not borrow the mover, so a caller can release the lock
+/// that guards the mover before it waits.
+#[must_use = "jobs may touch their memory until the fence has been waited for"]
+#[derive(Debug)]
+pub struct Fence(Receiver<Infallible>);
+
+impl Fence {
+    /// Returns when no job before the fence can touch memory, because it is done or has failed.
+    /// That has no bound, since a copy that the GPU has been given cannot be taken back.
+    pub fn wait(self) {
+        let _ = self.0.recv();
+    }
+}
+
 /// A thread that applies [`Job`]s in one CUDA context. Dropping it finishes them and joins it.
 #[derive(Debug)]
 pub struct Mover {
@@ -89,9 +105,9 @@ impl Mover {
     ///
     /// # Safety
     /// The memory that the job names, and the context, stay alive until the job has
-    /// [completed](Self::completed) or failed, or [`forget`](Self::forget) has returned. Until
+    /// [completed](Self::completed) or failed, or a later [`Fence`] has been waited for. Until
     /// then the CPU does not write what the job reads, nor touch what it writes. GPU memory that
-    /// was added to is not freed without `forget`.
+    /// was added to is not freed before the fence of a [`forget`](Self::forget).
     pub unsafe fn submit(&self, job: Job) -> u64 {
         // The thread is gone only after a failure, which `completed` reports.
         let _ = self.queue.send(Message::Job(job));
@@ -104,16 +120,22 @@ impl Mover {
     pub fn completed(&self) -> Result<u64> {
         match self.progress.error.get() {
             Some(error) => Err(error.clone()),
-            None => Ok(self.progress.completed.load(Ordering::Acquire)),
+            None => Ok(self.progress.tickets.completed()),
         }
     }
 
-    /// Waits until no submitted job can touch anything, and drops GDRCopy's mappings of `range`.
-    pub fn forget(&self, range: Range<u64>) {
+    /// Has the thread drop GDRCopy's mappings of `range`, after the jobs submitted so far. Neither
+    /// waits nor calls CUDA.
+    pub fn forget(&self, range: Range<u64>) -> Fence {
         let (waiter, released) = crossbeam_channel::bounded(0);
-        if self.queue.send(Message::Forget { range, waiter }).is_ok() {
-            let _ = released.recv();
-        }
+        // If the thread has ended, this drops `waiter`, and the fence has been passed.
+        let _ = self.queue.send(Message::Forget { range, waiter });
+        Fence(released)
+    }
+
+    /// A fence after the jobs submitted so far. Neither waits nor calls CUDA.
+    pub fn fence(&self) -> Fence {
+        self.forget(0..0)
     }
 
     /// At least `len` bytes of pinned host memory for this mover's copies, with any contents.

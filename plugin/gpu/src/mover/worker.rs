@@ -4,7 +4,6 @@ use std::any::Any;
 use std::convert::Infallible;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -14,6 +13,7 @@ use tracing::dispatcher;
 
 use super::Job;
 use super::batch::Batch;
+use super::tickets::Tickets;
 use crate::{Context, Error, Result};
 
 /// How long the thread stays awake after a job, so that the answer to a signal needs no wake-up.
@@ -32,7 +32,7 @@ pub(super) enum Message {
 /// What the thread tells its owner.
 #[derive(Debug, Default)]
 pub(super) struct Progress {
-    pub completed: AtomicU64,
+    pub tickets: Tickets,
     pub error: OnceLock<Error>,
 }
 
@@ -45,10 +45,10 @@ pub(super) fn spawn(
 ) -> Result<JoinHandle<()>> {
     let run = move || {
         // Kept out here, so that a failure does not answer a `Forget` too soon.
-        let mut in_hand = None;
+        let mut current = None;
         let outcome = caught(|| {
             context.adopt_thread()?;
-            serve(&mut batch, limit, &messages, &mut in_hand, &progress)
+            serve(&mut batch, limit, &messages, &mut current, &progress)
         });
         // This waits for copies in flight, so it comes before anyone hears of the end.
         let _ = caught(|| {
@@ -58,7 +58,7 @@ pub(super) fn spawn(
         if let Err(error) = outcome {
             progress.error.get_or_init(|| error);
         }
-        drop((in_hand, messages));
+        drop((current, messages));
     };
     let log = dispatcher::get_default(Clone::clone);
     let builder = thread::Builder::new().name("weft-gin".into());
@@ -70,20 +70,20 @@ fn serve(
     batch: &mut Batch,
     limit: usize,
     messages: &Receiver<Message>,
-    in_hand: &mut Option<Message>,
+    current: &mut Option<Message>,
     progress: &Progress,
 ) -> Result<()> {
     loop {
         let mut jobs = 0;
-        *in_hand = Some(wait(messages));
-        while let Some(Message::Job(job)) = *in_hand {
+        *current = Some(wait(messages));
+        while let Some(Message::Job(job)) = *current {
             batch.push(job)?;
             jobs += 1;
-            *in_hand = if jobs < limit { messages.try_recv().ok() } else { None };
+            *current = if jobs < limit { messages.try_recv().ok() } else { None };
         }
         batch.finish()?;
-        progress.completed.fetch_add(jobs as u64, Ordering::Release);
-        match in_hand.take() {
+        progress.tickets.complete(jobs as u64);
+        match current.take() {
             Some(Message::Stop) => return Ok(()),
             Some(Message::Forget { range, waiter }) => {
                 batch.forget(&range);

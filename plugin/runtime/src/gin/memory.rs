@@ -1,14 +1,17 @@
 //! The protocol's [`Memory`]: the GPU thread, and the pinned buffers through which it stages data.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use weft_gpu::{Context, Job, Mover, MoverOptions, Pinned};
+use parking_lot::Mutex;
+use weft_gpu::{Context, Fence, Job, Mover, MoverOptions, Pinned};
 use weft_protocol::group::{BLOCK_BYTES, BLOCKS, Memory};
 use weft_protocol::{Fault, MAX_EAGER_BYTES, NicError};
 use weft_settings::Settings;
 
 use crate::Result;
+use crate::port::order_stores;
 
 /// How many hardware queues a context's streams share.
 const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
@@ -17,7 +20,29 @@ const BLOCKS_BYTES: usize = BLOCKS as usize * BLOCK_BYTES;
 /// The unsafe calls below rest on the protocol's promises. It names only bytes of a live window,
 /// and uses a block or a slot again only once the work on it has completed.
 #[derive(Default)]
-pub(super) struct Copier(Option<GpuSide>);
+pub(super) struct Copier {
+    gpu: Option<GpuSide>,
+    retired: Retired,
+}
+
+/// Where a [`Copier`] leaves its GPU side when the port closes. To drop that waits for the GPU,
+/// which must not happen under the port's lock.
+#[derive(Clone, Default)]
+pub(super) struct Retired(Arc<Mutex<Option<GpuSide>>>);
+
+impl Retired {
+    /// If the port has closed, waits until the GPU thread has ended.
+    pub fn join(&self) {
+        let gpu = self.0.lock().take();
+        drop(gpu);
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        *self.retired.0.lock() = self.gpu.take();
+    }
+}
 
 /// Made for the first GPU window.
 pub(super) struct GpuSide {
@@ -64,23 +89,21 @@ impl GpuSide {
 }
 
 impl Copier {
-    pub fn install(&mut self, gpu: GpuSide) {
-        self.0 = Some(gpu);
+    pub fn install(&mut self, gpu: GpuSide, retired: Retired) {
+        (self.gpu, self.retired) = (Some(gpu), retired);
     }
 
-    /// When this returns, no work that was given before touches `range` again.
-    pub fn forget(&self, range: Range<u64>) {
-        if let Some(gpu) = &self.0 {
-            gpu.mover.forget(range);
-        }
+    /// Once the fence has been waited for, no work that was given before touches `range` again.
+    pub fn forget(&self, range: Range<u64>) -> Option<Fence> {
+        self.gpu.as_ref().map(|gpu| gpu.mover.forget(range))
     }
 
     fn gpu(&self) -> &GpuSide {
-        self.0.as_ref().expect("the GPU thread starts before the first GPU window is made")
+        self.gpu.as_ref().expect("the GPU thread starts before the first GPU window is made")
     }
 
     fn submit(&self, job: Job) -> u64 {
-        // SAFETY: both sides are valid until the job completes, or `forget` has waited for it.
+        // SAFETY: both sides are valid until the job completes, or a deregistration has waited for it.
         unsafe { self.gpu().mover.submit(job) }
     }
 }
@@ -106,13 +129,15 @@ impl Memory for Copier {
     }
 
     fn add_on_host(&mut self, address: u64, value: u64) {
+        // A kernel may be polling the signal, and must see the data first.
+        order_stores();
         // SAFETY: it is an aligned word of a host window.
         unsafe { AtomicU64::from_ptr(address as *mut u64) }.fetch_add(value, Ordering::Release);
     }
 
     #[inline]
     fn completed(&mut self) -> Result<u64, NicError> {
-        let completed = self.0.as_ref().map_or(Ok(0), |gpu| gpu.mover.completed());
+        let completed = self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.mover.completed());
         completed.map_err(|error| NicError {
             text: format!("the GPU thread: {error}").into(),
             fault: Fault::Local,

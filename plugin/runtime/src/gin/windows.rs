@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weft_fabric::Access;
-use weft_gpu::{Context, Driver};
+use weft_gpu::{Context, Driver, Fence};
 use weft_protocol::group::Extent;
 
-use super::memory::GpuSide;
+use super::memory::{GpuSide, Retired};
 use super::{Comm, Rank};
 use crate::port::{Rails, Wanted};
 use crate::{DmaBuf, Error, ErrorKind, MemoryKind, Network, Result};
@@ -21,6 +21,7 @@ pub(super) struct Windows {
     /// The application's, since NCCL's GIN threads have none; or why there is none.
     context: Result<Context, String>,
     has_gpu_side: bool,
+    retired: Retired,
     by_number: BTreeMap<u32, Extent>,
 }
 
@@ -35,6 +36,7 @@ impl Windows {
             network: Arc::clone(network),
             context,
             has_gpu_side: false,
+            retired: Retired::default(),
             by_number: BTreeMap::new(),
         }
     }
@@ -72,6 +74,7 @@ impl Comm {
     }
 
     /// When this returns, nothing touches the window's memory again. It does not wait for peers.
+    /// It waits for the copies that the GPU has been given, but not under the port's lock.
     pub fn deregister(&self, number: u32) -> Result<()> {
         let mut windows = self.windows.lock();
         if !windows.by_number.contains_key(&number) {
@@ -88,15 +91,20 @@ impl Comm {
         if crate::housekeeping::is_forked_child() {
             return;
         }
-        let (deadline, mut removed) = (Instant::now() + DRAIN, false);
+        let (deadline, mut removed, mut fence) = (Instant::now() + DRAIN, false, None);
         let _ = self.wait(|rank, rails| {
             rank.group.check()?;
             removed = rank.remove_if_idle(rails, number, own);
+            if removed && !own.on_host {
+                fence = rank.copier.forget(own.address..own.address + own.len);
+            }
             Ok(removed || Instant::now() >= deadline)
         });
         if !removed {
             self.owner.port.abort();
         }
+        fence.into_iter().for_each(Fence::wait);
+        windows.retired.join();
     }
 
     /// Gets this rank's part of a window ready.
@@ -133,7 +141,7 @@ impl Comm {
             if !windows.has_gpu_side {
                 let gpu =
                     GpuSide::start(context, &windows.network.settings, (!direct).then_some(slots))?;
-                self.owner.port.tidy(|rank, _| rank.copier.install(gpu));
+                self.owner.port.tidy(|rank, _| rank.copier.install(gpu, windows.retired.clone()));
                 windows.has_gpu_side = true;
             }
         }
@@ -153,9 +161,6 @@ impl Rank {
             return false;
         }
         self.group.remove_window(number);
-        if !own.on_host {
-            self.copier.forget(own.address..own.address + own.len);
-        }
         if self.group.is_direct() {
             // SAFETY: nothing of ours uses it, and closing it stops a NIC's own writes from peers.
             unsafe { rails.release(own.region) };

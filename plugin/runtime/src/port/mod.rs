@@ -21,6 +21,7 @@ use weft_protocol::report::Report;
 use weft_protocol::{Address, Config, Endpoint, Failure};
 use weft_status::Kind;
 
+pub(crate) use self::placement::order_stores;
 pub(crate) use self::publisher::Publisher;
 pub(crate) use self::rails::{Rails, rail_options};
 pub use self::registry::MemoryHandle;

@@ -7,6 +7,7 @@ const WORD: usize = 8;
 const WORDS_PER_LINE: usize = 128 / WORD;
 
 /// Copies `bytes` so that each word lands whole, and each line's last word after the rest of it.
+/// All of them show before whatever is stored next, such as the flag or signal that announces them.
 ///
 /// # Safety
 /// `to` is valid for writes of that many bytes, and does not overlap them.
@@ -15,7 +16,8 @@ pub(super) unsafe fn place(bytes: &[u8], to: *mut u8) {
     // Buffers of either protocol are aligned, and their messages are whole words.
     if !(to.addr() | bytes.len()).is_multiple_of(WORD) {
         // SAFETY: by the caller's promise.
-        return unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        return order_stores();
     }
     let (words, to) = (bytes.as_chunks::<WORD>().0, to.cast::<u64>());
     // SAFETY: each word is aligned, and within what the caller has vouched for.
@@ -29,11 +31,12 @@ pub(super) unsafe fn place(bytes: &[u8], to: *mut u8) {
     }
     let start = words.len() - rest.len();
     rest.iter().enumerate().for_each(|(place, &word)| put(start + place, word));
+    order_stores();
 }
 
 /// Earlier stores show before later ones, to a GPU too.
 #[inline(always)]
-fn order_stores() {
+pub(crate) fn order_stores() {
     // Arm's usual fence holds only among the CPUs.
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a barrier changes no register and no memory.

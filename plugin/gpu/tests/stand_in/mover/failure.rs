@@ -8,7 +8,7 @@ use super::*;
 fn stays_failed(mover: Mover, error: &Error, device: &Buffer) {
     let before = word(device, 0);
     submit(&mover, [add(device, 0, 1)]);
-    mover.forget(0..u64::MAX);
+    mover.forget(0..u64::MAX).wait();
     assert_eq!(mover.completed().as_ref(), Err(error));
     drop(mover);
     assert_eq!(word(device, 0), before);
@@ -71,7 +71,7 @@ fn copies_in_flight_land_before_the_error_shows() {
         let jobs = [upload(&host, 0, &device, 0, 2), upload(&host, 0, &device, 8, 57)];
         let (last, _in_use) = rig.while_stalled(&mover, || submit(&mover, jobs));
         match by_forget {
-            true => mover.forget(0..1),
+            true => mover.forget(0..1).wait(),
             false => _ = finish(&mover, last),
         }
         assert!(mover.completed().is_err());

@@ -51,7 +51,9 @@ fn forget_drops_the_pages_of_its_range_so_that_new_memory_gets_the_signal() {
     let offsets = [SEGMENT - 8, SEGMENT + 8, 2 * SEGMENT - 8, 2 * SEGMENT];
     let jobs = offsets.map(|at| add(&device, at, 1));
     submit(&mover, jobs);
-    mover.forget(device.address() + SEGMENT as u64 + 8..device.address() + 2 * SEGMENT as u64);
+    mover
+        .forget(device.address() + SEGMENT as u64 + 8..device.address() + 2 * SEGMENT as u64)
+        .wait();
     assert_eq!(gdrcopy.count("pins"), 2);
     device.remap(1, Place::Gpu(0)).unwrap();
     run(&mover, jobs).unwrap();

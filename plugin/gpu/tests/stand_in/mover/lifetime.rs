@@ -22,7 +22,7 @@ fn nothing_waits_for_the_device_or_disturbs_the_caller() {
     let host = patterned(&mover, 8);
     let (up, down) = (upload(&host, 0, &device, 0, 8), download(&device, 8, &host, 0, 8));
     run(&mover, [up, add(&device, 8, 1), down]).unwrap();
-    mover.forget(device.address()..device.address() + 64);
+    mover.forget(device.address()..device.address() + 64).wait();
     drop((mover, host));
 
     assert_eq!(["streams", "device_waits"].map(|what| rig.stand_in.count(what)), [0, 0]);
@@ -36,7 +36,7 @@ fn forget_and_drop_wait_for_the_jobs_before_them() {
     let device = rig.gpu.alloc(8).unwrap();
     let mover = rig.start(MoverOptions { batch: 2, gdrcopy: None });
     submit(&mover, [add(&device, 0, 1); 9]);
-    mover.forget(0..0);
+    mover.forget(0..0).wait();
     assert_eq!((mover.completed(), word(&device, 0)), (Ok(9), 9));
     submit(&mover, [add(&device, 0, 1); 9]);
     drop(mover);
@@ -80,7 +80,7 @@ fn a_mover_and_its_memory_outlive_their_context() {
         let _again = comes_back.then(|| cuda.primary(0).unwrap());
 
         assert_eq!(mover.pin(8).is_ok(), comes_back);
-        mover.forget(0..1);
+        mover.forget(0..1).wait();
         drop(mover);
         assert_eq!(bytes(&mut host)[..2], [1, 2]);
         assert_eq!([stand_in.count("stale_streams"), gdrcopy.count("connections")], [0, 0]);

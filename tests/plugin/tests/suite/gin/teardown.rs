@@ -1,6 +1,8 @@
 //! Deregistering and closing: over and over, early, and with operations in flight.
 
 use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use weft_host::gin::{Signal, Transfer, Version, Window};
 use weft_host::{MemoryKind, Pattern, log};
@@ -119,6 +121,49 @@ fn a_window_is_not_touched_after_it_is_deregistered_with_operations_in_flight() 
             });
         }
     });
+}
+
+/// With a put, the window is still in use when the GPU stalls, so its deregistration aborts the comm.
+#[test]
+fn a_deregistration_that_waits_for_the_gpu_holds_up_no_other_call() {
+    const STALL: Duration = Duration::from_millis(1500);
+    for with_a_put in [false, true] {
+        solo().only_on_tcp().run(|_| {
+            Team::new(Version::Rma15, MemoryKind::Cuda, 1).run_and_leave(|mut member| {
+                let (driver, signals) = (Controls::of_cuda(), member.signals(1));
+                let window = member.register(&member.memory(2 * KIB, Pattern::Blank));
+                let waits = driver.count(c"cuStreamSynchronize");
+                driver.set(c"FAKE_CUDA_STALLED", c"1");
+                match with_a_put {
+                    true => {
+                        member.proxy.put(0, Transfer::new(window.at(0), 0, window.at(KIB), KIB))
+                    }
+                    false => member.proxy.signal(0, 0, Signal::inc(signals.at(0))),
+                }
+                .unwrap();
+                member.turn_until(|_| driver.count(c"cuStreamSynchronize") > waits);
+
+                let (_memory, start) = (Arc::clone(window.memory()), Instant::now());
+                thread::scope(|scope| {
+                    let leaver = scope.spawn(|| window.deregister().unwrap());
+                    let proxy = &mut member.proxy;
+                    let caller = scope.spawn(move || {
+                        while start.elapsed() < STALL {
+                            let _ = proxy.progress();
+                            thread::sleep(Duration::from_millis(5));
+                        }
+                    });
+                    while !caller.is_finished() && start.elapsed() < 6 * STALL {
+                        thread::sleep(Duration::from_millis(10));
+                    }
+                    let finished = (caller.is_finished(), leaver.is_finished());
+                    driver.set(c"FAKE_CUDA_STALLED", c"0");
+                    assert_eq!(finished, (true, false), "the other calls, and the deregistration");
+                });
+            });
+            log::take();
+        });
+    }
 }
 
 #[test]

@@ -5,8 +5,10 @@ use std::sync::Once;
 
 use rustix::process::{Resource, getrlimit};
 use weft_fabric::{Memory, Source};
+use weft_gpu::Fence;
 use weft_protocol::ConnectionId;
 
+use super::checksum::Checksums;
 use super::registry::{Backing, Region};
 use super::{Machine, MemoryHandle, Port, Rails, Wanted};
 use crate::{DmaBuf, Error, ErrorKind, GpuDirect, MemoryKind, Result, housekeeping};
@@ -61,8 +63,10 @@ impl Port {
         if housekeeping::is_forked_child() {
             return Ok(());
         }
+        let mut fence = None;
         let released = self.with(|endpoint, rails| {
             let number = rails.registry.number(handle)?;
+            fence = rails.checksums.as_ref().and_then(Checksums::fence);
             let idle = !endpoint.is_using(number);
             if idle {
                 // SAFETY: nothing uses it.
@@ -70,6 +74,7 @@ impl Port {
             }
             Ok(idle)
         });
+        fence.into_iter().for_each(Fence::wait);
         match released {
             Ok(false) => self.abort(),
             Err(error) if error.kind() == ErrorKind::Argument => return Err(error),

@@ -6,8 +6,8 @@ use std::ptr;
 
 use libfabric_sys as sys;
 
-use crate::offer::Info;
-use crate::{Error, Libfabric, Offer};
+use crate::info::Info;
+use crate::{Error, Libfabric, NicInfo};
 
 /// The providers that can serve where there is no EFA, best first. Any other comes after them.
 /// In libfabric 1.17, `net` is what later became `tcp`, and `tcp` needs the slower `ofi_rxm`.
@@ -15,7 +15,7 @@ const RANKING: [&str; 5] = ["verbs;ofi_rxm", "tcp", "net", "tcp;ofi_rxm", "net;o
 
 /// What the user has said about the network.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wishes<'a> {
+pub struct Hints<'a> {
     /// Whether to ask for a provider that takes GPU memory.
     pub gpu_memory: bool,
     /// Whether writes on `efa-direct` should use up receives even if the NIC has no need.
@@ -38,7 +38,7 @@ struct Query {
 
 impl Libfabric {
     /// The NICs of the best provider that can serve, each once. libfabric applies `FI_PROVIDER`.
-    pub fn discover(&self, wishes: &Wishes<'_>) -> Result<Vec<Offer>, Error> {
+    pub fn discover(&self, hints: &Hints<'_>) -> Result<Vec<NicInfo>, Error> {
         // Other providers are asked for neither, since tcp would then leave out loopback.
         let everywhere = sys::FI_LOCAL_COMM | sys::FI_REMOTE_COMM;
         let direct = |mode| Query {
@@ -50,15 +50,15 @@ impl Libfabric {
         // To offer `FI_RX_CQ_DATA` turns EFA's unsolicited write receive off, so it comes second.
         let efa =
             [direct(0), direct(sys::FI_RX_CQ_DATA), Query { fabric: Some(c"efa"), ..direct(0) }];
-        let efa = &efa[usize::from(wishes.writes_use_receives)..];
+        let efa = &efa[usize::from(hints.writes_use_receives)..];
         let with_gpu = efa
             .iter()
             .map(|&query| Query { caps: everywhere | sys::FI_HMEM, ..query })
-            .filter(|_| wishes.gpu_memory);
+            .filter(|_| hints.gpu_memory);
         let others = Query { provider: None, fabric: None, caps: 0, mode: sys::FI_RX_CQ_DATA };
 
         for query in with_gpu.chain(efa.iter().copied()).chain([others]) {
-            let offers = best(self.query(query)?, wishes);
+            let offers = best(self.query(query)?, hints);
             if !offers.is_empty() {
                 return Ok(offers);
             }
@@ -66,7 +66,7 @@ impl Libfabric {
         Ok(Vec::new())
     }
 
-    fn query(&self, query: Query) -> Result<Vec<Offer>, Error> {
+    fn query(&self, query: Query) -> Result<Vec<NicInfo>, Error> {
         let hints = self.hints(query)?;
         let mut head = ptr::null_mut();
         // SAFETY: the hints are valid, and `head` has room for the answer.
@@ -90,7 +90,7 @@ impl Libfabric {
         while !entry.is_null() {
             // SAFETY: `entry` is in the list, which is alive.
             unsafe {
-                offers.extend(Offer::new(Info::copy(*self, entry)?));
+                offers.extend(NicInfo::new(Info::copy(*self, entry)?));
                 entry = (*entry).next;
             }
         }
@@ -125,25 +125,25 @@ impl Libfabric {
     }
 }
 
-/// The offers of the best provider that the user's wishes leave, one for each domain.
-fn best(mut offers: Vec<Offer>, wishes: &Wishes<'_>) -> Vec<Offer> {
-    let is_loopback = |offer: &Offer| offer.ip.is_some_and(|ip| ip.is_loopback());
-    let by_ip = |offer: &Offer| !offer.provider.starts_with("verbs") && offer.ip.is_some();
+/// The offers of the best provider that the hints leave, one for each domain.
+fn best(mut offers: Vec<NicInfo>, hints: &Hints<'_>) -> Vec<NicInfo> {
+    let is_loopback = |offer: &NicInfo| offer.ip.is_some_and(|ip| ip.is_loopback());
+    let by_ip = |offer: &NicInfo| !offer.provider.starts_with("verbs") && offer.ip.is_some();
     offers.retain(|offer| match offer.ip.filter(|_| by_ip(offer)) {
         None => true,
-        Some(IpAddr::V6(ip)) if !wishes.ipv6 || ip.is_unicast_link_local() => false,
-        Some(_) if !wishes.interfaces.is_empty() => wishes.interfaces.contains(&offer.domain),
-        Some(ip) => ip.is_loopback() || !wishes.excluded.contains(&offer.domain),
+        Some(IpAddr::V6(ip)) if !hints.ipv6 || ip.is_unicast_link_local() => false,
+        Some(_) if !hints.interfaces.is_empty() => hints.interfaces.contains(&offer.domain),
+        Some(ip) => ip.is_loopback() || !hints.excluded.contains(&offer.domain),
     });
-    let rank = |offer: &Offer| {
+    let rank = |offer: &NicInfo| {
         RANKING.iter().position(|&name| name == offer.provider).unwrap_or(RANKING.len())
     };
     let Some(first) = offers.iter().min_by_key(|offer| rank(offer)) else { return offers };
     let provider = first.provider.clone();
     offers.retain(|offer| offer.provider == provider);
 
-    if wishes.interfaces.is_empty() && !offers.iter().all(is_loopback) {
-        offers.retain(|offer| !is_loopback(offer) || !wishes.excluded.contains(&offer.domain));
+    if hints.interfaces.is_empty() && !offers.iter().all(is_loopback) {
+        offers.retain(|offer| !is_loopback(offer) || !hints.excluded.contains(&offer.domain));
     }
     // libfabric lists an interface once for each address and more, and NCCL needs unique names.
     offers.sort_by_key(|offer| offer.ip.is_some_and(|ip| ip.is_ipv6()));

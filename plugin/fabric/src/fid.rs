@@ -1,8 +1,10 @@
 //! Owning a libfabric object, and calling through its tables.
 
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use libfabric_sys as sys;
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::{Error, Libfabric};
 
@@ -36,12 +38,27 @@ macro_rules! has {
 }
 pub(crate) use has;
 
+/// Keeps the control calls on a shared domain apart, as `FI_PROGRESS_CONTROL_UNIFIED` promises.
+/// The data path never takes it, and a domain that has one rail has none.
+#[derive(Clone, Default)]
+pub(crate) struct ControlLock(Option<Arc<ReentrantMutex<()>>>);
+
+impl ControlLock {
+    pub fn new(is_shared: bool) -> Self {
+        Self(is_shared.then(Arc::default))
+    }
+
+    pub fn lock(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
+        self.0.as_ref().map(|lock| lock.lock())
+    }
+}
+
 /// An open object that starts with a `fid`. Dropping it closes it, so a struct that holds several
 /// lists each before those that it was opened on or bound to.
-pub(crate) struct Fid<T>(NonNull<T>);
+pub(crate) struct Fid<T>(NonNull<T>, ControlLock);
 
-// SAFETY: libfabric ties no object to a thread. This type is not `Sync`, and all objects of a
-// domain have one owner, which gives the serial access that `FI_THREAD_DOMAIN` asks for.
+// SAFETY: libfabric ties no object to a thread. This type is not `Sync`, and a queue has the
+// same owner as its endpoints, which gives the serial access that the threading level asks for.
 unsafe impl<T> Send for Fid<T> {}
 
 impl<T> Fid<T> {
@@ -56,7 +73,15 @@ impl<T> Fid<T> {
     ) -> Result<Self, Error> {
         let mut object = ptr::null_mut();
         library.check(call, open(&raw mut object))?;
-        NonNull::new(object).map(Self).ok_or_else(|| Error::invalid(call, "it returned no object"))
+        let object =
+            NonNull::new(object).ok_or_else(|| Error::invalid(call, "it returned no object"))?;
+        Ok(Self(object, ControlLock::default()))
+    }
+
+    /// Has it take `lock` to close.
+    pub fn closing_under(mut self, lock: &ControlLock) -> Self {
+        self.1 = lock.clone();
+        self
     }
 
     pub fn as_ptr(&self) -> *mut T {
@@ -70,6 +95,7 @@ impl<T> Fid<T> {
 
 impl<T> Drop for Fid<T> {
     fn drop(&mut self) {
+        let _alone = self.1.lock();
         // SAFETY: the object is open, and is not used again.
         let status = unsafe { call!(self.fid(), ops.close()) };
         if status != 0 {

@@ -1,6 +1,6 @@
 //! What can go wrong with a version of libfabric that Weft cannot prevent.
 
-use crate::{Capabilities, Version};
+use crate::{Profile, Version};
 
 /// A fault of the provider that only a newer libfabric mends.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,31 +15,31 @@ pub struct Hazard {
 
 impl Hazard {
     /// Those of a provider in `version`. `has_cuda` says whether libfabric offers GPU memory.
-    pub fn all(capabilities: &Capabilities, version: Version, has_cuda: bool) -> Vec<Self> {
+    pub fn all(profile: &Profile, version: Version, has_cuda: bool) -> Vec<Self> {
         let known = [
             (
-                capabilities.domains_call_cuda && has_cuda,
+                profile.domains_call_cuda && has_cuda,
                 "calls cudaMalloc and cudaFree when a communicator first connects, which waits for \
                  the GPU's kernels and can hang a job whose communicators overlap",
                 Version(2, 0),
                 true,
             ),
             (
-                capabilities.domains_interfere,
+                profile.domains_interfere,
                 "shares a NIC's address handles among communicators, so closing one can fail the \
                  transfers of another",
                 Version(2, 2),
                 false,
             ),
             (
-                capabilities.may_repeat_errors,
+                profile.may_repeat_errors,
                 "cannot go on after a large write on the efa fabric has failed (2.3.1 can), so the \
                  loss of one peer ends a communicator's traffic with all",
                 Version(2, 4),
                 false,
             ),
             (
-                capabilities.close_awaits_sends,
+                profile.close_awaits_sends,
                 "closes an endpoint of the efa fabric only when its sends have ended, so an abort \
                  can wait for a peer that is stopped or cut off",
                 Version(2, 5),
@@ -64,11 +64,11 @@ impl Hazard {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::capabilities::Advertised;
+    use crate::profile::Advertised;
 
     fn mended_in(provider: &str, fabric: &str, version: Version, has_cuda: bool) -> Vec<String> {
         let info = Advertised { provider, fabric, ..Advertised::default() };
-        let hazards = Hazard::all(&Capabilities::new(&info, version), version, has_cuda);
+        let hazards = Hazard::all(&Profile::new(&info, version), version, has_cuda);
         assert!(hazards.iter().all(|hazard| hazard.mended_in > version));
         hazards.iter().map(|hazard| hazard.mended_in.to_string()).collect()
     }

@@ -1,30 +1,30 @@
 //! Safe, owning wrappers over libfabric.
 //!
 //! [`Libfabric::load`] opens the library, [`Libfabric::discover`] picks a provider and lists its
-//! NICs as [`Offer`]s, and [`Rail::open`] makes one of them carry traffic. What differs between
-//! providers is data, in [`Capabilities`].
+//! NICs as [`NicInfo`]s, and [`Rail::open`] makes one of them carry traffic. What differs between
+//! providers is data, in [`Profile`].
 
 mod arena;
-mod capabilities;
 mod discover;
 mod error;
 mod fid;
 mod hazard;
+mod info;
 mod library;
-mod offer;
+mod profile;
 mod rail;
 mod random;
 mod status;
 
 pub use arena::{Arena, Chunk};
-pub use capabilities::{Capabilities, WriteStyle};
-pub use discover::Wishes;
+pub use discover::Hints;
 pub use error::Error;
 pub use hazard::Hazard;
+pub use info::NicInfo;
 pub use library::{Libfabric, LoadError, Version};
-pub use offer::Offer;
+pub use profile::{Profile, WriteStyle};
 pub use rail::{
     Access, Completion, Descriptor, Local, Memory, Packet, PacketOptions, Rail, RailOptions,
-    Refusal, RegionId, Remote, Source, Trouble,
+    Refusal, RegionId, Remote, Source, Trouble, Write,
 };
-pub use random::{Dice, random};
+pub use random::random;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use weft_fabric::Offer;
+use weft_fabric::NicInfo;
 use weft_gpu::{DeviceMemory, Driver};
 use weft_settings::Settings;
 use weft_topology::protocols::Order;
@@ -79,12 +79,12 @@ impl GinWrites {
 pub(crate) struct Device {
     pub properties: Properties,
     /// A NIC for each rail. The same one may serve several.
-    pub rails: Vec<Arc<Offer>>,
+    pub rails: Vec<Arc<NicInfo>>,
     ports: Mutex<Vec<Weak<PortOwner>>>,
 }
 
 impl Device {
-    pub fn new(properties: Properties, rails: Vec<Arc<Offer>>) -> Self {
+    pub fn new(properties: Properties, rails: Vec<Arc<NicInfo>>) -> Self {
         Self { properties, rails, ports: Mutex::default() }
     }
 }
@@ -214,7 +214,7 @@ impl Network {
             || ports.iter().min_by_key(|port| port.strong_count()).and_then(Weak::upgrade);
 
         // A port has two endpoints on its first NIC.
-        let endpoints = device.rails[0].capabilities.max_endpoints;
+        let endpoints = device.rails[0].profile.max_endpoints;
         let budget = endpoints.map_or(usize::MAX, |count| count / PROCESSES_PER_NIC / 2);
         if ports.len() >= budget
             && let Some(shared) = least_shared()

@@ -61,7 +61,7 @@ pub(super) struct Batch {
     /// An error that waits to be told.
     pub error: Option<(Subject, Box<Error>)>,
     /// Whether there may be an error to tell or a receive to post, so that an idle poll looks once.
-    pub chores: bool,
+    pub pending: bool,
 }
 
 // SAFETY: the pointers in the entries are compared, and never followed.
@@ -74,7 +74,7 @@ impl Batch {
             sources: vec![0; len].into(),
             unread: 0..0,
             error: None,
-            chores: true,
+            pending: true,
         }
     }
 }
@@ -84,7 +84,7 @@ impl<T: Copy + Default> Rail<T> {
     /// Returns whether there is anything to read.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
-        if self.batch.chores && !self.do_chores() {
+        if self.batch.pending && !self.do_pending() {
             return true;
         }
         let Batch { entries, sources, .. } = &mut self.batch;
@@ -112,7 +112,7 @@ impl<T: Copy + Default> Rail<T> {
 
     /// Returns false if there is an error to tell.
     #[inline(never)]
-    fn do_chores(&mut self) -> bool {
+    fn do_pending(&mut self) -> bool {
         if self.batch.error.is_some() {
             return false;
         }
@@ -120,7 +120,7 @@ impl<T: Copy + Default> Rail<T> {
             self.batch.error = Some((Subject::Rail, error));
             return false;
         }
-        self.batch.chores = self.contexts.has_idle(Role::Receive);
+        self.batch.pending = self.contexts.has_idle(Role::Receive);
         true
     }
 
@@ -128,7 +128,7 @@ impl<T: Copy + Default> Rail<T> {
     #[inline]
     pub(super) fn repost(&mut self, context: usize) {
         self.contexts.release(context);
-        self.batch.chores = true;
+        self.batch.pending = true;
     }
 
     /// The next completion of the last batch.
@@ -147,14 +147,14 @@ impl<T: Copy + Default> Rail<T> {
     fn interpret(&mut self, place: usize) -> Option<Completion<T>> {
         let entry = self.batch.entries.get(place)?;
         if entry.flags & sys::FI_REMOTE_WRITE != 0 {
-            let len = if self.capabilities.length_in_data {
+            let len = if self.profile.length_in_data {
                 (entry.data >> 32) as u32
             } else {
                 entry.len.try_into().unwrap_or(u32::MAX)
             };
             let (data, source) = (entry.data as u32, self.batch.sources[place]);
-            let named = self.capabilities.names_writers && source != sys::FI_ADDR_NOTAVAIL;
-            if self.capabilities.writes_name_receives
+            let named = self.profile.names_writers && source != sys::FI_ADDR_NOTAVAIL;
+            if self.profile.writes_name_receives
                 && let Some((index, context)) = self.contexts.find(entry.op_context)
                 && context.role.is_receive()
             {

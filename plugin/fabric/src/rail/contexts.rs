@@ -1,13 +1,12 @@
 //! The context of each operation: 64 bytes that the provider may use, and what we keep with it.
 
-use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 
 use libfabric_sys as sys;
 
-use super::Trouble;
-use crate::{Chunk, Error};
+use super::{Descriptor, Trouble};
+use crate::{Arena, Chunk, Error};
 
 /// What a context is for. That never changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,12 +29,17 @@ pub(super) struct Context<T> {
     /// Its buffer, and how much of that a send has filled.
     pub chunk: Chunk,
     pub len: u32,
+    /// Of the region that holds its buffer.
+    pub descriptor: Descriptor,
     next_idle: u32,
 }
 
 pub(super) struct Contexts<T> {
-    scratch: Box<[UnsafeCell<[u64; 8]>]>,
-    pub all: Box<[Context<T>]>,
+    /// The provider's bytes, for as many contexts as there can ever be. They never move, so a
+    /// pointer gives an index by arithmetic, and their pages are not touched before they are used.
+    scratch: Chunk,
+    scratch_slots: usize,
+    pub all: Vec<Context<T>>,
     /// The first of the receives, the sends and the transfers that are not posted.
     idle: [u32; 3],
     /// Transfers' contexts that are out of use, longest first. One that fails changes places with the
@@ -44,7 +48,7 @@ pub(super) struct Contexts<T> {
 }
 
 const BYTES: usize = size_of::<sys::fi_context2>();
-const _: () = assert!(BYTES == size_of::<[u64; 8]>());
+const _: () = assert!(BYTES.is_power_of_two());
 /// Ends a list.
 const NONE: u32 = u32::MAX;
 
@@ -60,19 +64,31 @@ impl Role {
 }
 
 impl<T: Copy + Default> Contexts<T> {
-    /// The last `spares` of them, which are for transfers, start at rest.
-    pub fn new(wanted: impl Iterator<Item = (Role, Chunk)>, spares: usize) -> Self {
-        let context = |(role, chunk)| {
+    /// An empty set, with room for `most`.
+    pub fn new(most: usize) -> Result<Self, Error> {
+        let scratch = Arena::new(most * BYTES)?.take(most * BYTES);
+        let (all, resting) = Default::default();
+        Ok(Self { scratch, scratch_slots: most, all, idle: [NONE; 3], resting })
+    }
+
+    /// Adds idle contexts, whose buffers are in the region of `descriptor`.
+    pub fn add(&mut self, wanted: impl Iterator<Item = (Role, Chunk)>, descriptor: Descriptor) {
+        let first = self.all.len();
+        self.all.extend(wanted.map(|(role, chunk)| {
             let (error, note) = Default::default();
-            Context { role, parts: 0, error, note, chunk, len: 0, next_idle: NONE }
-        };
-        let all: Box<[_]> = wanted.map(context).collect();
-        let scratch = all.iter().map(|_| UnsafeCell::default()).collect();
-        let in_use = all.len() - spares;
-        let resting = (in_use..all.len()).collect();
-        let mut contexts = Self { scratch, all, idle: [NONE; 3], resting };
-        (0..in_use).rev().for_each(|index| contexts.release(index));
-        contexts
+            Context { role, parts: 0, error, note, chunk, len: 0, descriptor, next_idle: NONE }
+        }));
+        assert!(self.all.len() <= self.scratch_slots, "there are more contexts than was foreseen");
+        (first..self.all.len()).rev().for_each(|index| self.release(index));
+    }
+
+    /// Puts `spares` of the idle transfers' contexts to rest.
+    pub fn rest(&mut self, spares: usize) {
+        for _ in 0..spares {
+            let Some((index, context, _)) = self.take(Role::Transfer) else { return };
+            context.parts = 0;
+            self.resting.push_back(index);
+        }
     }
 
     /// Takes an idle context, which then awaits one completion. Both kinds of receive count as one.
@@ -100,7 +116,7 @@ impl<T: Copy + Default> Contexts<T> {
 
     #[inline(always)]
     pub fn pointer(&self, index: usize) -> *mut c_void {
-        UnsafeCell::raw_get(self.scratch.as_ptr().wrapping_add(index)).cast()
+        self.scratch.for_nic().wrapping_byte_add(index.wrapping_mul(BYTES))
     }
 
     /// `None` for a pointer that is not that of a posted context of ours, such as null.
@@ -119,7 +135,7 @@ impl<T: Copy + Default> Contexts<T> {
     #[inline(always)]
     fn index_of(&self, pointer: *mut c_void) -> usize {
         // An offset that is no multiple of the size comes out huge.
-        let offset = pointer.addr().wrapping_sub(self.scratch.as_ptr().addr());
+        let offset = pointer.addr().wrapping_sub(self.scratch.for_nic().addr());
         offset.rotate_right(BYTES.ilog2())
     }
 
@@ -148,14 +164,15 @@ impl<T: Copy + Default> Contexts<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Arena;
 
     #[test]
     fn a_failed_transfers_context_rests_while_there_are_spares() {
         const SPARES: usize = 3;
         let mut arena = Arena::new(1).unwrap();
         let wanted = (0..=SPARES).map(|_| (Role::Transfer, arena.take(0)));
-        let (mut contexts, mut used) = (Contexts::<()>::new(wanted, SPARES), Vec::new());
+        let (mut contexts, mut used) = (Contexts::<()>::new(SPARES + 1).unwrap(), Vec::new());
+        contexts.add(wanted, Descriptor(std::ptr::null_mut()));
+        contexts.rest(SPARES);
         for _ in 0..2 * (SPARES + 1) {
             let (index, _, pointer) = contexts.take(Role::Transfer).unwrap();
             assert!(!contexts.has_idle(Role::Transfer));
@@ -163,6 +180,6 @@ mod tests {
             assert!(contexts.role_of_unposted(pointer) == Some(Role::Transfer));
             used.push(index);
         }
-        assert_eq!(used, [0, 1, 2, 3, 0, 1, 2, 3]);
+        assert_eq!(used, [3, 0, 1, 2, 3, 0, 1, 2]);
     }
 }

@@ -1,114 +1,210 @@
-//! A rail's domain, with its fabric and its address vector.
+//! Domains, and what the rails of one process have in common on a NIC.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use libfabric_sys as sys;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::fid::{Fid, call};
-use crate::offer::Info;
-use crate::{Capabilities, Error, Offer};
+use crate::fid::{ControlLock, Fid, call};
+use crate::{Error, Libfabric, NicInfo, Profile};
 
 /// How many closed rails' address vectors are kept for one NIC. Each can hold megabytes.
 const MOST_KEPT: usize = 16;
 
-/// The fields are in the order in which they must be closed.
-pub(super) struct Objects {
-    pub av: Fid<sys::fid_av>,
-    pub domain: Fid<sys::fid_domain>,
-    pub fabric: Fid<sys::fid_fabric>,
+/// The part of an EFA address that names a NIC.
+pub(super) type Gid = [u8; 16];
+
+/// One process's use of a NIC. It lasts until the last rail on that NIC has closed.
+pub(crate) struct Nic {
+    pub endpoints: AtomicUsize,
+    /// Held while a rail opens on a shared domain. The `efa` fabric closes its shared memory when the
+    /// first endpoint forbids it, and fails at that if another rail has objects there by then.
+    pub(super) opening: Mutex<()>,
+    /// The domains that rails share. There are several only if rails differ in their profiles, as
+    /// when one takes GPU memory and another does not.
+    shared: Mutex<Vec<Weak<Domain>>>,
+    /// The address vectors of closed rails, oldest first, where domains interfere.
+    kept: Mutex<VecDeque<Objects>>,
+    /// How many addresses use each address handle, by protection domain and peer.
+    pub(super) handles: Mutex<BTreeMap<(usize, Gid), usize>>,
 }
 
-/// Where [`domains_interfere`](Capabilities::domains_interfere), domains open and close one
-/// at a time, and a closed rail's stays until no other rail uses its NIC.
+/// By process id and name. The child of a `fork` has its parent's entries, and leaves them alone.
+static NICS: Mutex<Vec<(u32, String, Weak<Nic>)>> = Mutex::new(Vec::new());
+
+impl Nic {
+    /// This process's entry for the NIC of that name.
+    pub fn named(name: &str) -> Arc<Self> {
+        let (process, mut nics) = (std::process::id(), NICS.lock());
+        nics.retain(|(.., nic)| nic.strong_count() > 0);
+        let mut ours = nics.iter().filter(|entry| entry.0 == process && entry.1 == name);
+        ours.find_map(|(.., nic)| nic.upgrade()).unwrap_or_else(|| {
+            let nic = Arc::new(Self {
+                endpoints: AtomicUsize::new(0),
+                opening: Mutex::default(),
+                shared: Mutex::default(),
+                kept: Mutex::default(),
+                handles: Mutex::default(),
+            });
+            nics.push((process, name.to_owned(), Arc::downgrade(&nic)));
+            nic
+        })
+    }
+
+    fn shared_domain(&self, info: &NicInfo) -> Result<Arc<Domain>, Error> {
+        let mut shared = self.shared.lock();
+        shared.retain(|domain| domain.strong_count() > 0);
+        if let Some(domain) =
+            shared.iter().filter_map(Weak::upgrade).find(|domain| domain.profile == info.profile)
+        {
+            return Ok(domain);
+        }
+        let domain = Arc::new(Domain::open(info)?);
+        shared.push(Arc::downgrade(&domain));
+        Ok(domain)
+    }
+}
+
+impl Drop for Nic {
+    fn drop(&mut self) {
+        self.kept.get_mut().drain(..).for_each(Objects::close);
+    }
+}
+
+/// A fabric and a domain on it. The fields are in the order in which they must be closed.
 pub(super) struct Domain {
-    objects: ManuallyDrop<Objects>,
-    /// The name of its NIC, if it is counted in [`NICS`].
-    nic: Option<String>,
-    capabilities: Capabilities,
+    pub fid: Fid<sys::fid_domain>,
+    pub fabric: Fid<sys::fid_fabric>,
+    pub control: ControlLock,
+    pub library: Libfabric,
+    pub profile: Profile,
 }
 
-#[derive(Default)]
-struct Nic {
-    open_rails: usize,
-    /// Oldest first.
-    kept: VecDeque<Objects>,
+// SAFETY: a domain that is not shared is reached through one rail alone. On one that is, every call
+// on the fabric or the domain is made under `control`, and its threading level lets each rail use
+// its own endpoints and queue meanwhile.
+unsafe impl Sync for Domain {}
+
+impl Domain {
+    fn open(nic: &NicInfo) -> Result<Self, Error> {
+        // The provider may keep or change what it is given.
+        let copy = nic.info.try_clone()?;
+        let (library, info, profile) = (copy.library, copy.as_ptr(), nic.profile);
+        // SAFETY: `info` came from this library, and each call stores an object of the kind asked for.
+        unsafe {
+            let fabric = Fid::open(&library, "fi_fabric", |out| {
+                (library.sys.fi_fabric)((*info).fabric_attr, out, ptr::null_mut()) as isize
+            })?;
+            let fid = Fid::open(&library, "fi_domain", |out| {
+                call!(fabric, ops.domain(info, out, ptr::null_mut()))
+            })?;
+            let control = ControlLock::new(profile.shares_domains);
+            Ok(Self { fid, fabric, control, library, profile })
+        }
+    }
+
+    /// Opens an object on this domain or its fabric. It opens and closes under the control lock.
+    ///
+    /// # Safety
+    /// As for [`Fid::open`].
+    pub unsafe fn open_object<T>(
+        &self,
+        call: &'static str,
+        open: impl FnOnce(*mut *mut T) -> isize,
+    ) -> Result<Fid<T>, Error> {
+        let _alone = self.control.lock();
+        // SAFETY: by the caller's promise.
+        let object = unsafe { Fid::open(&self.library, call, open) }?;
+        Ok(object.closing_under(&self.control))
+    }
 }
 
-static NICS: Mutex<BTreeMap<String, Nic>> = Mutex::new(BTreeMap::new());
+/// The fields are in the order in which they must be closed.
+struct Objects {
+    av: Fid<sys::fid_av>,
+    domain: Arc<Domain>,
+}
 
-/// Waits until no other thread opens or closes a domain.
+impl Objects {
+    fn close(self) {
+        let _turn = take_turn(&self.domain.profile);
+        drop(self);
+    }
+}
+
+/// Where domains interfere, waits until no other thread opens or closes one.
 ///
 /// Where domains call CUDA, that thread may be in `cudaFree`, behind a kernel that in turn waits for
 /// this thread's connection. So the wait ends after a while, since a rare race on the provider's list
 /// of domains is better than that certain hang.
-fn take_turn(capabilities: &Capabilities) -> Option<MutexGuard<'static, ()>> {
+fn take_turn(profile: &Profile) -> Option<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
-    match capabilities.domains_call_cuda {
-        true => TURN.try_lock_for(Duration::from_secs(2)),
-        false => Some(TURN.lock()),
+    match (profile.domains_interfere, profile.domains_call_cuda) {
+        (false, _) => None,
+        (true, true) => TURN.try_lock_for(Duration::from_secs(2)),
+        (true, false) => Some(TURN.lock()),
     }
 }
 
-impl Domain {
-    /// `info` is the rail's copy of the offer's.
-    pub fn open(offer: &Offer, info: &Info) -> Result<Self, Error> {
-        let interferes = offer.capabilities.domains_interfere;
-        let _turn = interferes.then(|| take_turn(&offer.capabilities));
-        let objects = ManuallyDrop::new(Objects::open(info)?);
-        let nic = interferes.then(|| {
-            NICS.lock().entry(offer.domain.clone()).or_default().open_rails += 1;
-            offer.domain.clone()
-        });
-        Ok(Self { objects, nic, capabilities: offer.capabilities })
+/// A rail's hold on its domain, with the address vector that it has there.
+///
+/// Where [`domains_interfere`](Profile::domains_interfere), both stay open after the rail has closed,
+/// until no other rail uses the NIC.
+pub(super) struct DomainLease {
+    objects: ManuallyDrop<Objects>,
+    pub nic: Arc<Nic>,
+}
+
+impl DomainLease {
+    pub fn open(info: &NicInfo, nic: &Arc<Nic>) -> Result<Self, Error> {
+        let _turn = take_turn(&info.profile);
+        let domain = match info.profile.shares_domains {
+            true => nic.shared_domain(info)?,
+            false => Arc::new(Domain::open(info)?),
+        };
+        let mut attr = sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..Default::default() };
+        // SAFETY: the domain is open, and the call stores an address vector.
+        let av = unsafe {
+            domain.open_object("fi_av_open", |out| {
+                call!(domain.fid, ops.av_open(&raw mut attr, out, ptr::null_mut()))
+            })
+        }?;
+        Ok(Self { objects: ManuallyDrop::new(Objects { av, domain }), nic: Arc::clone(nic) })
+    }
+
+    pub fn av(&self) -> &Fid<sys::fid_av> {
+        &self.objects.av
+    }
+
+    /// A number that is equal for rails of a NIC that have their address handles in common.
+    pub fn protection_domain(&self) -> usize {
+        if self.profile.domains_interfere { 0 } else { self.fid.as_ptr().addr() }
     }
 }
 
-impl Deref for Domain {
-    type Target = Objects;
+impl std::ops::Deref for DomainLease {
+    type Target = Domain;
 
-    fn deref(&self) -> &Objects {
-        &self.objects
+    fn deref(&self) -> &Domain {
+        &self.objects.domain
     }
 }
 
-impl Drop for Domain {
+impl Drop for DomainLease {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let objects = unsafe { ManuallyDrop::take(&mut self.objects) };
-        let Some(name) = self.nic.take() else { return };
-        let (_turn, mut nics) = (take_turn(&self.capabilities), NICS.lock());
-        let nic = nics.entry(name.clone()).or_default();
-        nic.open_rails = nic.open_rails.saturating_sub(1);
-        nic.kept.push_back(objects);
-        if nic.open_rails == 0 {
-            nics.remove(&name);
-        } else if nic.kept.len() > MOST_KEPT {
-            nic.kept.pop_front();
-        }
-    }
-}
-
-impl Objects {
-    fn open(info: &Info) -> Result<Self, Error> {
-        let (library, info) = (&info.library, info.as_ptr());
-        let mut av_attr = sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..Default::default() };
-        // SAFETY: `info` came from this library, and each call stores an object of the kind asked for.
-        unsafe {
-            let fabric = Fid::open(library, "fi_fabric", |out| {
-                (library.sys.fi_fabric)((*info).fabric_attr, out, ptr::null_mut()) as isize
-            })?;
-            let domain = Fid::open(library, "fi_domain", |out| {
-                call!(fabric, ops.domain(info, out, ptr::null_mut()))
-            })?;
-            let av = Fid::open(library, "fi_av_open", |out| {
-                call!(domain, ops.av_open(&raw mut av_attr, out, ptr::null_mut()))
-            })?;
-            Ok(Self { av, domain, fabric })
+        if objects.domain.profile.domains_interfere {
+            let mut kept = self.nic.kept.lock();
+            kept.push_back(objects);
+            let oldest = (kept.len() > MOST_KEPT).then(|| kept.pop_front()).flatten();
+            drop(kept);
+            oldest.into_iter().for_each(Objects::close);
         }
     }
 }

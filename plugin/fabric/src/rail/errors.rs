@@ -10,7 +10,7 @@ use super::{Rail, Trouble};
 use crate::fid::call;
 use crate::library::text;
 use crate::status::Status;
-use crate::{Capabilities, Error};
+use crate::{Error, Profile};
 
 /// The most entries that one look takes from the event queue.
 const EVENTS_PER_LOOK: usize = 1024;
@@ -31,12 +31,12 @@ pub(super) enum Subject {
 struct Padded<T>(T, [u64; 8]);
 
 /// The context of the operation that has failed, or null if the entry's is a leftover.
-fn context_of(entry: &sys::fi_cq_err_entry, capabilities: &Capabilities) -> *mut c_void {
+fn context_of(entry: &sys::fi_cq_err_entry, profile: &Profile) -> *mut c_void {
     let is_stale = if entry.flags & (sys::FI_REMOTE_WRITE | sys::FI_REMOTE_READ) != 0 {
-        !capabilities.writes_name_receives
+        !profile.writes_name_receives
     } else {
         // Our own writes are never empty on EFA, so each has a buffer.
-        capabilities.handshakes_borrow_contexts
+        profile.handshakes_borrow_contexts
             && entry.flags & sys::FI_WRITE != 0
             && entry.buf.is_null()
     };
@@ -61,7 +61,7 @@ impl<T> Rail<T> {
 /// freed memory, or spin on a lock that this thread holds.
 impl<T> Drop for Rail<T> {
     fn drop(&mut self) {
-        if self.capabilities.direct {
+        if self.profile.direct {
             // This takes no new completions from the NIC, so it ends.
             while let Ok(Some(_)) = self.next_error_entry() {}
         }
@@ -83,7 +83,7 @@ impl<T: Copy + Default> Rail<T> {
     #[inline(never)]
     pub(super) fn on_poll_error(&mut self, status: isize) {
         // No later poll may take another error before this one is told.
-        self.batch.chores = true;
+        self.batch.pending = true;
         let error = if status == -(sys::FI_EAVAIL as isize) {
             self.read_error().unwrap_or_else(|error| Some((Subject::Rail, error)))
         } else {
@@ -95,8 +95,8 @@ impl<T: Copy + Default> Rail<T> {
     /// Takes an error entry, and gives what there is to tell of it.
     fn read_error(&mut self) -> Result<Option<(Subject, Error)>, Error> {
         let Some(entry) = self.next_error_entry()? else { return Ok(None) };
-        let pointer = context_of(&entry, &self.capabilities);
-        if self.capabilities.may_repeat_errors
+        let pointer = context_of(&entry, &self.profile);
+        if self.profile.may_repeat_errors
             && self.contexts.role_of_unposted(pointer) == Some(Role::Transfer)
         {
             // It is for one more packet of a transfer that has failed already. Each time, the provider
@@ -109,12 +109,12 @@ impl<T: Copy + Default> Rail<T> {
         let operation = match found {
             Some((_, Role::Send)) => "a send",
             Some((_, Role::Transfer)) => "an RDMA transfer",
-            None if self.capabilities.efa => "a transfer with a peer",
+            None if self.profile.efa => "a transfer with a peer",
             _ => "a receive",
         };
         let (mut error, status) =
             (self.error_of(operation, entry.err, entry.prov_errno), entry.prov_errno);
-        if self.capabilities.efa {
+        if self.profile.efa {
             error.text += &format!(" (status {status}: {})", self.explain(&entry));
             // Before libfabric 2.4, `connect` cannot see that the ends differ in this.
             if Status(status) == Status::FEATURE_MISMATCH {
@@ -124,9 +124,9 @@ impl<T: Copy + Default> Rail<T> {
         let subject = match found {
             Some((index, role)) if !role.is_receive() => Subject::Context(index),
             // With no connection to lose, a receive is cancelled only if its queue has failed.
-            Some(_) if self.capabilities.direct && entry.err == sys::FI_ECANCELED => Subject::Rail,
+            Some(_) if self.profile.direct && entry.err == sys::FI_ECANCELED => Subject::Rail,
             // A peer's write or a handshake has failed here, and the peer may never know.
-            None if self.capabilities.efa => self.subject_without_context(Status(status)),
+            None if self.profile.efa => self.subject_without_context(Status(status)),
             // It was too long, or its sender went away. That is no reason to stop hearing others.
             _ => {
                 tracing::debug!("{}: {error}", self.name);
@@ -138,13 +138,13 @@ impl<T: Copy + Default> Rail<T> {
     }
 
     fn subject_without_context(&self, status: Status) -> Subject {
-        let spares_others = self.capabilities.has_own_protocol && status.concerns_one_peer();
+        let spares_others = self.profile.has_own_protocol && status.concerns_one_peer();
         if spares_others { Subject::SomePeer } else { Subject::Rail }
     }
 
     /// The error for the `err` and `prov_errno` of an entry.
     fn error_of(&self, operation: &'static str, code: i32, status: i32) -> Error {
-        let by_status = Status(status).code().filter(|_| self.capabilities.efa);
+        let by_status = Status(status).code().filter(|_| self.profile.efa);
         self.library.error(operation, by_status.unwrap_or(code) as isize)
     }
 
@@ -184,7 +184,7 @@ impl<T: Copy + Default> Rail<T> {
             let mut error = self.error_of(operation, err, prov_errno);
             let hint = if error.is_exhaustion() { "; check `ulimit -l`" } else { "" };
             error.text += &format!(" (status {prov_errno}){hint}");
-            (self.batch.error, self.batch.chores) = (Some((subject, error.into())), true);
+            (self.batch.error, self.batch.pending) = (Some((subject, error.into())), true);
             if subject == Subject::Rail {
                 break;
             }
@@ -206,7 +206,7 @@ impl<T: Copy + Default> Rail<T> {
 mod tests {
     use super::*;
     use crate::Version;
-    use crate::capabilities::Advertised;
+    use crate::profile::Advertised;
 
     const SOMETHING: *mut c_void = ptr::without_provenance_mut(64);
 
@@ -214,7 +214,7 @@ mod tests {
         let info = Advertised { provider: "efa", fabric, ..Advertised::default() };
         let entry =
             sys::fi_cq_err_entry { op_context: SOMETHING, flags, buf, ..Default::default() };
-        context_of(&entry, &Capabilities::new(&info, version)) == SOMETHING
+        context_of(&entry, &Profile::new(&info, version)) == SOMETHING
     }
 
     #[test]

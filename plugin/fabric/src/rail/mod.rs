@@ -1,4 +1,4 @@
-//! One NIC in use: a domain of its own, with its endpoints, queues and registrations.
+//! One NIC in use: endpoints, queues, addresses and registrations on a domain.
 
 mod addresses;
 mod completion;
@@ -6,6 +6,7 @@ mod contexts;
 mod domain;
 mod errors;
 mod open;
+mod pools;
 mod post;
 mod region;
 mod wait;
@@ -17,37 +18,45 @@ use self::addresses::Addresses;
 use self::completion::Batch;
 pub use self::completion::{Completion, Trouble};
 use self::contexts::Contexts;
-use self::domain::Domain;
+use self::domain::DomainLease;
+pub(crate) use self::domain::Nic;
+use self::open::Endpoint;
 pub use self::open::{PacketOptions, RailOptions};
-pub use self::post::{Local, Refusal, Remote};
+use self::pools::Pools;
+pub use self::post::{Local, Refusal, Remote, Write};
 use self::region::Region;
 pub use self::region::{Access, Descriptor, Memory, RegionId, Source};
 use crate::fid::Fid;
-use crate::{Capabilities, Chunk, Error, Libfabric};
+use crate::{Chunk, Error, Libfabric, Profile};
 
 /// A rail whose operations each carry a `T`, which comes back with their completion.
 ///
-/// No other rail uses its domain, so the provider needs no lock, and dropping the rail ends every
-/// transfer on it. The fields are in the order in which they must be closed.
+/// Its endpoints, queues and address vector are its own, so dropping it ends every transfer on it
+/// and no other. Rails that share a domain may be driven by different threads at once.
+///
+/// The fields are in the order in which they must be closed.
 pub struct Rail<T> {
     /// Set if packets have an endpoint of their own.
-    control: Option<Fid<sys::fid_ep>>,
-    data: Fid<sys::fid_ep>,
+    control: Option<Endpoint>,
+    data: Endpoint,
     regions: Slab<Region>,
     cq: Fid<sys::fid_cq>,
     eq: Option<Fid<sys::fid_eq>>,
-    domain: Domain,
-
     addresses: Addresses,
+    domain: DomainLease,
+
+    pools: Pools,
     contexts: Contexts<T>,
     batch: Batch,
     cq_size: usize,
-    /// Of the region that holds the packet buffers and the sink.
+    /// With those that were added for growth.
+    cq_entries: usize,
+    /// Of the region that holds the sink.
     own: Descriptor,
     /// Takes the bytes that nobody reads: those of flushes, and of sends to the data endpoint.
     sink: Chunk,
     library: Libfabric,
-    capabilities: Capabilities,
+    profile: Profile,
     name: String,
     data_address: Vec<u8>,
     control_address: Vec<u8>,
@@ -86,7 +95,7 @@ impl<T: Copy + Default> Rail<T> {
         &self.name
     }
 
-    /// The entries of its completion queue, which may be fewer than were asked for.
+    /// [`RailOptions::cq_size`], or less if the NIC has no completion queue so large.
     pub fn cq_size(&self) -> usize {
         self.cq_size
     }
@@ -113,7 +122,7 @@ impl<T: Copy + Default> Rail<T> {
     }
 
     #[inline]
-    fn packet_endpoint(&self) -> &Fid<sys::fid_ep> {
+    fn packet_endpoint(&self) -> &Endpoint {
         self.control.as_ref().unwrap_or(&self.data)
     }
 }

@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::iter::repeat_n;
 use std::ptr;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Once};
 
 use libfabric_sys as sys;
 use slab::Slab;
@@ -10,22 +12,15 @@ use slab::Slab;
 use super::addresses::Addresses;
 use super::completion::Batch;
 use super::contexts::{Contexts, Role};
-use super::domain::Domain;
+use super::domain::{Domain, DomainLease, Nic};
+use super::pools::{CQ_ENTRIES_FOR_GROWTH, Pools};
 use super::region::Region;
 use super::{Access, Memory, Rail, Source, Writes};
 use crate::error::FORBIDDING_CUDA;
 use crate::fid::{Fid, call, has};
-use crate::offer::Info;
-use crate::{Arena, Error, Libfabric, Offer};
+use crate::info::Info;
+use crate::{Arena, Error, Libfabric, NicInfo};
 
-/// The most writes and reads in flight.
-const TRANSFERS: usize = 1024;
-/// How many packets can be in flight, and how many receives are posted for them.
-const PACKETS: usize = 128;
-/// On tcp a packet can wait in its socket. Receives take turns, and so few stay in the CPU's cache.
-const TCP_RECEIVES: usize = 16;
-/// The receives posted for writes to use up.
-const WRITE_RECEIVES: usize = 256;
 /// A completion queue is not cut below this, which leaves room for writes beside all that we post.
 const LEAST_CQ_SIZE: usize = 4096;
 const SINK_BYTES: usize = 128;
@@ -35,7 +30,8 @@ const SINK_BYTES: usize = 128;
 pub struct RailOptions {
     /// Set if it carries packets as well as writes.
     pub packets: Option<PacketOptions>,
-    /// The entries of its completion queue. A NIC that refuses so many gives as many as it can.
+    /// The entries of its completion queue, not counting those that are added for the pools to grow
+    /// into. A NIC that refuses so many gives as many as it can.
     pub cq_size: usize,
     /// The most completions taken in one read.
     pub batch: usize,
@@ -57,90 +53,105 @@ pub struct PacketOptions {
 
 /// What an endpoint is bound to.
 struct Bindings<'a> {
-    domain: &'a Fid<sys::fid_domain>,
-    av: &'a Fid<sys::fid_av>,
+    domain: &'a DomainLease,
     cq: &'a Fid<sys::fid_cq>,
     eq: Option<&'a Fid<sys::fid_eq>>,
 }
 
-impl<T: Copy + Default> Rail<T> {
-    /// How many completion entries are left for peers' writes, whatever we post.
-    pub fn room_for_writes(&self) -> usize {
-        match self.capabilities.cq_on_nic {
-            true => self.cq_size.saturating_sub(TRANSFERS + 2 * PACKETS + WRITE_RECEIVES),
-            false => usize::MAX,
-        }
-    }
+/// An endpoint, which is counted against its NIC while it is open.
+pub(super) struct Endpoint {
+    fid: Fid<sys::fid_ep>,
+    nic: Arc<Nic>,
+}
 
+impl Endpoint {
+    fn new(fid: Fid<sys::fid_ep>, nic: &Arc<Nic>) -> Self {
+        nic.endpoints.fetch_add(1, Ordering::Relaxed);
+        Self { fid, nic: Arc::clone(nic) }
+    }
+}
+
+impl std::ops::Deref for Endpoint {
+    type Target = Fid<sys::fid_ep>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.fid
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.nic.endpoints.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl<T: Copy + Default> Rail<T> {
     /// Opens a rail on the NIC of `offer`.
-    pub fn open(offer: &Offer, options: RailOptions) -> Result<Self, Error> {
-        let (info, capabilities) = (offer.info.try_clone()?, offer.capabilities);
+    pub fn open(offer: &NicInfo, options: RailOptions) -> Result<Self, Error> {
+        let (info, profile) = (offer.info.try_clone()?, offer.profile);
         let library = info.library;
         // Locals are dropped last to first, so an early return closes things in the right order too.
-        let packet_bytes = options.packets.map_or(0, |packets| packets.max_bytes);
-        let packets = if options.packets.is_some() { PACKETS } else { 0 };
-        let mut arena = Arena::new(SINK_BYTES + 2 * packets * packet_bytes)?;
-        let domain = Domain::open(offer, &info)?;
-        let eq = capabilities.efa.then(|| open_eq(&library, &domain.fabric)).transpose()?;
-        let (cq, cq_size) = open_cq(offer, &domain.domain, options)?;
-        let bindings =
-            Bindings { domain: &domain.domain, av: &domain.av, cq: &cq, eq: eq.as_ref() };
+        let mut arena;
+        let nic = Nic::named(&offer.domain);
+        let opening = profile.shares_domains.then(|| nic.opening.lock());
+        let domain = DomainLease::open(offer, &nic)?;
+        let control_lock = domain.control.clone();
+        let alone = control_lock.lock();
+        let eq = profile.efa.then(|| open_eq(&domain)).transpose()?;
+        let grows = profile.cq_on_nic && options.packets.is_some();
+        let wanted = options.cq_size + if grows { CQ_ENTRIES_FOR_GROWTH } else { 0 };
+        let (cq, cq_entries) = open_cq(offer, &domain, wanted, options.waitable)?;
+        let bindings = Bindings { domain: &domain, cq: &cq, eq: eq.as_ref() };
         let (data, writes) = open_endpoint(offer, &info, &bindings, true)?;
-        let control = options
-            .packets
-            .map(|packets| open_control(offer, &info, &bindings, packets))
-            .transpose()?
-            .flatten();
+        let control = match options.packets {
+            Some(packets) if packets.own_endpoint => {
+                open_control(offer, &info, &bindings, packets)?
+            }
+            _ => None,
+        };
         check_data_path(&cq, &data, control.as_ref().unwrap_or(&data))?;
+        let data_address = address_of(&library, &data)?;
+        let control_address = address_of(&library, control.as_ref().unwrap_or(&data))?;
+        drop((alone, opening));
+
+        let packet_bytes = options.packets.map(|packets| packets.max_bytes);
+        let short_cq = (cq_entries < wanted).then_some(cq_entries);
+        let pools = Pools::new(&profile, packet_bytes, control.is_some(), short_cq);
+        arena = Arena::new(SINK_BYTES + pools.packets.total() * pools.packet_bytes)?;
         // Last, since the `efa` fabric leaks its shared memory if a region is open when that is turned off.
         let memory = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
         // SAFETY: the arena lives as long as its chunks, which the rail drops after its regions.
-        let own =
-            unsafe { Region::open(&library, &domain.domain, capabilities, &memory, Access::Own) }?;
-        let mut regions = Slab::new();
-        let descriptor = own.descriptor();
-        regions.insert(own);
+        let own = unsafe { Region::open(&domain, &memory, Access::Own) }?;
+        let (descriptor, sink) = (own.descriptor(), arena.take(SINK_BYTES));
 
-        let data_address = address_of(&library, &data)?;
-        let control_address = address_of(&library, control.as_ref().unwrap_or(&data))?;
-
-        // On an endpoint that takes packets too, the packets' receives serve.
-        let takes_packets = packets > 0 && control.is_none();
-        let write_receives = match capabilities.writes_name_receives && !takes_packets {
-            true => WRITE_RECEIVES.min(capabilities.rx_depth),
-            // In one tcp domain, all packets that wait for a receive form one queue. A stray one at
-            // the data endpoint would head that for ever.
-            false => usize::from(offer.is_tcp() && control.is_some()),
-        };
-        let sink = arena.take(SINK_BYTES);
-        let receives = if offer.is_tcp() { TCP_RECEIVES } else { PACKETS };
-        let transfers = TRANSFERS.min(capabilities.tx_depth);
-        let spares = if capabilities.may_repeat_errors { transfers } else { 0 };
-        let roles = [
-            (Role::Receive, receives.min(packets).min(capabilities.rx_depth), packet_bytes),
-            (Role::WriteReceive, write_receives, 0),
-            (Role::Send, packets, packet_bytes),
-            (Role::Transfer, transfers + spares, 0),
-        ];
-        let each = roles.into_iter().flat_map(|(role, count, len)| repeat_n((role, len), count));
-        let contexts = Contexts::new(each.map(|(role, len)| (role, arena.take(len))), spares);
+        let spares = if profile.may_repeat_errors { pools.transfers } else { 0 };
+        let mut contexts = Contexts::new(pools.most_contexts() + spares)?;
+        let packets = pools.packets.roles().map(|role| (role, pools.packet_bytes));
+        let each = packets
+            .chain(repeat_n((Role::WriteReceive, 0), pools.write_receives))
+            .chain(repeat_n((Role::Transfer, 0), pools.transfers + spares));
+        contexts.add(each.map(|(role, len)| (role, arena.take(len))), descriptor);
+        contexts.rest(spares);
 
         let mut rail = Self {
-            addresses: Addresses::default(),
+            addresses: Addresses::new(&domain),
             batch: Batch::new(options.batch),
             name: offer.domain.clone(),
+            regions: Slab::from_iter([(0, own)]),
+            cq_size: cq_entries.min(options.cq_size),
+            own: descriptor,
             control,
             data,
-            regions,
             cq,
-            cq_size,
+            cq_entries,
             eq,
             domain,
+            pools,
             contexts,
-            own: descriptor,
             sink,
             library,
-            capabilities,
+            profile,
             data_address,
             control_address,
             writes,
@@ -169,41 +180,39 @@ fn check_data_path(
 }
 
 /// Without an event queue, EFA aborts the process on an internal error.
-fn open_eq(library: &Libfabric, fabric: &Fid<sys::fid_fabric>) -> Result<Fid<sys::fid_eq>, Error> {
+fn open_eq(domain: &Domain) -> Result<Fid<sys::fid_eq>, Error> {
     let mut attr = sys::fi_eq_attr { size: 16, wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
     // SAFETY: the fabric is open, and the call stores an event queue.
     unsafe {
-        Fid::open(library, "fi_eq_open", |out| {
-            call!(fabric, ops.eq_open(&raw mut attr, out, ptr::null_mut()))
+        domain.open_object("fi_eq_open", |out| {
+            call!(domain.fabric, ops.eq_open(&raw mut attr, out, ptr::null_mut()))
         })
     }
 }
 
 /// The queue and its size. libfabric does not tell a NIC's limit, nor that a refusal is for the size.
 fn open_cq(
-    offer: &Offer,
-    domain: &Fid<sys::fid_domain>,
-    options: RailOptions,
+    offer: &NicInfo,
+    domain: &Domain,
+    mut size: usize,
+    waitable: bool,
 ) -> Result<(Fid<sys::fid_cq>, usize), Error> {
-    let mut size = options.cq_size;
     loop {
         let mut attr = sys::fi_cq_attr {
             size,
             format: sys::FI_CQ_FORMAT_DATA,
-            wait_obj: if options.waitable { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE },
+            wait_obj: if waitable { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE },
             ..Default::default()
         };
         // SAFETY: the domain is open, and the call stores a completion queue.
         let opened = unsafe {
-            Fid::open(&offer.info.library, "fi_cq_open", |out| {
-                call!(domain, ops.cq_open(&raw mut attr, out, ptr::null_mut()))
+            domain.open_object("fi_cq_open", |out| {
+                call!(domain.fid, ops.cq_open(&raw mut attr, out, ptr::null_mut()))
             })
         };
         match opened {
             Err(error)
-                if offer.capabilities.cq_on_nic
-                    && size > LEAST_CQ_SIZE
-                    && !error.is_exhaustion() =>
+                if offer.profile.cq_on_nic && size > LEAST_CQ_SIZE && !error.is_exhaustion() =>
             {
                 tracing::debug!("{}: no completion queue of {size} entries: {error}", offer.domain);
                 // The NIC rounds a size up to a power of two, so none in between would fare better.
@@ -214,49 +223,55 @@ fn open_cq(
     }
 }
 
-/// An endpoint for packets alone, where one can be had and is worth having.
+/// An endpoint for packets alone, where one can be had.
 fn open_control(
-    offer: &Offer,
+    offer: &NicInfo,
     info: &Info,
     to: &Bindings<'_>,
     packets: PacketOptions,
-) -> Result<Option<Fid<sys::fid_ep>>, Error> {
-    // The `efa` fabric sizes the NIC's completion queue for one endpoint.
-    if !packets.own_endpoint || offer.capabilities.has_own_protocol {
+) -> Result<Option<Endpoint>, Error> {
+    if offer.profile.endpoints_per_rail == 1 {
+        // Every rail of the process has the same provider, and so the same cause.
+        static SAID: Once = Once::new();
+        let cause = match offer.profile.has_own_protocol {
+            true => "the efa fabric sizes the NIC's completion queue for one endpoint",
+            false => "before libfabric 2.2, EFA binds only one endpoint to an address vector",
+        };
+        SAID.call_once(|| {
+            tracing::info!(
+                "packets have no endpoint of their own, and can queue behind writes: {cause}"
+            );
+        });
         return Ok(None);
     }
-    if packets.low_latency && offer.capabilities.efa {
-        // SAFETY: this copy is the rail's own, and an offer has its `tx_attr`.
+    if packets.low_latency && offer.profile.efa {
+        // SAFETY: this copy is the rail's own, and a NIC's entry has its `tx_attr`.
         unsafe { (*(*info.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
     }
-    match open_endpoint(offer, info, to, false) {
-        // Before libfabric 2.2, EFA binds only one endpoint to an address vector.
-        Err(error) if error.code == sys::FI_ENOSYS => Ok(None),
-        opened => opened.map(|(endpoint, _)| Some(endpoint)),
-    }
+    open_endpoint(offer, info, to, false).map(|(endpoint, _)| Some(endpoint))
 }
 
 fn open_endpoint(
-    offer: &Offer,
+    offer: &NicInfo,
     info: &Info,
     to: &Bindings<'_>,
     for_writes: bool,
-) -> Result<(Fid<sys::fid_ep>, Writes), Error> {
+) -> Result<(Endpoint, Writes), Error> {
     let library = &info.library;
-    // SAFETY: the domain was opened from `info`, and the call stores an endpoint.
+    // SAFETY: the domain was opened from an entry like `info`, and the call stores an endpoint.
     let endpoint = unsafe {
-        Fid::open(library, "fi_endpoint", |out| {
-            call!(to.domain, ops.endpoint(info.as_ptr(), out, ptr::null_mut()))
+        to.domain.open_object("fi_endpoint", |out| {
+            call!(to.domain.fid, ops.endpoint(info.as_ptr(), out, ptr::null_mut()))
         })
     }?;
-    let bindings = [(to.av.fid(), 0), (to.cq.fid(), sys::FI_TRANSMIT | sys::FI_RECV)];
+    let bindings = [(to.domain.av().fid(), 0), (to.cq.fid(), sys::FI_TRANSMIT | sys::FI_RECV)];
     for (object, flags) in bindings.into_iter().chain(to.eq.map(|eq| (eq.fid(), 0))) {
         // SAFETY: both are open, and the rail closes the endpoint first.
         library.check("fi_ep_bind", unsafe {
             call!(endpoint.fid(), ops.bind(object.as_ptr(), flags))
         })?;
     }
-    let writes = if offer.capabilities.efa {
+    let writes = if offer.profile.efa {
         set_efa_options(offer, &endpoint, for_writes)?
     } else {
         Writes::default()
@@ -265,11 +280,11 @@ fn open_endpoint(
     library.check("fi_enable", unsafe {
         call!(endpoint.fid(), ops.control(sys::FI_ENABLE as c_int, ptr::null_mut()))
     })?;
-    Ok((endpoint, writes))
+    Ok((Endpoint::new(endpoint, &to.domain.nic), writes))
 }
 
 fn set_efa_options(
-    offer: &Offer,
+    offer: &NicInfo,
     endpoint: &Fid<sys::fid_ep>,
     for_writes: bool,
 ) -> Result<Writes, Error> {
@@ -288,7 +303,7 @@ fn set_efa_options(
         sys::FI_OPT_SHARED_MEMORY_PERMITTED,
         false,
     )?;
-    if offer.capabilities.gpu_memory {
+    if offer.profile.gpu_memory {
         // A CUDA call by the provider could wait for the NCCL kernel that waits for the provider.
         set_if_known(FORBIDDING_CUDA, sys::FI_OPT_CUDA_API_PERMITTED, false)?;
     }

@@ -26,6 +26,20 @@ pub struct Remote {
     pub key: u64,
 }
 
+/// An RDMA write.
+#[derive(Clone, Copy, Debug)]
+pub struct Write {
+    /// The peer, as [`Rail::insert`] named it.
+    pub to: u64,
+    /// The bytes to write.
+    pub from: Local,
+    /// Where they go.
+    pub at: Remote,
+    /// What the target's completion carries. With `None` the target gets no completion, and ours
+    /// comes only once the bytes are in place.
+    pub data: Option<u32>,
+}
+
 /// Why an operation was not posted.
 #[derive(Debug)]
 pub enum Refusal {
@@ -56,6 +70,7 @@ impl<T: Copy + Default> Rail<T> {
         };
         let len = head.len() + body.len();
         (context.note, context.len) = (note, len as u32);
+        let descriptor = context.descriptor.0;
         let (bytes, (front, back)) =
             (context.chunk.for_nic(), context.chunk[..len].split_at_mut(head.len()));
         front.copy_from_slice(head);
@@ -64,48 +79,56 @@ impl<T: Copy + Default> Rail<T> {
         }
         // SAFETY: the bytes are in the region of that descriptor. They and the context are left
         // alone until the completion. `open` has seen that the function is there.
-        match unsafe { call_known!(endpoint, msg.send(bytes, len, self.own.0, to, pointer)) } {
+        match unsafe { call_known!(endpoint, msg.send(bytes, len, descriptor, to, pointer)) } {
             0.. => Ok(()),
             status => Err(self.refuse(index, "fi_send", status)),
         }
     }
 
-    /// Writes `from` to a peer, whose completion will carry `data`.
+    /// Posts a write.
     ///
     /// # Safety
-    /// As for [`Self::send`]. `from` lies in an open region of this rail that has its descriptor.
+    /// As for [`Self::send`]. Its source lies in an open region of this rail that has its descriptor.
     #[inline(always)]
-    pub unsafe fn write(
-        &mut self,
-        to: u64,
-        from: Local,
-        at: Remote,
-        data: u32,
-        note: T,
-    ) -> Result<(), Refusal> {
-        let data = u64::from(data)
-            | if self.capabilities.length_in_data { u64::from(from.len) << 32 } else { 0 };
+    pub unsafe fn write(&mut self, write: Write, note: T) -> Result<(), Refusal> {
         // SAFETY: by the caller's promise.
         unsafe {
-            if self.capabilities.write_style != WriteStyle::Plain {
-                return self.write_with_care(to, from, at, data, note);
+            match write.data {
+                Some(_) if self.profile.write_style == WriteStyle::Plain => {
+                    self.write_plainly(write, note)
+                }
+                Some(_) => self.write_with_care(write, note),
+                None => {
+                    // A NIC's acknowledgement means delivery. A software protocol has to be asked.
+                    let flags = if self.profile.direct { 0 } else { sys::FI_DELIVERY_COMPLETE };
+                    self.write_with_flags(write, flags, note)
+                }
             }
-            let post = |rail: &Self, context| rail.write_with_data(to, from, at, data, context);
-            self.transfer("fi_writedata", note, post).map(drop)
         }
+    }
+
+    /// What the provider carries to the target of `write`.
+    #[inline(always)]
+    fn cq_data(&self, write: &Write) -> u64 {
+        let len = if self.profile.length_in_data { write.from.len } else { 0 };
+        write.data.map_or(0, |data| u64::from(len) << 32 | u64::from(data))
     }
 
     /// # Safety
     /// As for [`Self::write`].
     #[inline(always)]
-    unsafe fn write_with_data(
-        &self,
-        to: u64,
-        Local { descriptor, address, len }: Local,
-        at: Remote,
-        data: u64,
-        context: *mut c_void,
-    ) -> isize {
+    unsafe fn write_plainly(&mut self, write: Write, note: T) -> Result<(), Refusal> {
+        let data = self.cq_data(&write);
+        // SAFETY: by the caller's promise.
+        let post = |rail: &Self, context| unsafe { rail.post_writedata(write, data, context) };
+        self.transfer("fi_writedata", note, post).map(drop)
+    }
+
+    /// # Safety
+    /// As for [`Self::write`].
+    #[inline(always)]
+    unsafe fn post_writedata(&self, write: Write, data: u64, context: *mut c_void) -> isize {
+        let Write { to, from: Local { descriptor, address, len }, at, .. } = write;
         let (bytes, len) = (address as *const c_void, len as usize);
         // SAFETY: by the caller's promise. `open` has seen that the function is there.
         unsafe {
@@ -122,42 +145,27 @@ impl<T: Copy + Default> Rail<T> {
     /// As for [`Self::write`].
     #[cold]
     #[inline(never)]
-    unsafe fn write_with_care(
-        &mut self,
-        to: u64,
-        from: Local,
-        at: Remote,
-        data: u64,
-        note: T,
-    ) -> Result<(), Refusal> {
-        if self.capabilities.write_style == WriteStyle::DataFollows {
+    unsafe fn write_with_care(&mut self, write: Write, note: T) -> Result<(), Refusal> {
+        if self.profile.write_style == WriteStyle::DataFollows {
             // SAFETY: by the caller's promise.
-            return unsafe { self.write_in_two(to, from, at, data, note) };
+            return unsafe { self.write_in_two(write, note) };
         }
-        if self.addresses.greeted.contains(&to) {
+        if self.addresses.greeted.contains(&write.to) {
             // SAFETY: by the caller's promise.
-            let post =
-                |rail: &Self, context| unsafe { rail.write_with_data(to, from, at, data, context) };
-            return self.transfer("fi_writedata", note, post).map(drop);
+            return unsafe { self.write_plainly(write, note) };
         }
         // Asked for delivery, the provider starts its handshake and is busy until that is over.
         let flags = sys::FI_REMOTE_CQ_DATA | sys::FI_DELIVERY_COMPLETE;
         // SAFETY: by the caller's promise.
-        unsafe { self.write_with_flags(to, from, at, data, flags, note) }?;
-        self.addresses.greeted.insert(to);
+        unsafe { self.write_with_flags(write, flags, note) }?;
+        self.addresses.greeted.insert(write.to);
         Ok(())
     }
 
     /// # Safety
     /// As for [`Self::write`].
-    unsafe fn write_in_two(
-        &mut self,
-        to: u64,
-        from: Local,
-        at: Remote,
-        data: u64,
-        note: T,
-    ) -> Result<(), Refusal> {
+    unsafe fn write_in_two(&mut self, write: Write, note: T) -> Result<(), Refusal> {
+        let Write { to, from, at, .. } = write;
         let (bytes, len) = (from.address as *const c_void, from.len as usize);
         // SAFETY: by the caller's promise.
         let index = self.transfer("fi_write", note, |rail, context| unsafe {
@@ -168,9 +176,11 @@ impl<T: Copy + Default> Rail<T> {
         })?;
         // These providers keep nothing in a context, so the two can share one. The second is never
         // tried again: on a new connection it would announce bytes that were lost with the old.
-        let (nothing, context) = (Local { len: 0, ..from }, self.contexts.pointer(index));
+        let empty = Write { from: Local { len: 0, ..from }, ..write };
         // SAFETY: as above.
-        let status = unsafe { self.write_with_data(to, nothing, at, data, context) };
+        let status = unsafe {
+            self.post_writedata(empty, self.cq_data(&write), self.contexts.pointer(index))
+        };
         let Context { parts, error, .. } = &mut self.contexts.all[index];
         match self.library.check("fi_writedata", status) {
             Ok(()) => *parts += 1,
@@ -179,34 +189,15 @@ impl<T: Copy + Default> Rail<T> {
         Ok(())
     }
 
-    /// Writes `from` without telling the target. It completes once the bytes are in place.
-    ///
-    /// # Safety
-    /// As for [`Self::write`].
-    pub unsafe fn write_through(
-        &mut self,
-        to: u64,
-        from: Local,
-        at: Remote,
-        note: T,
-    ) -> Result<(), Refusal> {
-        // A NIC's acknowledgement means as much. A software protocol has to be asked.
-        let flags = if self.capabilities.direct { 0 } else { sys::FI_DELIVERY_COMPLETE };
-        // SAFETY: by the caller's promise.
-        unsafe { self.write_with_flags(to, from, at, 0, flags, note) }
-    }
-
     /// # Safety
     /// As for [`Self::write`].
     unsafe fn write_with_flags(
         &mut self,
-        to: u64,
-        from: Local,
-        at: Remote,
-        data: u64,
+        write: Write,
         flags: u64,
         note: T,
     ) -> Result<(), Refusal> {
+        let (Write { to, from, at, .. }, data) = (write, self.cq_data(&write));
         let (mut descriptor, flags) = (from.descriptor.0, flags | sys::FI_COMPLETION);
         self.transfer("fi_writemsg", note, |rail, context| {
             let iov =
@@ -270,7 +261,7 @@ impl<T: Copy + Default> Rail<T> {
                     msg.recv(
                         chunk.for_nic(),
                         chunk.len(),
-                        self.own.0,
+                        context.descriptor.0,
                         sys::FI_ADDR_UNSPEC,
                         pointer
                     )

@@ -5,9 +5,10 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libfabric_sys as sys;
 
+use super::domain::Domain;
 use super::{Rail, Remote};
 use crate::fid::{Fid, call};
-use crate::{Capabilities, Error, Libfabric};
+use crate::{Error, Profile};
 
 /// A range of memory to register.
 #[derive(Clone, Copy, Debug)]
@@ -77,19 +78,17 @@ impl Region {
     /// # Safety
     /// As for [`Rail::register`].
     pub unsafe fn open(
-        library: &Libfabric,
-        domain: &Fid<sys::fid_domain>,
-        capabilities: Capabilities,
+        domain: &Domain,
         memory: &Memory<'_>,
         access: Access,
     ) -> Result<Self, Error> {
         const CALL: &str = "fi_mr_regattr";
-        let &Memory { address, len, source } = memory;
+        let (&Memory { address, len, source }, profile) = (memory, &domain.profile);
         let mut attr = PaddedAttr::default();
         attr.0.iov_count = 1;
         attr.0.access = match access {
             // The `efa` fabric makes large writes out of sends, or of reads by the target.
-            Access::Source if capabilities.direct => sys::FI_WRITE,
+            Access::Source if profile.direct => sys::FI_WRITE,
             Access::Source => sys::FI_WRITE | sys::FI_SEND,
             Access::Target => sys::FI_REMOTE_WRITE | sys::FI_REMOTE_READ | sys::FI_RECV,
             Access::Window => {
@@ -99,7 +98,7 @@ impl Region {
         };
         let (iov, dmabuf);
         let (ordinal, flags) = match source {
-            Source::DmaBuf { ordinal, fd, offset } if capabilities.dmabuf => {
+            Source::DmaBuf { ordinal, fd, offset } if profile.dmabuf => {
                 let base = address
                     .checked_sub(offset)
                     .ok_or_else(|| Error::invalid(CALL, "the offset is larger than the address"))?;
@@ -116,7 +115,7 @@ impl Region {
             Source::DmaBuf { .. } => {
                 return Err(Error::invalid(CALL, "this provider takes no DMA-BUF"));
             }
-            Source::Gpu { .. } if !capabilities.gpu_memory => {
+            Source::Gpu { .. } if !profile.gpu_memory => {
                 return Err(Error::invalid(CALL, "this provider takes no GPU memory"));
             }
             Source::Host | Source::Gpu { .. } => {
@@ -129,30 +128,28 @@ impl Region {
             (attr.0.iface, attr.0.device.cuda) = (sys::FI_HMEM_CUDA, ordinal as i32);
         }
         let mut tries = 0;
-        let mut may_export =
-            capabilities.exports_gpu_memory && matches!(source, Source::Gpu { .. });
+        let mut may_export = profile.exports_gpu_memory && matches!(source, Source::Gpu { .. });
         loop {
-            attr.0.requested_key = crate::random()
-                .checked_shr(64 - 8 * capabilities.own_key_bytes as u32)
-                .unwrap_or(0);
+            attr.0.requested_key =
+                crate::random().checked_shr(64 - 8 * profile.own_key_bytes as u32).unwrap_or(0);
             // SAFETY: `attr` points to locals that are alive, and the call stores a region.
             match unsafe {
-                Fid::open(library, CALL, |out| {
-                    call!(domain, mr.regattr((&raw const attr).cast(), flags, out))
+                domain.open_object(CALL, |out| {
+                    call!(domain.fid, mr.regattr((&raw const attr).cast(), flags, out))
                 })
             } {
                 Err(error) if error.code == sys::FI_ENOKEY as i32 && tries < 16 => tries += 1,
                 // The provider may have failed with a DMA-BUF of its own, and not tried the address.
                 Err(_) if may_export => may_export = false,
-                opened => return Self { mr: opened?, address }.checked(capabilities),
+                opened => return Self { mr: opened?, address }.checked(profile),
             }
         }
     }
 
     /// Where the NIC cannot reach a GPU, EFA makes up a key that is too wide for the NIC, and
     /// registers nothing. `efa-direct` of libfabric 2.1 and 2.2 would crash on the first transfer.
-    fn checked(self, capabilities: Capabilities) -> Result<Self, Error> {
-        if capabilities.efa && u32::try_from(self.key()).is_err() {
+    fn checked(self, profile: &Profile) -> Result<Self, Error> {
+        if profile.efa && u32::try_from(self.key()).is_err() {
             let text = "libfabric found that the NIC cannot reach this memory";
             return Err(Error::invalid("fi_mr_regattr", text));
         }
@@ -182,16 +179,15 @@ impl<T: Copy + Default> Rail<T> {
         access: Access,
     ) -> Result<RegionId, Error> {
         // SAFETY: by the caller's promise.
-        let region = unsafe {
-            Region::open(&self.library, &self.domain.domain, self.capabilities, memory, access)
-        }?;
+        let region = unsafe { Region::open(&self.domain, memory, access) }?;
         Ok(RegionId(self.regions.insert(region)))
     }
 
     /// Closes a region.
     ///
     /// # Safety
-    /// No operation on it is in flight. Closing it would not stop one.
+    /// No operation in flight has it as its source. None has it as its target either, unless
+    /// [`Profile::keys_fence_writes`], since elsewhere closing it would not stop one.
     pub unsafe fn deregister(&mut self, region: RegionId) {
         self.regions.try_remove(region.0);
     }
@@ -205,7 +201,7 @@ impl<T: Copy + Default> Rail<T> {
     pub fn remote(&self, region: RegionId) -> Remote {
         let region = &self.regions[region.0];
         Remote {
-            address: if self.capabilities.virtual_addresses { region.address } else { 0 },
+            address: if self.profile.virtual_addresses { region.address } else { 0 },
             key: region.key(),
         }
     }

@@ -30,6 +30,7 @@ impl<T: Copy + Default> Rail<T> {
     /// Whether nothing is due before the doorbell rings.
     pub fn may_sleep(&mut self) -> bool {
         let mut queue = self.cq.fid().as_ptr();
+        let _alone = self.domain.control.lock();
         // SAFETY: the list has one open queue of this fabric.
         unsafe { call!(self.domain.fabric, ops.trywait(&raw mut queue, 1)) == 0 }
     }

@@ -42,7 +42,8 @@ impl Listener {
         network.check()?;
         let device = &network.devices[index];
         // Any rank may write at any time, so a large group needs the largest queues that the NIC has.
-        let (usual, direct) = (network.settings.cq_size, device.rails[0].capabilities.direct);
+        let (usual, direct) =
+            (network.settings.cq_size, device.rails[0].profile.writes_complete_on_nic);
         let cq_size = if direct { usual.max(LARGE_CQ_SIZE) } else { usual };
         let opened = Rails::open(&network, device, false, cq_size)
             .and_then(|rails| Ok((rails.introduce(&network)?, rails)));
@@ -77,7 +78,7 @@ impl Listener {
             // `init` tried only the first NIC, so these rails must confirm that they write.
             direct: !network.stages_gin() && rails.writes_natively(),
             flushes: !network.writes_visible && !settings.gdr_flush_disable,
-            connects: device.rails[0].capabilities.connects,
+            connects: device.rails[0].profile.connects,
             min_stripe_bytes: network.min_stripe_bytes(),
             max_landings: rails.max_landings,
             connect_timeout: settings.connect_timeout,

@@ -35,10 +35,6 @@ const LINGER: Duration = Duration::from_millis(500);
 /// How long a port that is aborted, or whose process exits, tries to tell its peers.
 const ABORT_LINGER: Duration = Duration::from_millis(100);
 
-/// To post a packet takes a NIC about as long as it takes us to copy this much in and out of one.
-/// On tcp it takes a system call, which is dearer than any copy that fits.
-const SMALL_BYTES: u32 = 1024;
-
 /// What runs on a port's rails: an endpoint for send and receive, or one rank of a GIN group.
 pub(crate) trait Machine: Send + 'static {
     /// Whether peers watch it although they wait for nothing, so that it must say when it leaves.
@@ -118,7 +114,7 @@ impl Port {
             fabric: network.wire_protocol(device),
             min_stripe_bytes: network.min_stripe_bytes(),
             threaded_bytes: rails.has_threads().then_some(settings.rail_thread_min_size as u32),
-            small_bytes: if device.rails[0].is_tcp() { u32::MAX } else { SMALL_BYTES },
+            small_bytes: device.rails[0].profile.small_bytes,
             bounce_buffers: rails.bounce_buffers(),
             max_landings: rails.max_landings,
             connect_timeout: settings.connect_timeout,

@@ -8,15 +8,15 @@ use std::fmt::Display;
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 use weft_fabric::{
-    Access, Arena, Chunk, Descriptor, Dice, Error, Local, Memory, Rail, Refusal, Remote, Source,
+    Access, Arena, Chunk, Descriptor, Error, Local, Memory, Rail, Refusal, Remote, Source,
 };
 use weft_protocol::{
     Address, Buffer, ConnectionId, Event, Fault, Introduction, MAX_EAGER_BYTES, Nic, NicError, Op,
     Post, RailNews, Route, Target, Write,
 };
 
+use self::bank::Bank;
 pub(crate) use self::bank::rail_options;
-use self::bank::{Bank, fails_over};
 use self::worker::Order;
 use super::checksum::Checksums;
 use super::health::Health;
@@ -41,7 +41,6 @@ pub(crate) struct Rails {
     bounces: Vec<Chunk>,
     /// By rail. Empty unless there is GPU memory, which only a NIC can reach.
     loopback: Vec<Loopback>,
-    dice: Dice,
     /// The random number by which peers know this port.
     identity: u64,
     keepalive: Option<Keepalive>,
@@ -68,7 +67,7 @@ impl Rails {
         let mut arena = Arena::new(count * MAX_EAGER_BYTES)?;
         let open = || Bank::open(device, settings, cq_size);
         // NCCL may connect while another thread captures a graph, which an allocation would spoil.
-        let driver = first.capabilities.domains_call_cuda.then(|| network.driver().ok()).flatten();
+        let driver = first.profile.domains_call_cuda.then(|| network.driver().ok()).flatten();
         let relaxed = driver.and_then(|driver| {
             driver.outside_capture(|| Ok(weft_gpu::keeping_current_context(open))).ok()
         });
@@ -83,7 +82,7 @@ impl Rails {
         let identity = weft_fabric::random();
         let keepalive = first
             .ip
-            .filter(|_| first.is_tcp())
+            .filter(|_| first.profile.loses_silently)
             .map(|ip| Keepalive::open(ip, identity, settings.peer_timeout))
             .transpose();
         Ok(Self {
@@ -92,10 +91,9 @@ impl Rails {
             max_landings: bank.own.iter().map(Rail::room_for_writes).fold(usize::MAX, usize::min),
             registry: Registry::new(!settings.mr_cache_disable),
             bounces: (0..count).map(|_| arena.take(MAX_EAGER_BYTES)).collect(),
-            dice: Dice::default(),
             checksums: settings.checksum.then(Checksums::default),
             health: Health::default(),
-            fails_over: fails_over(first),
+            fails_over: first.profile.fails_over,
             bank,
             loopback,
         })
@@ -184,7 +182,7 @@ impl Rails {
 
 impl Nic for Rails {
     fn random(&mut self) -> u64 {
-        self.dice.roll()
+        weft_fabric::random()
     }
 
     fn micros(&self) -> u32 {
@@ -288,8 +286,10 @@ impl Nic for Rails {
             len: to.len,
         };
         // SAFETY: a rail's route to itself is never removed.
-        let result =
-            unsafe { self.bank.own[usize::from(rail)].write_through(itself, from, at, op) };
+        let result = unsafe {
+            self.bank.own[usize::from(rail)]
+                .write(weft_fabric::Write { to: itself, from, at, data: None }, op)
+        };
         self.outcome(rail, result)
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weft_fabric::Offer;
+use weft_fabric::NicInfo;
 use weft_settings::Settings;
 use weft_topology::{Host, Nic, PciAddress};
 
@@ -17,10 +17,11 @@ const CORES_FOR_THREADS: usize = 8;
 const MOST_THREADS: usize = 6;
 
 /// Settles whether rails have threads, and if so how many rails there are.
-pub(super) fn choose_threads(offer: &Offer, settings: &mut Settings) {
+pub(super) fn choose_threads(offer: &NicInfo, settings: &mut Settings) {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let wanted = offer.is_tcp() && settings.rail_threads.unwrap_or(cores >= CORES_FOR_THREADS);
-    let possible = offer.capabilities.suits_threads;
+    let wanted = offer.profile.copies_in_kernel
+        && settings.rail_threads.unwrap_or(cores >= CORES_FOR_THREADS);
+    let possible = offer.profile.suits_threads;
     settings.rail_threads = Some(wanted && possible);
     if wanted && possible {
         let threads = (cores / 2).saturating_sub(2).clamp(1, MOST_THREADS);
@@ -37,7 +38,7 @@ pub(super) fn choose_threads(offer: &Offer, settings: &mut Settings) {
 
 /// The devices, and the topology that NCCL needs in order to judge them, if it needs one.
 pub(super) fn assemble(
-    offers: Vec<Offer>,
+    offers: Vec<NicInfo>,
     host: &Host,
     settings: &Settings,
 ) -> (Vec<Device>, Option<String>) {
@@ -59,7 +60,7 @@ pub(super) fn assemble(
         )
     };
 
-    if !offers.iter().all(|offer| offer.capabilities.efa) {
+    if !offers.iter().all(|offer| offer.profile.uses_platform_nics) {
         let alone = offers.iter().enumerate().map(|(index, offer)| {
             let interface = host.interface(&offer.domain);
             let speed_mbps =
@@ -76,7 +77,7 @@ pub(super) fn assemble(
         return (alone.collect(), None);
     }
 
-    let nic = |offer: &Arc<Offer>| Nic {
+    let nic = |offer: &Arc<NicInfo>| Nic {
         name: offer.domain.clone(),
         pci: offer.pci.map(|(domain, bus, device, function)| PciAddress {
             domain,

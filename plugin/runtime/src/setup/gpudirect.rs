@@ -5,7 +5,7 @@
 
 use std::os::fd::AsFd;
 
-use weft_fabric::{Arena, Capabilities, Error, Memory, Rail, Source};
+use weft_fabric::{Arena, Error, Memory, Profile, Rail, Source};
 use weft_gpu::{DeviceBuffer, Driver, NoDmaBuf};
 use weft_settings::Settings;
 
@@ -19,7 +19,7 @@ const PROBE_BYTES: usize = 4096;
 /// `opened` is the outcome of opening a rail that takes GPU memory.
 pub(super) fn probe(
     opened: Result<Rail<()>, Error>,
-    nic: Capabilities,
+    nic: Profile,
     settings: &Settings,
 ) -> Result<(GpuDirect, Option<String>), String> {
     let text = |error: weft_gpu::Error| error.to_string();

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use weft_fabric::{Access, Arena, Completion, Error, Local, Memory, Rail, Refusal, Source};
+use weft_fabric::{Access, Arena, Completion, Error, Local, Memory, Rail, Refusal, Source, Write};
 
 pub(super) const WRITE_BYTES: u32 = 8;
 /// How long the write may take. One that takes longer shows nothing.
@@ -42,7 +42,7 @@ pub(super) unsafe fn write_to(
     while Instant::now() < deadline {
         if !is_posted {
             // SAFETY: the route and the regions stay until the rail closes.
-            match unsafe { rail.write(itself, from, at, 0, ()) } {
+            match unsafe { rail.write(Write { to: itself, from, at, data: Some(0) }, ()) } {
                 Ok(()) => is_posted = true,
                 Err(Refusal::Busy | Refusal::Full) => {}
                 Err(Refusal::Failed(error)) => return Err(*error),

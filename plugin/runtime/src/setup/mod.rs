@@ -9,7 +9,7 @@ mod nvls;
 
 use std::io::Write as _;
 
-use weft_fabric::{Hazard, Libfabric, Offer, Rail, Wishes};
+use weft_fabric::{Hazard, Hints, Libfabric, NicInfo, Rail};
 use weft_settings::Settings;
 use weft_topology::Host;
 use weft_topology::protocols::Order;
@@ -31,7 +31,7 @@ enum Setback {
 /// A provider that has been seen to work.
 struct Provider {
     library: Libfabric,
-    offers: Vec<Offer>,
+    offers: Vec<NicInfo>,
     trial: Trial,
     /// Whether libfabric offers GPU memory, be that of use or not.
     has_cuda: bool,
@@ -48,7 +48,7 @@ struct Trial {
 }
 
 impl Trial {
-    fn of(rail: &Rail<()>, offer: &Offer, host: &Host) -> Self {
+    fn of(rail: &Rail<()>, offer: &NicInfo, host: &Host) -> Self {
         let (writes_natively, cq_size) = (rail.writes_natively(), rail.cq_size());
         Self { order: order(rail, offer, host), writes_natively, cq_size }
     }
@@ -101,30 +101,30 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
         named.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
     let find = |gpu_memory| {
         let (excluded, ipv6) = (&settings.exclude_tcp_if[..], settings.use_ipv6_tcp);
-        let wishes = Wishes {
+        let hints = Hints {
             gpu_memory,
             writes_use_receives: settings.disable_unsolicited_write,
             interfaces: &interfaces,
             excluded,
             ipv6,
         };
-        match library.discover(&wishes) {
+        match library.discover(&hints) {
             Ok(offers) if offers.is_empty() => Err(no_fabric(no_provider(&library))),
             Ok(offers) => Ok(offers),
             Err(error) => Err(no_fabric(error.to_string())),
         }
     };
-    let open = |offer: &Offer| Rail::<()>::open(offer, rail_options(offer, settings, 0));
+    let open = |offer: &NicInfo| Rail::<()>::open(offer, rail_options(offer, settings, 0));
 
     let mut offers = find(true)?;
-    let mut no_gpudirect = match offers[0].capabilities.efa {
+    let mut no_gpudirect = match offers[0].profile.uses_platform_nics {
         true => format!(
             "libfabric's EFA provider takes no GPU memory; {}",
             library.needs_for_gpu_memory()
         ),
         false => format!("provider {} takes host memory only", offers[0].provider),
     };
-    let has_cuda = offers[0].capabilities.gpu_memory;
+    let has_cuda = offers[0].profile.gpu_memory;
     if has_cuda {
         let opened = open(&offers[0]);
         let trial = opened.as_ref().ok().map(|rail| Trial::of(rail, &offers[0], host));
@@ -133,7 +133,7 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
             && opened.as_ref().is_err_and(weft_fabric::Error::is_gpu_unreachable);
         let probed = match is_hopeless {
             true => Err("libfabric found that the NIC cannot reach GPU memory".to_owned()),
-            false => gpudirect::probe(opened, offers[0].capabilities, settings),
+            false => gpudirect::probe(opened, offers[0].profile, settings),
         };
         match probed {
             Ok((gpu, no_dmabuf)) => {
@@ -163,12 +163,12 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
     })
 }
 
-fn order(rail: &Rail<()>, offer: &Offer, host: &Host) -> Result<Order, String> {
+fn order(rail: &Rail<()>, offer: &NicInfo, host: &Host) -> Result<Order, String> {
     match rail.writes_in_order() {
         Some(Ok(())) => Ok(Order::Lines),
         Some(Err(_)) if host.platform().writes_in_order => Ok(Order::Lines),
         Some(Err(refusal)) => Err(format!("{} promises no order: {refusal}", offer.domain)),
-        None if offer.is_tcp() => Ok(Order::Words),
+        None if offer.profile.writes_are_streamed => Ok(Order::Words),
         None => {
             Err(format!("no NIC does the writes of {} ({}) in order", offer.provider, offer.domain))
         }
@@ -178,7 +178,7 @@ fn order(rail: &Rail<()>, offer: &Offer, host: &Host) -> Result<Order, String> {
 /// A receive would report 0 bytes, and NCCL would leave out its flush.
 fn check_write_lengths(provider: &Provider, settings: &Settings) -> Result<(), Setback> {
     let first = &provider.offers[0];
-    if !(first.capabilities.may_lose_write_lengths && provider.trial.writes_natively) {
+    if !(first.profile.may_lose_write_lengths && provider.trial.writes_natively) {
         return Ok(());
     }
     let loses_them = Rail::open(first, rail_options(first, settings, 0))
@@ -202,7 +202,7 @@ fn check_expectations(
 ) -> Result<(), Setback> {
     let (first, platform) = (&provider.offers[0], host.platform());
     let shortfall = match &provider.gpudirect {
-        _ if !first.capabilities.efa => unused_efa(host)
+        _ if !first.profile.uses_platform_nics => unused_efa(host)
             .map(|efa| format!("provider {} is far slower than EFA: {efa}", first.provider)),
         Err(why) if platform.gpudirect && !settings.disable_gdr_required_check => Some(format!(
             "GPUDirect is off for {} although {} has it, so data takes a slow detour through host memory: {why}",
@@ -240,7 +240,7 @@ fn assemble(
         );
         settings.cq_size = cq_size;
     }
-    for hazard in Hazard::all(&offers[0].capabilities, library.version(), has_cuda) {
+    for hazard in Hazard::all(&offers[0].profile, library.version(), has_cuda) {
         match hazard.strikes_healthy_jobs {
             true => tracing::warn!("{}; {}", hazard.what, hazard.remedy()),
             false => tracing::info!("{}; {}", hazard.what, hazard.remedy()),
@@ -248,8 +248,8 @@ fn assemble(
     }
     devices::choose_threads(&offers[0], &mut settings);
     let first = &offers[0];
-    let (capabilities, provider) =
-        (first.capabilities, format!("provider {}, fabric {}", first.provider, first.fabric));
+    let (profile, provider) =
+        (first.profile, format!("provider {}, fabric {}", first.provider, first.fabric));
     let (devices, xml) = devices::assemble(offers, host, &settings);
     let counted =
         |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
@@ -260,7 +260,7 @@ fn assemble(
         .iter()
         .map(|device| device.properties.speed_mbps)
         .min()
-        .filter(|_| capabilities.efa);
+        .filter(|_| profile.uses_platform_nics);
     tracing::info!(
         "{}: {provider}, libfabric {}, {}, {uneven}{} each, {}GPUDirect {}",
         env!("CARGO_PKG_VERSION"),
@@ -274,16 +274,17 @@ fn assemble(
     );
 
     let topology_file = xml.and_then(|xml| TopologyFile::new(&xml));
-    let platform = if capabilities.efa { host.platform().nccl_defaults } else { &[] };
+    let platform = if profile.uses_platform_nics { host.platform().nccl_defaults } else { &[] };
     let gin_writes = GinWrites::choose(writes_natively, gpudirect.is_ok(), &settings);
     // Where GIN's data would be staged, NCCL's collectives are faster by send and receive.
     let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")]
         .into_iter()
         .filter(|_| gin_writes != GinWrites::Everywhere);
-    let nvls = nvls::default_for(nccl).filter(|_| capabilities.efa);
+    let nvls = nvls::default_for(nccl).filter(|_| profile.uses_platform_nics);
     let platform: Vec<_> = platform.iter().copied().chain(staged).chain(nvls).collect();
     let mut terms = defaults::publish(&platform, order, topology_file.as_ref());
-    if capabilities.efa && (capabilities.writes_use_receives || settings.disable_unsolicited_write)
+    if profile.ends_agree_on_receives
+        && (profile.writes_use_receives || settings.disable_unsolicited_write)
     {
         // Naming the setting tells the user how to bring the other end into line.
         terms += "WEFT_DISABLE_UNSOLICITED_WRITE=1\n";

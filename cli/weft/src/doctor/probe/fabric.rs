@@ -7,7 +7,7 @@ use std::{env, fs, ptr};
 use anyhow::Result;
 use libfabric_sys as sys;
 use serde::{Deserialize, Serialize};
-use weft_fabric::{Hazard, Libfabric, Offer, PacketOptions, Rail, RailOptions, Wishes};
+use weft_fabric::{Hazard, Hints, Libfabric, NicInfo, PacketOptions, Rail, RailOptions};
 use weft_settings::Settings;
 use weft_topology::PciAddress;
 
@@ -73,30 +73,28 @@ pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> 
     let named = env::var("FI_TCP_IFACE").unwrap_or_default();
     let interfaces: Vec<_> =
         named.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
-    let wishes = Wishes {
+    let hints = Hints {
         gpu_memory: false,
         writes_use_receives: settings.disable_unsolicited_write,
         interfaces: &interfaces,
         excluded: &settings.exclude_tcp_if,
         ipv6: settings.use_ipv6_tcp,
     };
-    let offers = library.discover(&wishes).unwrap_or_else(|error| {
+    let offers = library.discover(&hints).unwrap_or_else(|error| {
         probe.found.error = Some(error.to_string());
         Vec::new()
     });
     probe.found.choice = offers.first().map(|first| (first.provider.clone(), first.fabric.clone()));
-    let with_gpu = library.discover(&Wishes { gpu_memory: true, ..wishes });
-    probe.found.takes_gpu_memory =
-        with_gpu.iter().flatten().any(|offer| offer.capabilities.gpu_memory);
+    let with_gpu = library.discover(&Hints { gpu_memory: true, ..hints });
+    probe.found.takes_gpu_memory = with_gpu.iter().flatten().any(|offer| offer.profile.gpu_memory);
     if let Some(first) = with_gpu.iter().flatten().next() {
-        let hazards =
-            Hazard::all(&first.capabilities, library.version(), probe.found.takes_gpu_memory);
+        let hazards = Hazard::all(&first.profile, library.version(), probe.found.takes_gpu_memory);
         probe.found.hazards = hazards.iter().map(|it| (it.what.clone(), it.remedy())).collect();
     }
 
-    let efa: Vec<_> = offers.iter().filter(|offer| offer.capabilities.efa).collect();
-    let nic = |offer: &&Offer| {
-        let Offer { pci, speed_mbps, .. } = **offer;
+    let efa: Vec<_> = offers.iter().filter(|offer| offer.provider == "efa").collect();
+    let nic = |offer: &&NicInfo| {
+        let NicInfo { pci, speed_mbps, .. } = **offer;
         Nic { name: offer.domain.clone(), pci, speed_mbps, refusal: None }
     };
     probe.found.nics = efa.iter().map(nic).collect();

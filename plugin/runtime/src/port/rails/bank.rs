@@ -1,6 +1,6 @@
 //! The rails of a port by number, whichever thread drives them.
 
-use weft_fabric::{Error, Offer, PacketOptions, Rail, RailOptions, Refusal};
+use weft_fabric::{Error, NicInfo, PacketOptions, Rail, RailOptions, Refusal, Write};
 use weft_protocol::{MAX_PACKET_BYTES, Op};
 use weft_settings::Settings;
 
@@ -12,23 +12,18 @@ use crate::port::checksum::TRAILER_BYTES;
 const PACKET_PADDING: usize = TRAILER_BYTES.next_multiple_of(64);
 
 /// How rail `index` of a device is opened.
-pub(crate) fn rail_options(offer: &Offer, settings: &Settings, index: usize) -> RailOptions {
+pub(crate) fn rail_options(offer: &NicInfo, settings: &Settings, index: usize) -> RailOptions {
     let packets = PacketOptions {
         max_bytes: MAX_PACKET_BYTES + PACKET_PADDING,
         own_endpoint: index == 0,
         low_latency: settings.use_low_latency_tc,
     };
     RailOptions {
-        packets: (index == 0 || fails_over(offer)).then_some(packets),
+        packets: (index == 0 || offer.profile.fails_over).then_some(packets),
         cq_size: settings.cq_size,
         batch: settings.cq_read_count,
         waitable: false,
     }
-}
-
-/// Only `efa-direct` says truly whether a write has landed, and keeps no order that a loss would stall.
-pub(super) fn fails_over(offer: &Offer) -> bool {
-    offer.capabilities.direct
 }
 
 pub(crate) struct Bank {
@@ -100,7 +95,7 @@ impl Bank {
         // SAFETY: by the caller's promise.
         unsafe {
             match self.own.get_mut(rail) {
-                Some(rail) => rail.write(to, from, at, data, op),
+                Some(rail) => rail.write(Write { to, from, at, data: Some(data) }, op),
                 None => self.worker(rail).write(Order { to, from, at, data, op }),
             }
         }

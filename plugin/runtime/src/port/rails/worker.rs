@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use crossbeam_queue::ArrayQueue;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use weft_fabric::{Completion, Error, Local, Rail, Refusal, Remote, Trouble};
+use weft_fabric::{Completion, Error, Local, Rail, Refusal, Remote, Trouble, Write};
 use weft_protocol::{ConnectionId, Op};
 
 use self::wake::Sleeper;
@@ -236,7 +236,9 @@ impl Shared {
         for order in [refused.pop_front(), self.orders.pop()].into_iter().flatten() {
             let Order { to, from, at, data, op } = order;
             // SAFETY: by the promise of whoever gave the order.
-            match (!self.news.is_full()).then(|| unsafe { rail.write(to, from, at, data, op) }) {
+            match (!self.news.is_full())
+                .then(|| unsafe { rail.write(Write { to, from, at, data: Some(data) }, op) })
+            {
                 Some(Ok(())) => moved = true,
                 Some(Err(Refusal::Failed(error))) => {
                     self.tell(Completion::Trouble(Trouble::Failed(op, *error).into()))

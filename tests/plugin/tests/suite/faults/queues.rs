@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use weft_fabric::{
-    Access, Completion, Libfabric, Local, Memory, PacketOptions, Rail, RailOptions, Refusal,
-    Source, Wishes,
+    Access, Completion, Hints, Libfabric, Local, Memory, PacketOptions, Rail, RailOptions, Refusal,
+    Source, Write,
 };
 use weft_tests::{MIB, until};
 
@@ -14,8 +14,8 @@ use super::{Fabric, keep_polling};
 
 fn open() -> Rail<()> {
     let path = env::var_os("WEFT_LIBFABRIC").map(PathBuf::from);
-    let wishes = Wishes { interfaces: &["lo".to_owned()], ..Wishes::default() };
-    let offers = Libfabric::load(path.as_deref()).unwrap().discover(&wishes).unwrap();
+    let hints = Hints { interfaces: &["lo".to_owned()], ..Hints::default() };
+    let offers = Libfabric::load(path.as_deref()).unwrap().discover(&hints).unwrap();
     let packets = Some(PacketOptions { max_bytes: 256, own_endpoint: true, low_latency: false });
     Rail::open(&offers[0], RailOptions { packets, cq_size: 4096, batch: 16, waitable: false })
         .unwrap()
@@ -69,7 +69,7 @@ fn a_stray_packet_does_not_hold_up_a_burst_of_others() {
     });
 }
 
-/// A rail's thread polls on while it has no room for news.
+/// A rail's thread polls on while it has no room for completions.
 #[test]
 fn an_error_that_waits_to_be_read_is_not_lost() {
     const WRITES: usize = 4;
@@ -85,7 +85,8 @@ fn an_error_that_waits_to_be_read_is_not_lost() {
         let from = Local { descriptor: near.descriptor(source.unwrap()), address, len: len as u32 };
         let (to, at) = (near.insert(far.data_address()).unwrap(), far.remote(target.unwrap()));
         // SAFETY: the route and the region stay.
-        let write = |rail: &mut Rail<()>| unsafe { rail.write(to, from, at, 0, ()) };
+        let write =
+            |rail: &mut Rail<()>| unsafe { rail.write(Write { to, from, at, data: Some(0) }, ()) };
         connect(&mut near, &mut far, write);
         (1..WRITES).for_each(|_| write(&mut near).unwrap());
         drop(far);

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use weft_fabric::{Access, Arena, Completion, Libfabric, Local, Memory, Rail, RailOptions};
-use weft_fabric::{Remote, Source, Wishes};
+use weft_fabric::{Hints, Remote, Source, Write};
 use weft_tests::{MIB, Message, for_a_while, libfabric, until};
 
 use super::{pair, solo};
@@ -58,7 +58,7 @@ fn a_rail_closes_with_an_error_waiting_behind_the_last_completion() {
         let test = solo("p5").needing("efa-direct", libfabric::version() >= (2, 1));
         test.env("FI_EFA_USE_DATA_PATH_DIRECT", data_path_direct).run(|rank| {
             let path = env::var_os("WEFT_LIBFABRIC").map(PathBuf::from);
-            let offers = Libfabric::load(path.as_deref()).unwrap().discover(&Wishes::default());
+            let offers = Libfabric::load(path.as_deref()).unwrap().discover(&Hints::default());
             let offer = offers.unwrap().swap_remove(0);
             assert_eq!(offer.fabric, "efa-direct");
             let arena = Arena::new(1).unwrap();
@@ -74,14 +74,12 @@ fn a_rail_closes_with_an_error_waiting_behind_the_last_completion() {
             let total = |count| rank.counts::<32>(0, count).iter().sum::<u64>();
 
             // SAFETY: the route and the region stay.
-            unsafe { rail.write_through(itself, from, good, ()) }.unwrap();
+            unsafe { rail.write(Write { to: itself, from, at: good, data: None }, ()) }.unwrap();
             until(|| (total(|it| it.remote_writes) == 1).then_some(()));
             for_a_while(|| {});
+            let bad = Remote { key: good.key ^ 0x5555, ..good };
             // SAFETY: as above. The NIC refuses the key.
-            unsafe {
-                rail.write_through(itself, from, Remote { key: good.key ^ 0x5555, ..good }, ())
-            }
-            .unwrap();
+            unsafe { rail.write(Write { to: itself, from, at: bad, data: None }, ()) }.unwrap();
             until(|| (total(|it| it.errors) == 1).then_some(()));
             for_a_while(|| {});
             assert!(

@@ -7,6 +7,10 @@ use libfabric_sys as sys;
 
 use crate::Version;
 
+/// To post a packet takes a NIC about as long as it takes us to copy this much in and out of one.
+/// On tcp it takes a system call, which is dearer than any copy that fits.
+const SMALL_BYTES: u32 = 1024;
+
 /// What an `fi_info` says of a provider.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Advertised<'a> {
@@ -37,12 +41,38 @@ pub enum WriteStyle {
 
 /// How a provider, in one version of libfabric, differs from others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Capabilities {
+pub struct Profile {
+    /// A transfer can go again by another rail. That needs a provider which says truly whether a
+    /// write has landed, and keeps no order that a loss would stall.
+    pub fails_over: bool,
+    /// Closing a region stops peers' writes into it, and the endpoint stays usable. Each such write
+    /// fails at its writer.
+    pub keys_fence_writes: bool,
+    /// A completion is only our own kernel's word, and a broken connection loses bytes without an
+    /// error. So peers need a keepalive and loss detection.
+    pub loses_silently: bool,
+    /// The kernel copies each byte, on the thread that posts or polls, to and from a socket.
+    pub copies_in_kernel: bool,
+    /// The bytes of a write land in the order of their addresses.
+    pub writes_are_streamed: bool,
+    /// The largest message that is cheaper to copy into a packet than to post by itself.
+    pub small_bytes: u32,
+    /// How many endpoints a rail takes if it asks for a control endpoint. Any other takes one.
+    pub endpoints_per_rail: usize,
+    /// Its NICs are those that the instance type is known for. They are grouped by GPU, the
+    /// platform's defaults apply, and they are expected to reach GPU memory.
+    pub uses_platform_nics: bool,
+    /// The rails of a process share one domain on each NIC, and so their address handles.
+    pub shares_domains: bool,
+    /// Peers' writes complete straight into the NIC's queue, with no software to hold them back.
+    pub writes_complete_on_nic: bool,
+    /// Both ends must agree on [`Self::writes_use_receives`].
+    pub ends_agree_on_receives: bool,
     /// It is one of EFA's fabrics, which have endpoint options, an event queue, traffic classes,
     /// keys of 32 bits and the NIC's statuses.
-    pub efa: bool,
+    pub(crate) efa: bool,
     /// Each call is one work request of the NIC: nothing is queued in software.
-    pub direct: bool,
+    pub(crate) direct: bool,
     /// It runs a protocol of its own over the NIC, as the `efa` fabric does. So what it does for a
     /// peer can fail, with nothing to say for which.
     pub has_own_protocol: bool,
@@ -89,26 +119,34 @@ pub struct Capabilities {
     pub write_style: WriteStyle,
     /// A write's completion names the writer. `ofi_rxm` and `net` leave a stale number there.
     pub names_writers: bool,
-    /// A write with data uses up a posted receive. Both ends must agree on this.
+    /// A write with data uses up a posted receive.
     pub writes_use_receives: bool,
     /// A write may use up a posted receive, and its completion then has that receive's context.
     /// Elsewhere the context means nothing: the `efa` fabric leaves an earlier operation's there.
     pub writes_name_receives: bool,
-    /// Its bytes are copied by the thread that posts or polls, and a thread can sleep until it is
+    /// It [copies in the kernel](Self::copies_in_kernel), and a thread can sleep until it is
     /// needed. Before libfabric 1.19, tcp's descriptor for that is always readable.
     pub suits_threads: bool,
-    /// How many operations one endpoint's transmit queue holds.
-    pub tx_depth: usize,
+    /// How many operations one endpoint's transmit queue holds, for all peers together. `tcp` and
+    /// `net` have a queue for each connection, which grows.
+    pub tx_depth: Option<usize>,
     /// How many receives can be posted on one endpoint.
     pub rx_depth: usize,
     /// How many endpoints the NIC has, for all processes together, if they are scarce.
     pub max_endpoints: Option<usize>,
 }
 
-impl Capabilities {
+impl Profile {
     pub(crate) fn new(info: &Advertised<'_>, version: Version) -> Self {
         let (efa, direct) = (info.provider == "efa", info.fabric == "efa-direct");
         let has_own_protocol = efa && !direct;
+        let tcp = matches!(info.provider.split(';').next(), Some("tcp" | "net"));
+        // The `efa` fabric sizes the NIC's completion queue for one endpoint. Before libfabric 2.2,
+        // EFA binds only one endpoint to an address vector.
+        let has_one_endpoint = has_own_protocol || (efa && version < Version(2, 2));
+        // Before 2.2 each address vector has its own handles, so there is nothing to share. The `efa`
+        // fabric closes an endpoint under its domain's lock, and before 2.5 waits there for its sends.
+        let shares_domains = efa && version >= if direct { Version(2, 2) } else { Version(2, 5) };
         let gpu_memory = info.caps & sys::FI_HMEM != 0;
         let writes_use_receives = info.mode & sys::FI_RX_CQ_DATA != 0;
         let write_style = match info.provider {
@@ -118,6 +156,17 @@ impl Capabilities {
         };
         let chooses_keys = info.mr_mode & sys::FI_MR_PROV_KEY != 0;
         Self {
+            fails_over: direct,
+            keys_fence_writes: direct,
+            loses_silently: tcp,
+            copies_in_kernel: tcp,
+            writes_are_streamed: tcp,
+            small_bytes: if tcp { u32::MAX } else { SMALL_BYTES },
+            endpoints_per_rail: if has_one_endpoint { 1 } else { 2 },
+            uses_platform_nics: efa,
+            shares_domains,
+            writes_complete_on_nic: direct,
+            ends_agree_on_receives: efa,
             efa,
             direct,
             has_own_protocol,
@@ -142,7 +191,7 @@ impl Capabilities {
             // libfabric 2.1 to 2.3 do not say whether writes on `efa-direct` use up receives.
             writes_name_receives: direct || writes_use_receives,
             suits_threads: info.provider == "tcp" && version >= Version(1, 19),
-            tx_depth: info.tx_depth.max(1),
+            tx_depth: (!matches!(info.provider, "tcp" | "net")).then_some(info.tx_depth.max(1)),
             rx_depth: info.rx_depth.max(1),
             max_endpoints: efa.then_some(info.endpoints),
         }

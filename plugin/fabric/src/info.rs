@@ -1,12 +1,14 @@
 //! One NIC as a provider offers it.
 
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering;
 
 use libfabric_sys as sys;
 
-use crate::capabilities::Advertised;
 use crate::library::text;
-use crate::{Capabilities, Error, Libfabric, Version};
+use crate::profile::Advertised;
+use crate::rail::Nic;
+use crate::{Error, Libfabric, Profile, Version};
 
 /// The `efa` fabric pins 9 KB for each entry of its queues: 110 MB an endpoint, by default.
 const EFA_DEPTH: usize = 1024;
@@ -62,7 +64,7 @@ impl Drop for Info {
 }
 
 /// One NIC or interface of the chosen provider.
-pub struct Offer {
+pub struct NicInfo {
     pub(crate) info: Info,
     /// The provider, such as `efa` or `tcp;ofi_rxm`.
     pub provider: String,
@@ -77,18 +79,18 @@ pub struct Offer {
     /// Its IP address, on a provider that uses sockets.
     pub ip: Option<std::net::IpAddr>,
     /// How it behaves.
-    pub capabilities: Capabilities,
+    pub profile: Profile,
 }
 
-impl Offer {
-    /// Whether it carries its bytes over TCP.
-    pub fn is_tcp(&self) -> bool {
-        matches!(self.provider.split(';').next(), Some("tcp" | "net"))
+impl NicInfo {
+    /// How many endpoints this process has open on the NIC now. On EFA each is a queue pair.
+    pub fn open_endpoints(&self) -> usize {
+        Nic::named(&self.domain).endpoints.load(Ordering::Relaxed)
     }
 
-    /// A number that is equal for offers that speak one protocol, on any host.
+    /// A number that is equal for NICs that speak one protocol, on any host.
     pub fn wire_protocol(&self) -> u32 {
-        let name = if self.capabilities.efa { &self.fabric } else { &self.provider };
+        let name = if self.profile.efa { &self.fabric } else { &self.provider };
         // FNV-1a, since the standard library's hashes may change between releases.
         name.bytes()
             .fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
@@ -120,11 +122,19 @@ impl Offer {
                 rx_depth: rx.size,
                 endpoints: (*domain).ep_cnt,
             };
-            let capabilities = Capabilities::new(&advertised, version);
-            if capabilities.efa && version >= Version(1, 21) {
-                // EFA then takes no lock to poll. libfabric 2 does not pass this on from the hints.
+            let profile = Profile::new(&advertised, version);
+            if profile.shares_domains {
+                // A poll of `efa-direct` touches only its own queue and endpoints, and at this level
+                // takes no lock. One of the `efa` fabric works for every endpoint of the domain, and
+                // may write to any of its queues, so those need the provider's locks.
+                (*domain).threading =
+                    if profile.direct { sys::FI_THREAD_COMPLETION } else { sys::FI_THREAD_SAFE };
+            }
+            if profile.efa && version >= Version(1, 21) {
+                // Below `FI_THREAD_SAFE`, EFA then takes no lock to poll. libfabric 2 does not pass
+                // this on from the hints.
                 (*domain).control_progress = sys::FI_PROGRESS_CONTROL_UNIFIED;
-            } else if capabilities.efa {
+            } else if profile.efa {
                 // These versions have no option against shared memory, through which a flush would
                 // never cross PCIe. Without this bit they reach the same host through the NIC.
                 (*entry).caps &= !sys::FI_LOCAL_COMM;
@@ -156,7 +166,7 @@ impl Offer {
                 pci,
                 speed_mbps,
                 ip,
-                capabilities,
+                profile,
                 info,
             })
         }

@@ -98,6 +98,8 @@ pub struct Network {
     pub(crate) order: Order,
     /// Whether the GPU sees a write as soon as its completion shows.
     pub(crate) writes_visible: bool,
+    /// Whether each rail after a device's first has a thread.
+    pub(crate) rail_threads: bool,
     pub(crate) host: String,
     /// What peers must agree with, as lines of `name=value`.
     pub(crate) terms: String,
@@ -126,6 +128,7 @@ impl Network {
             gin_writes: GinWrites::Nowhere,
             order: Order::Lines,
             writes_visible: false,
+            rail_threads: false,
             host: String::new(),
             terms: String::new(),
             obstacle: Some(cause.to_owned()),
@@ -184,7 +187,7 @@ impl Network {
 
     /// A NIC is kept busy by fewer and larger writes than a core is.
     pub(crate) fn min_stripe_bytes(&self) -> u32 {
-        let usual = if self.settings.rail_threads == Some(true) { 32 << 10 } else { 128 << 10 };
+        let usual = if self.rail_threads { 32 << 10 } else { 128 << 10 };
         self.settings.min_stripe_size.unwrap_or(usual) as u32
     }
 

@@ -65,7 +65,7 @@ impl Rails {
         let (first, settings) = (&device.rails[0], &network.settings);
         let count = if eager { BOUNCE_BUFFERS } else { 0 };
         let mut arena = Arena::new(count * MAX_EAGER_BYTES)?;
-        let open = || Bank::open(device, settings, cq_size);
+        let open = || Bank::open(network, device, cq_size);
         // NCCL may connect while another thread captures a graph, which an allocation would spoil.
         let driver = first.profile.domains_call_cuda.then(|| network.driver().ok()).flatten();
         let relaxed = driver.and_then(|driver| {

@@ -16,24 +16,26 @@ const DEFAULT_SPEED_MBPS: u32 = 10_000;
 const CORES_FOR_THREADS: usize = 8;
 const MOST_THREADS: usize = 6;
 
-/// Settles whether rails have threads, and if so how many rails there are.
-pub(super) fn choose_threads(offer: &NicInfo, settings: &mut Settings) {
+/// How many rails a device has if those after the first have threads, or `None` if none has.
+pub(super) fn threaded_rails(nic: &NicInfo, settings: &Settings) -> Option<usize> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let wanted = offer.profile.copies_in_kernel
-        && settings.rail_threads.unwrap_or(cores >= CORES_FOR_THREADS);
-    let possible = offer.profile.suits_threads;
-    settings.rail_threads = Some(wanted && possible);
-    if wanted && possible {
-        let threads = (cores / 2).saturating_sub(2).clamp(1, MOST_THREADS);
-        let rails = *settings.rails.get_or_insert(1 + threads);
-        if rails > 1 {
-            tracing::info!("threads copy large messages on {} of {rails} rails", rails - 1);
-        }
-    } else if wanted {
+    if !(nic.profile.copies_in_kernel
+        && settings.rail_threads.unwrap_or(cores >= CORES_FOR_THREADS))
+    {
+        return None;
+    }
+    if !nic.profile.suits_threads {
         tracing::info!(
             "one core copies all large messages; threads for them need the tcp provider of libfabric 1.19 or later"
         );
+        return None;
     }
+    let threads = (cores / 2).saturating_sub(2).clamp(1, MOST_THREADS);
+    let rails = settings.rails.unwrap_or(1 + threads);
+    if rails > 1 {
+        tracing::info!("threads copy large messages on {} of {rails} rails", rails - 1);
+    }
+    Some(rails)
 }
 
 /// The devices, and the topology that NCCL needs in order to judge them, if it needs one.
@@ -41,10 +43,11 @@ pub(super) fn assemble(
     offers: Vec<NicInfo>,
     host: &Host,
     settings: &Settings,
+    threaded_rails: Option<usize>,
 ) -> (Vec<Device>, Option<String>) {
     let offers: Vec<_> = offers.into_iter().map(Arc::new).collect();
     let device = |mut properties: Properties, nics: &[usize]| {
-        let rails = settings.rails.unwrap_or(nics.len());
+        let rails = threaded_rails.or(settings.rails).unwrap_or(nics.len());
         if rails < nics.len() {
             tracing::info!(
                 "{} uses {rails} of its {} NICs; unset WEFT_RAILS to use all",

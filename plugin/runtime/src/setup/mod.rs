@@ -224,7 +224,7 @@ fn check_expectations(
 fn assemble(
     Provider { library, offers, trial, has_cuda, gpudirect }: Provider,
     host: &Host,
-    mut settings: Settings,
+    settings: Settings,
     nccl: Nccl,
 ) -> Network {
     let Trial { order, writes_natively, cq_size } = trial;
@@ -238,7 +238,6 @@ fn assemble(
             offers[0].domain,
             settings.cq_size
         );
-        settings.cq_size = cq_size;
     }
     for hazard in Hazard::all(&offers[0].profile, library.version(), has_cuda) {
         match hazard.strikes_healthy_jobs {
@@ -246,11 +245,11 @@ fn assemble(
             false => tracing::info!("{}; {}", hazard.what, hazard.remedy()),
         }
     }
-    devices::choose_threads(&offers[0], &mut settings);
+    let threaded_rails = devices::threaded_rails(&offers[0], &settings);
     let first = &offers[0];
     let (profile, provider) =
         (first.profile, format!("provider {}, fabric {}", first.provider, first.fabric));
-    let (devices, xml) = devices::assemble(offers, host, &settings);
+    let (devices, xml) = devices::assemble(offers, host, &settings, threaded_rails);
     let counted =
         |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let fewest = devices.iter().map(|device| device.rails.len()).min().unwrap_or(0);
@@ -292,6 +291,7 @@ fn assemble(
     let gpudirect = gpudirect.ok().map(|(gpu, _)| gpu);
     Network {
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        rail_threads: threaded_rails.is_some(),
         writes_visible: host.platform().writes_visible,
         settings,
         devices,

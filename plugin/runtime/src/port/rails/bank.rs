@@ -5,7 +5,7 @@ use weft_protocol::{MAX_PACKET_BYTES, Op};
 use weft_settings::Settings;
 
 use super::worker::{Order, Worker};
-use crate::network::Device;
+use crate::network::{Device, Network};
 use crate::port::checksum::TRAILER_BYTES;
 
 /// Room for a checksum, which keeps the buffers on cache lines.
@@ -36,11 +36,12 @@ pub(crate) struct Bank {
 }
 
 impl Bank {
-    pub fn open(device: &Device, settings: &Settings, cq_size: usize) -> Result<Self, Error> {
+    pub fn open(network: &Network, device: &Device, cq_size: usize) -> Result<Self, Error> {
+        let settings = &network.settings;
         let names = device.rails.iter().map(|offer| offer.domain.clone()).collect();
         let mut bank = Self { own: Vec::new(), workers: Vec::new(), names };
         for (index, offer) in device.rails.iter().enumerate() {
-            let waitable = index > 0 && settings.rail_threads == Some(true);
+            let waitable = index > 0 && network.rail_threads;
             let options = RailOptions { cq_size, waitable, ..rail_options(offer, settings, index) };
             match Rail::open(offer, options)? {
                 rail if waitable => bank.workers.push(Worker::new(rail)?),

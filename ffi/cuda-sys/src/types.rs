@@ -48,6 +48,7 @@ pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
 /// The store is fenced behind the stream's earlier writes.
 pub const CU_STREAM_WRITE_VALUE_DEFAULT: c_uint = 0;
 
+pub const CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: c_uint = 100;
 pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_uint = 110;
 pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: c_uint = 116;
 pub const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_uint = 124;

@@ -9,6 +9,11 @@ use crate::driver::call;
 use crate::{Capabilities, Driver, Result};
 
 /// A context that the application owns. Any thread can enter it, until the application destroys it.
+///
+/// CUDA cannot say whether a handle is stale, nor let a library hold a context that is not primary.
+/// So Weft relies on what NCCL itself needs: the application keeps a context for as long as it uses
+/// the communicators and buffers of that context. Closing may come later, and so checks first that
+/// the context's pinned memory is still there.
 #[derive(Clone, Debug)]
 pub struct Context {
     pub(crate) driver: Driver,
@@ -83,7 +88,7 @@ impl Context {
     /// Makes this context current on the calling thread until the guard is dropped.
     pub fn enter(&self) -> Result<Guard> {
         let context = self.handle as CUcontext;
-        // SAFETY: the handle came from this driver, which checks that it is still alive.
+        // SAFETY: the handle came from this driver, and the application keeps it alive while in use.
         unsafe { call!(self.driver, cuCtxPushCurrent(context)) }?;
         Ok(Guard { driver: self.driver.clone(), _primary: None, _this_thread: PhantomData })
     }
@@ -97,7 +102,7 @@ impl Context {
     /// Puts a thread of ours in this context and in relaxed capture mode, for the rest of its life.
     pub(crate) fn adopt_thread(&self) -> Result<()> {
         let (context, mut mode) = (self.handle as CUcontext, CU_STREAM_CAPTURE_MODE_RELAXED);
-        // SAFETY: the handle came from this driver, which checks that it is still alive.
+        // SAFETY: the handle came from this driver, and the application keeps it alive while in use.
         unsafe { call!(self.driver, cuCtxPushCurrent(context)) }?;
         // SAFETY: the call swaps one int.
         unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode)) }

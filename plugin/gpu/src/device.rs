@@ -4,7 +4,8 @@ use std::ffi::{c_int, c_uint};
 
 use cuda_sys::{
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
-    CUDA_ERROR_INVALID_VALUE, CUdevice,
+    CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES, CUDA_ERROR_INVALID_VALUE,
+    CUdevice,
 };
 
 use crate::driver::call;
@@ -58,6 +59,13 @@ impl Driver {
             Err(Error::Call { code: CUDA_ERROR_INVALID_VALUE, .. }) => Ok(false),
             result => result.map(|()| value != 0),
         }
+    }
+
+    /// Whether the GPU has a C2C link to its CPU. The driver has no attribute for that, but such a
+    /// GPU walks the host's page tables and one that has only PCIe does not. It is only for the log.
+    pub(crate) fn has_c2c_link(&self, ordinal: u32) -> bool {
+        let attribute = CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
+        self.device(ordinal).and_then(|device| self.supports(device, attribute)).unwrap_or(false)
     }
 
     pub(crate) fn dmabuf_support(&self, device: CUdevice) -> Result<Result<(), NoDmaBuf>> {

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::{fmt, ptr};
 
 use cuda_sys::{Api, CUDA_SUCCESS, CUresult, Library};
@@ -50,6 +50,8 @@ pub struct Driver {
     pub(crate) api: Arc<Api>,
     pub(crate) trace: bool,
     version: Version,
+    /// Keeps the log to one line about exports that got no PCIe mapping.
+    pub(crate) no_pcie_mapping: Arc<Once>,
 }
 
 impl Driver {
@@ -64,7 +66,7 @@ impl Driver {
             reason: error.to_string(),
         })?;
         let api = Arc::new(Api::resolve(&library));
-        let driver = Self { api, trace, version: Version::default() };
+        let driver = Self::new(api, trace);
 
         let (flags, mut version) = (0, 0);
         // SAFETY: the call takes no pointer.
@@ -81,7 +83,11 @@ impl Driver {
     /// The system's driver, if something has loaded it. It may not have been initialised.
     pub(crate) fn already_loaded() -> Option<Self> {
         let api = Arc::new(Api::resolve(&Library::loaded()?));
-        Some(Self { api, trace: false, version: Version::default() })
+        Some(Self::new(api, false))
+    }
+
+    fn new(api: Arc<Api>, trace: bool) -> Self {
+        Self { api, trace, version: Version::default(), no_pcie_mapping: Arc::new(Once::new()) }
     }
 
     /// The newest CUDA version that this driver supports.

@@ -43,8 +43,6 @@ pub struct DmaBuf {
     pub offset: u64,
     /// The length of the range, not rounded.
     pub len: usize,
-    /// Whether the driver accepted the request to map it through PCIe (BAR1).
-    pub pcie_mapping: bool,
 }
 
 impl Driver {
@@ -77,13 +75,33 @@ impl Driver {
         };
         let range = memory.identity.range();
         let pages = round_outwards(&range, rustix::param::page_size() as u64);
-        // A GPU with a C2C link needs the PCIe mapping, and most others refuse it.
-        let through_pcie = (self.version() >= PCIE_MAPPING_SINCE)
-            .then(|| self.export_pages(&pages, CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE).ok())
-            .flatten();
-        let pcie_mapping = through_pcie.is_some();
-        let fd = through_pcie.map_or_else(|| self.export_pages(&pages, 0), Ok)?;
-        Ok(DmaBuf { fd, base: pages.start, offset: range.start - pages.start, len, pcie_mapping })
+        let fd = self.export_through_pcie(&pages).or_else(|why| {
+            self.export_pages(&pages, 0).inspect(|_| self.log_default_mapping(memory.ordinal, &why))
+        })?;
+        Ok(DmaBuf { fd, base: pages.start, offset: range.start - pages.start, len })
+    }
+
+    fn export_through_pcie(&self, pages: &Range<u64>) -> Result<OwnedFd, String> {
+        let version = self.version();
+        if version < PCIE_MAPPING_SINCE {
+            return Err(format!(
+                "that needs CUDA {PCIE_MAPPING_SINCE}, and the driver has {version}"
+            ));
+        }
+        self.export_pages(pages, CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE)
+            .map_err(|error| error.to_string())
+    }
+
+    /// A GPU that has only PCIe refuses the flag and loses nothing, so that is not logged.
+    fn log_default_mapping(&self, ordinal: u32, why: &str) {
+        if !self.no_pcie_mapping.is_completed() && self.has_c2c_link(ordinal) {
+            self.no_pcie_mapping.call_once(|| {
+                tracing::info!(
+                    "GPU {ordinal} has a C2C link, and its DMA-BUFs get the default mapping in \
+                     place of one through PCIe: {why}"
+                )
+            });
+        }
     }
 
     fn export_pages(&self, pages: &Range<u64>, flags: u64) -> Result<OwnedFd> {

@@ -68,11 +68,6 @@ impl Identity {
     pub fn range(&self) -> Range<u64> {
         self.range.clone()
     }
-
-    /// How many allocations or VMM mappings the range touches.
-    pub fn segment_count(&self) -> usize {
-        self.segments.len()
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -51,6 +51,7 @@ impl State {
             76 => 0,       // and minor
             117 => 1,      // the host can flush RDMA writes
             118 => 0,      // which are not ordered without that
+            CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES => knobs.c2c.into(),
             CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED => knobs.gpudirect.into(),
             CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED => {
                 (knobs.gpudirect && knobs.vmm_rdma).into()

@@ -40,6 +40,7 @@
 //! | `FAKE_CUDA_VMM_RDMA` | 1 | Whether VMM memory can be RDMA-capable. |
 //! | `FAKE_CUDA_DMABUF` | 1 | Whether the GPUs support DMA-BUF. |
 //! | `FAKE_CUDA_PCIE_MAPPING` | 0 | Whether export accepts the flag for a PCIe mapping. |
+//! | `FAKE_CUDA_C2C` | 0 | Whether the GPUs use the host's page tables, as those with a C2C link do. |
 //! | `FAKE_CUDA_CAPTURING` | 0 | Whether a graph is being captured, so that allocating, pinning, freeing and waiting for a stream fail outside relaxed mode. |
 //! | `FAKE_CUDA_WAIT_US` | 0 | Microseconds that each `cuStreamSynchronize` takes. |
 //! | `FAKE_CUDA_STALLED` | 0 | Whether `cuStreamSynchronize` blocks, until this is turned off. |

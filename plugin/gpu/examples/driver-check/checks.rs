@@ -46,8 +46,11 @@ pub fn unaligned_range(rig: &Rig) -> Result<String> {
 pub fn several_segments(rig: &Rig) -> Result<String> {
     let buffer = rig.gpu.alloc_segments(4)?;
     let (address, len) = (buffer.address() + SEGMENT as u64 + 70_001, 2 * SEGMENT);
-    let count = identity(rig, address, len)?.segment_count();
-    ensure!(count == 3, "the range lies in 3 segments, not {count}");
+    let whole = identity(rig, address, len)?;
+    for offset in [0, SEGMENT, len - 1] {
+        let part = identity(rig, address + offset as u64, 1)?;
+        ensure!(whole.contains(&part), "{whole:x?} lacks the segment of {part:x?}");
+    }
     export(rig, address, len)
 }
 
@@ -118,7 +121,7 @@ pub fn export(rig: &Rig, address: u64, len: usize) -> Result<String> {
     ensure!((dmabuf.base, dmabuf.offset, dmabuf.len) == expected, "{dmabuf:x?} for {address:#x}");
     let (size, pages) = (size_of(rig, &dmabuf)?, (dmabuf.offset + len as u64).div_ceil(page));
     ensure!(size == pages * page, "the descriptor has {size} bytes, not {pages} pages");
-    Ok(format!("{size} bytes, offset {}, PCIe mapping {}", dmabuf.offset, dmabuf.pcie_mapping))
+    Ok(format!("{size} bytes, offset {}", dmabuf.offset))
 }
 
 /// The size of the exported buffer, from the kernel's side of it.

@@ -85,15 +85,15 @@ pub fn pool(rig: &Rig) -> Result<String> {
 
 /// A benchmark: it fails only if an add is lost.
 pub fn signal_rate(rig: &Rig) -> Result<String> {
-    let mut remarks = Vec::new();
+    let mut results = Vec::new();
     for words in [1, 64] {
         let (single, batched) = (rate(rig, 1, words, 1 << 10)?, rate(rig, 1024, words, 1 << 16)?);
         let ratio = batched / single;
-        remarks.push(format!(
+        results.push(format!(
             "{words} word(s): {single:.0}/s singly, {batched:.0}/s batched, {ratio:.0}x"
         ));
     }
-    Ok(remarks.join("; "))
+    Ok(results.join("; "))
 }
 
 fn rate(rig: &Rig, batch: usize, words: u64, signals: u64) -> Result<f64> {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::gdrcopy::Mappings;
 use super::stream::{Direction, Stream, Transfer};
-use crate::{Error, Result};
+use crate::{Driver, Error, Result};
 
 const WORD: u64 = size_of::<u64>() as u64;
 
@@ -46,9 +46,9 @@ impl Adds {
     /// A block takes up scratch space from its first word to its last: at worst all, for two.
     pub const SCRATCH_LEN: usize = MAX_WORDS * BLOCK as usize / 2;
 
-    pub fn new(ordinal: u32, gdrcopy: Option<&Path>) -> Self {
+    pub fn new(driver: &Driver, ordinal: u32, gdrcopy: Option<&Path>) -> Self {
         let mappings = gdrcopy.and_then(|path| {
-            Mappings::open(path)
+            Mappings::open(path, driver.has_c2c_link(ordinal))
                 .inspect_err(|reason| tracing::info!("GIN: no GDRCopy: {reason}"))
                 .ok()
         });

@@ -20,7 +20,11 @@ pub(super) struct Batch {
 impl Batch {
     pub fn new(context: &Context, gdrcopy: Option<&Path>) -> Result<Self> {
         let stream = Stream::new(context, Adds::SCRATCH_LEN)?;
-        Ok(Self { stream, run: Vec::new(), adds: Adds::new(context.ordinal()?, gdrcopy) })
+        Ok(Self {
+            stream,
+            run: Vec::new(),
+            adds: Adds::new(&context.driver, context.ordinal()?, gdrcopy),
+        })
     }
 
     pub fn by_gdrcopy(&self) -> bool {

@@ -35,13 +35,15 @@ pub(super) struct Mappings {
     /// The most recently used comes last.
     pages: Vec<Page>,
     refusal_logged: bool,
+    /// Set on a GPU with a C2C link, until a pin that does not go through PCIe has been logged.
+    expects_pcie: bool,
 }
 
 // SAFETY: neither the connection nor its mappings belong to a thread.
 unsafe impl Send for Mappings {}
 
 impl Mappings {
-    pub fn open(path: &Path) -> Result<Self, String> {
+    pub fn open(path: &Path, has_c2c_link: bool) -> Result<Self, String> {
         let _library = LIBRARY.lock();
         // SAFETY: this is the system's GDRCopy, or the one that the user named in its place.
         let api = unsafe { Api::open(path.as_os_str()) }.map_err(|error| error.to_string())?;
@@ -50,7 +52,13 @@ impl Mappings {
         if gdr.is_null() {
             return Err(format!("{} cannot open its driver, gdrdrv", path.display()));
         }
-        Ok(Self { api, gdr, pages: Vec::with_capacity(MAX_PAGES), refusal_logged: false })
+        Ok(Self {
+            api,
+            gdr,
+            pages: Vec::with_capacity(MAX_PAGES),
+            refusal_logged: false,
+            expects_pcie: has_c2c_link,
+        })
     }
 
     /// Adds to each aligned word in turn, up to one that cannot be mapped. Returns how many.
@@ -107,17 +115,25 @@ impl Mappings {
         Page { start, mapping: mapping.ok() }
     }
 
-    fn map(&self, start: u64) -> io::Result<Mapping> {
+    fn map(&mut self, start: u64) -> io::Result<Mapping> {
         let _library = LIBRARY.lock();
         let (api, gdr, len) = (&self.api, self.gdr, GPU_PAGE_SIZE);
         let (mut pin, mut base) = (gdr_mh_t::default(), ptr::null_mut());
         // Through PCIe a signal takes the way that the NIC's data took, and cannot overtake it.
         // A GPU that has no other link refuses the flag.
-        let forced = api.gdr_pin_buffer_v2.is_some_and(|pin_with_flags| {
-            // SAFETY: the connection is open, and the call writes one handle.
-            unsafe { pin_with_flags(gdr, start, len, GDR_PIN_FLAG_FORCE_PCIE, &mut pin) == 0 }
-        });
-        if !forced {
+        let forced = match api.gdr_pin_buffer_v2 {
+            Some(pin_with_flags) => {
+                // SAFETY: the connection is open, and the call writes one handle.
+                check(unsafe { pin_with_flags(gdr, start, len, GDR_PIN_FLAG_FORCE_PCIE, &mut pin) })
+            }
+            None => Err(io::Error::other("this GDRCopy has no gdr_pin_buffer_v2")),
+        };
+        if let Err(why) = forced {
+            if std::mem::take(&mut self.expects_pcie) {
+                tracing::info!(
+                    "GIN: GDRCopy cannot map signals through PCIe, and tries the C2C link: {why}"
+                );
+            }
             // SAFETY: as above.
             check(unsafe { (api.gdr_pin_buffer)(gdr, start, len, 0, 0, &mut pin) })?;
         }

@@ -2,7 +2,7 @@
 
 use rustix::io::{FdFlags, fcntl_getfd};
 use weft_gpu::{Access, DmaBuf, Error, NoDmaBuf};
-use weft_test_gpu::{Buffer, DmaBufRecord, Place, SEGMENT};
+use weft_test_gpu::{Buffer, DmaBufRecord, Place, SEGMENT, with_log};
 
 use crate::Rig;
 
@@ -42,13 +42,29 @@ fn one_dmabuf_spans_several_segments() {
 
 #[test]
 fn the_pcie_mapping_is_tried_first_where_the_driver_knows_it() {
-    for (version, supported, expected) in
-        [("12080", "1", (true, 1)), ("12080", "0", (false, 2)), ("12060", "1", (false, 1))]
-    {
+    for (version, supported, calls) in [("12080", "1", 1), ("12080", "0", 2), ("12060", "1", 1)] {
         let rig =
             Rig::new(&[("FAKE_CUDA_VERSION", version), ("FAKE_CUDA_PCIE_MAPPING", supported)]);
-        let dmabuf = access(&rig, &rig.gpu.alloc(100).unwrap(), true).unwrap();
-        assert_eq!((dmabuf.pcie_mapping, rig.stand_in.count(EXPORT)), expected, "{version}");
+        let (dmabuf, lines) = with_log(|| access(&rig, &rig.gpu.alloc(100).unwrap(), true));
+        dmabuf.unwrap();
+        assert_eq!((rig.stand_in.count(EXPORT), lines), (calls, vec![]), "{version}");
+    }
+}
+
+#[test]
+fn a_c2c_gpu_that_gets_no_pcie_mapping_is_logged_once_with_the_cause() {
+    for (version, supported, cause) in
+        [("12080", "1", None), ("12080", "0", Some(EXPORT)), ("12060", "1", Some("CUDA 12.8"))]
+    {
+        let rig = Rig::new(&[
+            ("FAKE_CUDA_C2C", "1"),
+            ("FAKE_CUDA_VERSION", version),
+            ("FAKE_CUDA_PCIE_MAPPING", supported),
+        ]);
+        let buffer = rig.gpu.alloc(100).unwrap();
+        let (_, lines) = with_log(|| [(); 2].map(|()| access(&rig, &buffer, true).unwrap()));
+        assert_eq!(lines.len(), usize::from(cause.is_some()), "{lines:?}");
+        assert!(cause.is_none_or(|cause| lines[0].contains(cause)), "{lines:?}");
     }
 }
 

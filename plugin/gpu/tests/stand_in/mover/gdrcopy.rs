@@ -44,6 +44,23 @@ fn pins_are_forced_through_pcie_where_the_library_and_the_gpu_can() {
 }
 
 #[test]
+fn a_c2c_gpu_whose_pins_cannot_go_through_pcie_is_logged_once() {
+    for (version, c2c, expected) in [("2.5", "1", 0), ("2.4", "1", 1), ("2.4", "0", 0)] {
+        let rig = Rig::new(&[("FAKE_CUDA_C2C", c2c)]);
+        let knobs = [("FAKE_GDRCOPY_VERSION", version), ("FAKE_GDRCOPY_COHERENT", c2c)];
+        let (gdrcopy, device) = (rig.stand_in.gdrcopy(&knobs), rig.gpu.alloc_segments(2).unwrap());
+        let jobs = [0, SEGMENT].map(|offset| add(&device, offset, 1));
+        let (_, lines) =
+            weft_test_gpu::with_log(|| run(&rig.mover_with(Some(&gdrcopy)), jobs).unwrap());
+        assert_eq!(
+            lines.iter().filter(|line| line.contains("PCIe")).count(),
+            expected,
+            "{lines:?}"
+        );
+    }
+}
+
+#[test]
 fn forget_drops_the_pages_of_its_range_so_that_new_memory_gets_the_signal() {
     let rig = Rig::new(&[]);
     let (gdrcopy, mut device) = (rig.stand_in.gdrcopy(&[]), rig.gpu.alloc_segments(3).unwrap());
@@ -51,9 +68,8 @@ fn forget_drops_the_pages_of_its_range_so_that_new_memory_gets_the_signal() {
     let offsets = [SEGMENT - 8, SEGMENT + 8, 2 * SEGMENT - 8, 2 * SEGMENT];
     let jobs = offsets.map(|at| add(&device, at, 1));
     submit(&mover, jobs);
-    mover
-        .forget(device.address() + SEGMENT as u64 + 8..device.address() + 2 * SEGMENT as u64)
-        .wait();
+    let middle = device.address() + SEGMENT as u64;
+    mover.forget(middle + 8..middle + SEGMENT as u64).wait();
     assert_eq!(gdrcopy.count("pins"), 2);
     device.remap(1, Place::Gpu(0)).unwrap();
     run(&mover, jobs).unwrap();

@@ -44,6 +44,20 @@ fn forget_and_drop_wait_for_the_jobs_before_them() {
 }
 
 #[test]
+fn forget_returns_at_once_and_its_fence_outlives_the_mover() {
+    let rig = Rig::new(&[]);
+    let (mover, device) = (rig.mover(), rig.gpu.alloc(8).unwrap());
+    let (fence, _in_use) = rig.while_stalled(&mover, || {
+        let fence = mover.forget(0..1);
+        assert_eq!((submit(&mover, [add(&device, 0, 1)]), mover.completed()), (2, Ok(0)));
+        fence
+    });
+    drop(mover);
+    fence.wait();
+    assert_eq!(word(&device, 0), 1);
+}
+
+#[test]
 fn the_thread_has_its_name_sleeps_when_idle_and_is_joined() {
     let rig = Rig::new(&[("FAKE_CUDA_MISSING", "cuStreamWriteValue64")]);
     let (device, (tell, told)) = (rig.gpu.alloc(8).unwrap(), channel());

@@ -38,6 +38,7 @@ impl Error {
                 | sys::FI_ECONNRESET
                 | sys::FI_EHOSTDOWN
                 | sys::FI_EHOSTUNREACH
+                | sys::FI_EKEYREJECTED
                 | sys::FI_ENETUNREACH
                 | sys::FI_ENOTCONN
                 | sys::FI_EREMOTEIO
@@ -57,6 +58,9 @@ impl Error {
         match self.code {
             sys::FI_EHOSTUNREACH => Some(
                 "the peer has never answered; on EFA, the security group must allow all traffic to and from itself; if it does, the process has probably ended",
+            ),
+            sys::FI_EKEYREJECTED => Some(
+                "the peer has probably aborted the communicator, and so closed the memory that the transfer names",
             ),
             _ if self.is_timeout() => Some(
                 "the peer's host, or the path to it, has probably failed, or its process has ended",

@@ -9,7 +9,7 @@ pub struct Hazard {
     pub what: String,
     /// The first version that is free of it.
     pub mended_in: Version,
-    /// Whether it can strike a job in which nothing else fails or is closed.
+    /// Whether it can strike without an error, in a job where nothing else fails or is closed.
     pub strikes_healthy_jobs: bool,
 }
 
@@ -36,6 +36,13 @@ impl Hazard {
                 "cannot go on after a large write on the efa fabric has failed (2.3.1 can), so the \
                  loss of one peer ends a communicator's traffic with all",
                 Version(2, 4),
+                false,
+            ),
+            (
+                profile.efa && !profile.shares_domains && !profile.domains_interfere,
+                "cannot safely share a domain of the efa fabric, so each communicator takes its own \
+                 address handles, of which a NIC has few",
+                Version(2, 5),
                 false,
             ),
             (
@@ -79,7 +86,7 @@ mod tests {
         assert_eq!(mended_in("efa", "efa", Version(1, 22), true), ["2.0", "2.2", "2.4", "2.5"]);
         assert_eq!(mended_in("efa", "efa", Version(1, 22), false), ["2.2", "2.4", "2.5"]);
         assert_eq!(mended_in("efa", "efa-direct", Version(2, 1), true), ["2.2"]);
-        assert_eq!(mended_in("efa", "efa", Version(2, 4), true), ["2.5"]);
+        assert_eq!(mended_in("efa", "efa", Version(2, 4), true), ["2.5", "2.5"]);
         assert_eq!(mended_in("efa", "efa", Version(2, 5), true), [""; 0]);
         assert_eq!(mended_in("efa", "efa-direct", Version(2, 2), true), [""; 0]);
         assert_eq!(mended_in("tcp", "127.0.0.1/32", Version(1, 18), true), [""; 0]);

@@ -89,6 +89,8 @@ pub struct Profile {
     pub domains_interfere: bool,
     /// Opening a domain allocates and frees GPU memory, if libfabric has found CUDA.
     pub domains_call_cuda: bool,
+    /// Closing an endpoint leaves open the sockets that it has accepted and not yet heard from.
+    pub forgets_sockets: bool,
     /// It makes a connection to each peer, with the first operation.
     pub connects: bool,
     /// The NIC writes to the completion queue, so its size is limited and nothing protects it from
@@ -175,6 +177,7 @@ impl Profile {
             close_awaits_sends: has_own_protocol && version < Version(2, 5),
             domains_interfere: efa && version < Version(2, 2),
             domains_call_cuda: efa && version < Version(2, 0),
+            forgets_sockets: tcp,
             connects: !efa,
             cq_on_nic: efa,
             removes_addresses: direct && version >= Version(2, 6),

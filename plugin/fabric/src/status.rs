@@ -12,6 +12,8 @@ pub(crate) struct Status(pub i32);
 impl Status {
     /// Our own queue pair or address handle went away under the operation.
     const FLUSHED: Self = Self(1);
+    const INTERNAL_ERROR: Self = Self(2);
+    /// The target has no such region, most often because it has closed it.
     const BAD_REMOTE_ADDRESS: Self = Self(7);
     const RESET_BY_PEER: Self = Self(8);
     const NO_SUCH_QUEUE_PAIR: Self = Self(9);
@@ -29,6 +31,7 @@ impl Status {
     pub fn code(self) -> Option<i32> {
         match self {
             Self::FLUSHED => Some(sys::FI_EIO),
+            Self::BAD_REMOTE_ADDRESS => Some(sys::FI_EKEYREJECTED),
             Self::RESET_BY_PEER
             | Self::UNRESPONSIVE
             | Self::SILENT_AFTER_HANDSHAKE
@@ -42,7 +45,12 @@ impl Status {
 
     /// Whether it concerns one peer, and leaves the endpoint working for the others.
     pub fn concerns_one_peer(self) -> bool {
-        self == Self::BAD_REMOTE_ADDRESS || (self != Self::FLUSHED && self.code().is_some())
+        self != Self::FLUSHED && self.code().is_some()
+    }
+
+    /// Whether it says that our own queue pair has failed.
+    pub fn ends_queue_pair(self) -> bool {
+        matches!(self, Self::FLUSHED | Self::INTERNAL_ERROR)
     }
 }
 

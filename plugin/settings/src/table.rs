@@ -136,8 +136,9 @@ settings! {
     /// The most completions taken from a queue in one read.
     cq_read_count: usize = 32, Count(1..=256), "OFI_NCCL_CQ_READ_COUNT";
 
-    /// Entries in a completion queue. This bounds the receives that are granted at once. A NIC
-    /// that has no queue so large gives its largest, with a warning.
+    /// Entries in a completion queue. This bounds the receives that are granted at once. On EFA,
+    /// Weft adds 1792 for the packets of many peers. A NIC that has no queue so large gives its
+    /// largest, with a warning if that is below this setting.
     cq_size: usize = 12288, Count(4096..=1 << 20), "OFI_NCCL_CQ_SIZE";
 
     /// Register memory anew on every request, which is slow where buffers repeat.

@@ -37,6 +37,8 @@ pub(crate) enum NicFault {
     /// Damages what it receives in operations of at least this many bytes.
     Corrupt(usize),
     Strays(Stray),
+    /// Gives the target an error entry for each write with data that fails its key.
+    ReportsRefusals,
 }
 
 /// A message that nobody posted.
@@ -102,6 +104,7 @@ fn parse_nic(words: &[&str]) -> Option<NicFault> {
         ["delay", micros] => NicFault::Delay(Duration::from_micros(number(micros)?)),
         ["slow", rate] => NicFault::MegabytesPerSecond(number(rate).filter(|&rate| rate > 0)?),
         ["corrupt", least] => NicFault::Corrupt(least.parse().ok()?),
+        ["reports", "refusals"] => NicFault::ReportsRefusals,
         ["strays", "junk"] => NicFault::Strays(Stray::Junk),
         ["strays", "truncated"] => NicFault::Strays(Stray::Truncated),
         ["strays", "replayed"] => NicFault::Strays(Stray::Replayed),

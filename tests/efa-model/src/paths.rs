@@ -23,6 +23,7 @@ struct Impairment {
     busy_until: Time,
     corrupts_from: Option<usize>,
     strays: Option<Stray>,
+    reports_refusals: bool,
 }
 
 /// The network as one process finds it, since each may have faults of its own.
@@ -55,6 +56,7 @@ impl Paths {
                     NicFault::MegabytesPerSecond(rate) => nic.megabytes_per_second = Some(rate),
                     NicFault::Corrupt(least) => nic.corrupts_from = Some(least),
                     NicFault::Strays(kind) => nic.strays = Some(kind),
+                    NicFault::ReportsRefusals => nic.reports_refusals = true,
                 }
             }
             Fault::Peer { peer, reachable: true } => _ = self.unreachable.remove(&peer),
@@ -94,6 +96,11 @@ impl Paths {
             nic.delay + nic.busy_until.since(now)
         };
         ends.map(hold).max().unwrap_or_default()
+    }
+
+    /// Whether `nic` tells a write's target that the write has failed its key.
+    pub fn reports_refusals(&self, nic: NicId) -> bool {
+        self.nics.get(&nic).is_some_and(|nic| nic.reports_refusals)
     }
 
     /// Which byte of `piece`, if any, `nic` damages. The piece starts at `offset` in an operation of

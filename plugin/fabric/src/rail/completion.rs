@@ -113,6 +113,8 @@ impl<T: Copy + Default> Rail<T> {
     /// Returns false if there is an error to tell.
     #[inline(never)]
     fn do_pending(&mut self) -> bool {
+        // The first poll always comes here.
+        self.sweeper.was_polled = true;
         if self.batch.error.is_some() {
             return false;
         }

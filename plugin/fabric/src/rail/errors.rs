@@ -56,11 +56,12 @@ impl<T> Rail<T> {
     }
 }
 
-/// From libfabric 2.3.1, a read of `efa-direct`'s queue that meets an error behind some successes
-/// leaves the NIC's poll open until that error is taken. To close an endpoint meanwhile would use
-/// freed memory, or spin on a lock that this thread holds.
 impl<T> Drop for Rail<T> {
     fn drop(&mut self) {
+        self.sweeper.find_accepted();
+        // From libfabric 2.3.1, a read of `efa-direct`'s queue that meets an error behind some
+        // successes leaves the NIC's poll open until that error is taken. To close an endpoint
+        // meanwhile would use freed memory, or spin on a lock that this thread holds.
         if self.profile.direct {
             // This takes no new completions from the NIC, so it ends.
             while let Ok(Some(_)) = self.next_error_entry() {}
@@ -125,6 +126,11 @@ impl<T: Copy + Default> Rail<T> {
             Some((index, role)) if !role.is_receive() => Subject::Context(index),
             // With no connection to lose, a receive is cancelled only if its queue has failed.
             Some(_) if self.profile.direct && entry.err == sys::FI_ECANCELED => Subject::Rail,
+            // The NIC has refused a peer's write, and the writer has an error of its own.
+            None if self.profile.keys_fence_writes && !Status(status).ends_queue_pair() => {
+                tracing::debug!("{}: {error}", self.name);
+                return Ok(None);
+            }
             // A peer's write or a handshake has failed here, and the peer may never know.
             None if self.profile.efa => self.subject_without_context(Status(status)),
             // It was too long, or its sender went away. That is no reason to stop hearing others.

@@ -9,6 +9,7 @@ mod open;
 mod pools;
 mod post;
 mod region;
+mod sockets;
 mod wait;
 
 use libfabric_sys as sys;
@@ -26,6 +27,7 @@ use self::pools::Pools;
 pub use self::post::{Local, Refusal, Remote, Write};
 use self::region::Region;
 pub use self::region::{Access, Descriptor, Memory, RegionId, Source};
+use self::sockets::Sweeper;
 use crate::fid::Fid;
 use crate::{Chunk, Error, Libfabric, Profile};
 
@@ -44,6 +46,7 @@ pub struct Rail<T> {
     eq: Option<Fid<sys::fid_eq>>,
     addresses: Addresses,
     domain: DomainLease,
+    sweeper: Sweeper,
 
     pools: Pools,
     contexts: Contexts<T>,

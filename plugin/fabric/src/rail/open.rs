@@ -15,6 +15,7 @@ use super::contexts::{Contexts, Role};
 use super::domain::{Domain, DomainLease, Nic};
 use super::pools::{CQ_ENTRIES_FOR_GROWTH, Pools};
 use super::region::Region;
+use super::sockets::Sweeper;
 use super::{Access, Memory, Rail, Source, Writes};
 use crate::error::FORBIDDING_CUDA;
 use crate::fid::{Fid, call, has};
@@ -134,6 +135,10 @@ impl<T: Copy + Default> Rail<T> {
         contexts.add(each.map(|(role, len)| (role, arena.take(len))), descriptor);
         contexts.rest(spares);
 
+        let sweeper = match profile.forgets_sockets {
+            true => Sweeper::new(vec![data_address.clone(), control_address.clone()]),
+            false => Sweeper::default(),
+        };
         let mut rail = Self {
             addresses: Addresses::new(&domain),
             batch: Batch::new(options.batch),
@@ -147,6 +152,7 @@ impl<T: Copy + Default> Rail<T> {
             cq_entries,
             eq,
             domain,
+            sweeper,
             pools,
             contexts,
             sink,
@@ -230,25 +236,31 @@ fn open_control(
     to: &Bindings<'_>,
     packets: PacketOptions,
 ) -> Result<Option<Endpoint>, Error> {
-    if offer.profile.endpoints_per_rail == 1 {
+    let do_without = |cause| {
         // Every rail of the process has the same provider, and so the same cause.
         static SAID: Once = Once::new();
-        let cause = match offer.profile.has_own_protocol {
-            true => "the efa fabric sizes the NIC's completion queue for one endpoint",
-            false => "before libfabric 2.2, EFA binds only one endpoint to an address vector",
-        };
         SAID.call_once(|| {
             tracing::info!(
                 "packets have no endpoint of their own, and can queue behind writes: {cause}"
             );
         });
-        return Ok(None);
+        Ok(None)
+    };
+    if offer.profile.has_own_protocol {
+        return do_without("the efa fabric sizes the NIC's completion queue for one endpoint");
+    }
+    let one_per_vector = "before libfabric 2.2, EFA binds only one endpoint to an address vector";
+    if offer.profile.endpoints_per_rail == 1 {
+        return do_without(one_per_vector);
     }
     if packets.low_latency && offer.profile.efa {
         // SAFETY: this copy is the rail's own, and a NIC's entry has its `tx_attr`.
         unsafe { (*(*info.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
     }
-    open_endpoint(offer, info, to, false).map(|(endpoint, _)| Some(endpoint))
+    match open_endpoint(offer, info, to, false) {
+        Err(error) if error.code == sys::FI_ENOSYS => do_without(one_per_vector),
+        opened => opened.map(|(endpoint, _)| Some(endpoint)),
+    }
 }
 
 fn open_endpoint(

@@ -147,7 +147,8 @@ impl Landing {
         piece: Piece,
         bytes: &mut [u8],
     ) -> Result<(), Status> {
-        let (region, offset) = remote_region(work, target, access::REMOTE_WRITE)?;
+        let (region, offset) = remote_region(work, target, access::REMOTE_WRITE)
+            .inspect_err(|&status| self.report_refusal(work, target, status))?;
         let has_immediate = work.entry.immediate().is_some();
         if has_immediate && work.qp.unsolicited != target.unsolicited {
             return Err(Status::FeatureMismatch);
@@ -167,15 +168,32 @@ impl Landing {
             counters.remote_write_bytes.fetch_add(work.len as u64, Relaxed);
         }
         if tells_target {
-            let mut entry = receive_completion(target, work.envelope(), opcode::WRITE, work.len);
-            entry.extra[..2].copy_from_slice(&((work.len >> 16) as u16).to_ne_bytes());
-            match target.unsolicited {
-                true => entry.flags |= completion::UNSOLICITED,
-                false => entry.id = take_receive(target).expect("one was seen")[0].id,
-            }
-            self.received.push((target.clone(), entry));
+            self.tell_of_write(work, target, Status::Ok);
         }
         Ok(())
+    }
+
+    /// Tells the target of a write with data that has failed its key, if a fault says so.
+    fn report_refusal(&mut self, work: &Work, target: &Rc<QueuePair>, status: Status) {
+        if status == Status::BadRemoteAddress
+            && work.entry.immediate().is_some()
+            && (target.unsolicited || !target.receives.is_empty())
+            && target.process.paths().reports_refusals(target.pd.nic)
+        {
+            self.tell_of_write(work, target, status);
+        }
+    }
+
+    /// The caller has seen that there is a receive, if the target needs one.
+    fn tell_of_write(&mut self, work: &Work, target: &Rc<QueuePair>, status: Status) {
+        let mut entry = receive_completion(target, work.envelope(), opcode::WRITE, work.len);
+        entry.status = status as u8;
+        entry.extra[..2].copy_from_slice(&((work.len >> 16) as u16).to_ne_bytes());
+        match target.unsolicited {
+            true => entry.flags |= completion::UNSOLICITED,
+            false => entry.id = take_receive(target).expect("one was seen")[0].id,
+        }
+        self.received.push((target.clone(), entry));
     }
 
     fn read(

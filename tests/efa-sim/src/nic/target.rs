@@ -64,6 +64,24 @@ impl Nics {
         }
         self.check_rma_peer(id, &header)?;
         self.access(id, from, header, payload)
+            .inspect_err(|&status| self.report_refusal(id, &header, status))
+    }
+
+    /// Tells the target of a write with data that has failed its key, if a fault says so.
+    fn report_refusal(&mut self, id: Id, header: &Header, status: Status) {
+        let is_told = status == Status::BadRemoteAddress
+            && header.route == Route::Direct
+            && header.data.is_some()
+            && self.paths.reports_refusals(self.endpoints[&id].setup.nic);
+        if !is_told {
+            return;
+        }
+        let endpoint = self.endpoint(id);
+        let entry = match endpoint.setup.options.unsolicited {
+            true => Some(Entry::new(id, Slot::None, Context::default(), 0, status)),
+            false => endpoint.receives.pop_front().map(|receive| receive.into_entry(id, status)),
+        };
+        entry.into_iter().for_each(|entry| self.report(entry, header));
     }
 
     fn check_rma_peer(&self, id: Id, header: &Header) -> Result<(), Status> {

@@ -7,6 +7,7 @@ mod connecting;
 mod costs;
 mod doctor;
 mod efa;
+mod fabric;
 mod faults;
 mod forking;
 mod gin;

@@ -31,9 +31,6 @@ const LINGER: Duration = Duration::from_millis(1);
 const SLEEP: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// Its sleep while it has work that cannot go on: a peer that does not connect, or a full queue.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-/// How many polls take a connection from its start to where closing the rail closes it too.
-/// libfabric leaks a socket that it has accepted and not yet heard from.
-const LAST_POLLS: usize = 3;
 
 /// Set when the process exits. The threads then end, since libfabric's destructor frees what a poll
 /// needs. Other exit handlers may still communicate, so from then on callers drive these rails too.
@@ -164,7 +161,6 @@ impl Drop for Worker {
         self.shared.wake();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
-            (0..LAST_POLLS).for_each(|_| _ = self.rail().poll());
         }
     }
 }
@@ -235,10 +231,9 @@ impl Shared {
         // One that was refused must neither hold up other peers' nor starve behind them.
         for order in [refused.pop_front(), self.orders.pop()].into_iter().flatten() {
             let Order { to, from, at, data, op } = order;
+            let write = Write { to, from, at, data: Some(data) };
             // SAFETY: by the promise of whoever gave the order.
-            match (!self.news.is_full())
-                .then(|| unsafe { rail.write(Write { to, from, at, data: Some(data) }, op) })
-            {
+            match (!self.news.is_full()).then(|| unsafe { rail.write(write, op) }) {
                 Some(Ok(())) => moved = true,
                 Some(Err(Refusal::Failed(error))) => {
                     self.tell(Completion::Trouble(Trouble::Failed(op, *error).into()))

@@ -24,6 +24,7 @@ mod aborting;
 mod calls;
 mod checksums;
 mod deaths;
+mod fencing;
 mod holdings;
 pub mod hosts;
 mod keepalive;

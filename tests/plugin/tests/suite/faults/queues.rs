@@ -1,23 +1,20 @@
-//! The queues of a tcp rail, in states that NCCL's calls reach only by chance.
+//! The queues of a rail, in states that NCCL's calls reach only by chance.
 
-use std::env;
-use std::path::PathBuf;
+use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
 use weft_fabric::{
-    Access, Completion, Hints, Libfabric, Local, Memory, PacketOptions, Rail, RailOptions, Refusal,
-    Source, Write,
+    Access, Completion, Local, Memory, PacketOptions, Rail, RailOptions, Refusal, Source, Write,
 };
-use weft_tests::{MIB, until};
+use weft_host::MemoryKind;
+use weft_tests::{Footprint, MIB, until};
 
-use super::{Fabric, keep_polling};
+use super::{Fabric, alone_on_p5, keep_polling};
+use crate::fabric::{nics, two_ends};
 
 fn open() -> Rail<()> {
-    let path = env::var_os("WEFT_LIBFABRIC").map(PathBuf::from);
-    let hints = Hints { interfaces: &["lo".to_owned()], ..Hints::default() };
-    let offers = Libfabric::load(path.as_deref()).unwrap().discover(&hints).unwrap();
     let packets = Some(PacketOptions { max_bytes: 256, own_endpoint: true, low_latency: false });
-    Rail::open(&offers[0], RailOptions { packets, cq_size: 4096, batch: 16, waitable: false })
+    Rail::open(&nics()[0], RailOptions { packets, cq_size: 4096, batch: 16, waitable: false })
         .unwrap()
 }
 
@@ -96,5 +93,44 @@ fn an_error_that_waits_to_be_read_is_not_lost() {
             ended += drain(&mut near);
             (ended == WRITES).then_some(())
         });
+    });
+}
+
+/// A peer's provider sends its first bytes only when it is next polled, which may be never.
+#[test]
+fn a_closing_rail_leaves_no_socket_of_a_peer_that_has_said_nothing() {
+    let through_rxm = Fabric::Tcp.solo().env("FI_PROVIDER", "tcp;ofi_rxm");
+    for test in [Fabric::Tcp.solo(), through_rxm] {
+        test.run(|_| {
+            let mut bystander = open();
+            let dial = |address: &[u8]| {
+                let port = u16::from_be_bytes([address[2], address[3]]);
+                TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap()
+            };
+            let spared = dial(bystander.data_address());
+            keep_polling(Duration::from_millis(20), || _ = drain(&mut bystander));
+
+            let footprint = Footprint::take();
+            let mut rail = open();
+            let silent = [rail.data_address(), rail.control_address()].map(dial);
+            keep_polling(Duration::from_millis(20), || _ = drain(&mut rail));
+            drop((rail, silent));
+            footprint.assert_nothing_left();
+            spared.set_nonblocking(true).unwrap();
+            assert_eq!(spared.peek(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+        });
+    }
+}
+
+#[test]
+fn a_rail_whose_pools_cannot_grow_goes_on() {
+    alone_on_p5(MemoryKind::Host).only_on_simulator().run(|rank| {
+        let (mut near, mut far) = two_ends(&nics());
+        rank.network().inject("call fi_mr_regattr 1 ENOMEM").unwrap();
+        (0..2).for_each(|_| near.rail.expect_peers(100));
+        assert_eq!(near.rail.packet_capacity(), 128);
+        near.send(&mut far, 200);
+        near.rail.expect_peers(1000);
+        assert_eq!(near.rail.packet_capacity(), 1024);
     });
 }

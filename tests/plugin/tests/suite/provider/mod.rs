@@ -2,6 +2,7 @@
 //! `scripts/on-device`, and each sets up the machine that it needs.
 
 mod closing;
+mod domains;
 mod failures;
 mod setup;
 mod traffic;

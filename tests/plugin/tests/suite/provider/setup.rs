@@ -47,7 +47,7 @@ fn gin_takes_the_largest_completion_queue_that_the_nic_has() {
         let refused = lines.iter().filter_map(|line| {
             line.text.split_once("no completion queue of ")?.1.split(' ').next()
         });
-        assert_eq!(refused.collect::<Vec<_>>(), ["131072", "65536"].repeat(4));
+        assert_eq!(refused.collect::<Vec<_>>(), ["132864", "131072", "65536"].repeat(4));
     });
 }
 

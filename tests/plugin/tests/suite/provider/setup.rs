@@ -54,9 +54,11 @@ fn gin_takes_the_largest_completion_queue_that_the_nic_has() {
 /// The versions that mend what this one has wrong on the `efa` fabric. Without CUDA, which only a
 /// build of the newest has here, there is no fault of `cudaFree` among them.
 fn remedies() -> Vec<String> {
-    let later =
-        [(2, 2), (2, 4), (2, 5)].into_iter().filter(|&version| version > libfabric::version());
-    later.map(|(major, minor)| format!("use libfabric {major}.{minor} or later")).collect()
+    let ours = libfabric::version();
+    // Each fault lasts from the first version until the second.
+    let faults = [((1, 0), (2, 2)), ((1, 0), (2, 4)), ((2, 2), (2, 5)), ((1, 0), (2, 5))];
+    let present = faults.into_iter().filter(|&(from, until)| (from..until).contains(&ours));
+    present.map(|(_, (major, minor))| format!("use libfabric {major}.{minor} or later")).collect()
 }
 
 fn this_provider() -> String {

@@ -46,7 +46,7 @@ pub fn guard(call: &str, body: impl FnOnce() -> Result<()>) -> ncclResult_t {
 /// Logs an error, unless it has been. NCCL's GIN thread ignores errors, and calls again at once.
 #[cold]
 pub fn warn(call: &str, error: &Error) {
-    if !error.is_news() {
+    if !error.is_unreported() {
         return;
     }
     tracing::warn!("{call}: {error}");

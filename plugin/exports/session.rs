@@ -37,7 +37,7 @@ static SESSION: Mutex<Session> = Mutex::new(Session {
 impl Session {
     fn start(&mut self, nccl: Nccl) -> Result<Arc<Network>> {
         let network =
-            self.network.clone().map_or_else(|| Network::discover(nccl).map(Arc::new), Ok)?;
+            self.network.clone().map_or_else(|| weft_runtime::discover(nccl).map(Arc::new), Ok)?;
         Ok(Arc::clone(self.network.insert(network)))
     }
 
@@ -101,9 +101,10 @@ pub fn init_for_good(nccl: Nccl) -> Result<()> {
 }
 
 /// `init` for one communicator, which gets this `ctx`.
-pub fn init() -> Result<*mut c_void> {
+pub fn init(comm_id: u64) -> Result<*mut c_void> {
     let mut session = SESSION.lock();
-    let (context, number) = (Context::new(session.start(Nccl::Later)?), session.next_number());
+    let (context, number) =
+        (Context::new(session.start(Nccl::Later)?, comm_id), session.next_number());
     session.contexts.insert(number, context.into());
     Ok(ptr::without_provenance_mut(number))
 }

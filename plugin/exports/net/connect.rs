@@ -30,7 +30,7 @@ pub unsafe fn init_for_good(
 
 pub unsafe extern "C" fn init(
     ctx: *mut *mut c_void,
-    _comm_id: u64,
+    comm_id: u64,
     _config: *mut ncclNetCommConfig_v11_t,
     logger: ncclDebugLogger_t,
     profiler: ncclProfilerCallback_t,
@@ -40,7 +40,7 @@ pub unsafe extern "C" fn init(
         profiler::use_callback(profiler);
         // SAFETY: it is NCCL's out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
-        *ctx = session::init()?;
+        *ctx = session::init(comm_id)?;
         Ok(())
     })
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{NicError, wire::Farewell};
+use crate::nic::NicError;
+use crate::wire::Reason;
 
 /// Why a connection, or the making of one, failed. The first failure stays.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -25,7 +26,7 @@ pub enum Failure {
     Lost,
     #[error("the communicator was aborted: memory was released with transfers in flight")]
     Aborted,
-    #[error("the peer refused the connection: its listener is closed or already used")]
+    #[error("the peer refused the connection: its listener is closed, or has too many to accept")]
     Refused,
     #[error(
         "no answer in {0:?}; check that the peer is running and that the network \
@@ -41,12 +42,8 @@ pub enum Failure {
     OtherFabric,
     #[error("the endpoint has reached its limit of {0} connections")]
     TooManyConnections(usize),
-    #[error(
-        "the group is larger than its limit of {0} ranks; on EFA, WEFT_CQ_SIZE raises that \
-         if the NIC has larger completion queues"
-    )]
+    #[error("the group is larger than its limit of {0} ranks")]
     TooManyRanks(usize),
-
     #[error("it could not register its part of the window; its own log says why")]
     NoWindow,
     #[error("the {role}, {len} bytes at offset {offset}, is outside its window of {size} bytes")]
@@ -54,6 +51,8 @@ pub enum Failure {
     /// Something that another rank of a group did, or that happened to it.
     #[error("rank {rank}{}{host}: {cause}", if host.is_empty() { "" } else { " on " })]
     Rank { rank: usize, host: String, cause: Box<Self> },
+    #[error("it has died or aborted, as rank {0} has told this one")]
+    ReportedBy(usize),
     #[error("the peer broke the protocol: {0}")]
     Violation(&'static str),
     #[error("{0}")]
@@ -64,34 +63,31 @@ pub enum Failure {
 
 impl Failure {
     /// What the peer is told.
-    pub(crate) fn farewell(&self) -> Farewell {
+    pub(crate) fn reason(&self) -> Reason {
         match *self {
-            Self::Oversized { len, capacity } => Farewell::Oversized { len, capacity },
-            Self::PeerClosed => Farewell::Done,
-            Self::Lost => Farewell::Lost,
-            _ => Farewell::Aborted,
+            Self::Oversized { len, capacity } => Reason::Oversized { len, capacity },
+            Self::PeerClosed => Reason::Done,
+            Self::Lost => Reason::Lost,
+            _ => Reason::Aborted,
         }
     }
 
-    /// What the peer's farewell means here, if it is bad news.
-    pub(crate) fn of(farewell: Farewell) -> Option<Self> {
-        match farewell {
-            Farewell::Done => None,
-            Farewell::Lost => Some(Self::Lost),
-            Farewell::Aborted => Some(Self::PeerAborted),
-            Farewell::Oversized { len, capacity } => Some(Self::Oversized { len, capacity }),
+    /// What the peer's reason for closing means here, unless it has closed in good order.
+    pub(crate) fn of(reason: Reason) -> Option<Self> {
+        match reason {
+            Reason::Done => None,
+            Reason::Lost => Some(Self::Lost),
+            Reason::Aborted | Reason::RankFailed(_) => Some(Self::PeerAborted),
+            Reason::Oversized { len, capacity } => Some(Self::Oversized { len, capacity }),
         }
     }
 
-    /// Compares two ends' terms, which are lines of `name=value`, and names those that differ.
-    pub(crate) fn compare_terms(ours: &str, theirs: &str) -> Result<(), Self> {
+    /// Names the lines in which two ends' required settings differ.
+    pub(crate) fn disagreement(ours: &str, theirs: &str) -> Self {
         let only = |these: &str, those: &str| {
             let lines: Vec<_> = these.lines().filter(|&a| those.lines().all(|b| a != b)).collect();
             if lines.is_empty() { "no such setting".to_owned() } else { lines.join(", ") }
         };
-        if ours == theirs {
-            return Ok(());
-        }
-        Err(Self::Disagreement { ours: only(ours, theirs), theirs: only(theirs, ours) })
+        Self::Disagreement { ours: only(ours, theirs), theirs: only(theirs, ours) }
     }
 }

@@ -42,6 +42,11 @@ impl Error {
         Self::new(ErrorKind::Argument, message)
     }
 
+    /// What a call gets once its communicator has gone.
+    pub(crate) fn finalized() -> Self {
+        Self::new(ErrorKind::Usage, "the communicator has been finalized")
+    }
+
     /// The error for a panic that was caught with `payload`.
     #[cold]
     pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
@@ -58,7 +63,7 @@ impl Error {
     }
 
     /// True the first time that this error, or a clone of it, is asked.
-    pub fn is_news(&self) -> bool {
+    pub fn is_unreported(&self) -> bool {
         self.0.2.swap(false, Ordering::Relaxed)
     }
 
@@ -96,6 +101,7 @@ impl From<Failure> for Error {
             | Failure::PeerClosed
             | Failure::Rank { .. }
             | Failure::Refused
+            | Failure::ReportedBy(_)
             | Failure::TimedOut(_)
             | Failure::Violation(_) => ErrorKind::Remote,
         };

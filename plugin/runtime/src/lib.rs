@@ -3,29 +3,36 @@
 //! From the longest-lived down:
 //!
 //! - A [`Network`] is what `init` found: the devices, or why there are none to use.
-//! - A [`Context`] is one NCCL communicator. On each device that it uses it has a *port*: a
-//!   protocol endpoint and its rails, behind one lock.
+//! - A *port* is a protocol endpoint and its rails on one device, behind one lock.
+//! - A [`Context`] is one NCCL communicator. On each device that it uses it is a *tenant* of a port,
+//!   which it has to itself while the NIC has plenty of queue pairs.
 //! - A [`Listener`] or a [`Comm`] is one end of a connection on a port.
 //!
 //! A [`gin::Comm`] is one rank of a GIN group, and has a port to itself.
 
-mod comm;
-mod context;
+mod background;
+mod environment;
 mod error;
+mod fork;
 pub mod gin;
-mod housekeeping;
+mod memory;
+mod net;
 mod network;
 mod port;
+mod queue_pairs;
+mod rails;
+mod registration;
 mod setup;
 
-pub use comm::{Comm, DmaBuf, MemoryKind, Message};
-pub use context::{Context, Listener};
+/// `tests/loom` puts loom's types in its place, for the files that it checks.
+use std::sync::atomic;
+
 pub use error::{Error, ErrorKind, Result};
-pub use network::{GpuDirect, Nccl, Network, Properties};
-pub use port::MemoryHandle;
-pub use weft_protocol::{MAX_CONNECTIONS, MAX_GROUP, MAX_MESSAGE_BYTES, MAX_REQUESTS, RequestId};
+pub use memory::{DmaBuf, MemoryHandle, MemoryKind, Message};
+pub use net::{Comm, Context, Listener};
+pub use network::{GpuDirect, HandleBytes, Nccl, Network, Properties};
+pub use setup::discover;
+pub use weft_protocol::net::RequestId;
+pub use weft_protocol::{MAX_CONNECTIONS, MAX_GROUP, MAX_MESSAGE_BYTES, MAX_REQUESTS};
 pub use weft_settings::{NET_ALIASES, NET_NAME};
 pub use weft_topology::protocols;
-
-/// The bytes that `listen` gives and `connect` takes.
-pub type HandleBytes = [u8; weft_protocol::Handle::BYTES];

@@ -1,7 +1,7 @@
 //! What `init` found.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use weft_fabric::NicInfo;
@@ -9,12 +9,11 @@ use weft_gpu::{DeviceMemory, Driver};
 use weft_settings::Settings;
 use weft_topology::protocols::Order;
 
-use crate::port::{Port, PortOwner};
-use crate::setup::{self, TopologyFile};
-use crate::{Error, ErrorKind, Result};
+use crate::environment::defaults::TopologyFile;
+use crate::error::{Error, ErrorKind, Result};
 
-/// On EFA, how many processes may share a NIC's queue pairs: one for each GPU of a host.
-const PROCESSES_PER_NIC: usize = 8;
+/// The bytes that `listen` gives and `connect` takes.
+pub type HandleBytes = [u8; weft_protocol::wire::Handle::BYTES];
 
 /// The release of NCCL that calls, as far as its choice of table tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,12 +79,13 @@ pub(crate) struct Device {
     pub properties: Properties,
     /// A NIC for each rail. The same one may serve several.
     pub rails: Vec<Arc<NicInfo>>,
-    ports: Mutex<Vec<Weak<PortOwner>>>,
+    /// Held while rails are opened on it, so that its queue pairs are counted rightly.
+    pub opening: Mutex<()>,
 }
 
 impl Device {
     pub fn new(properties: Properties, rails: Vec<Arc<NicInfo>>) -> Self {
-        Self { properties, rails, ports: Mutex::default() }
+        Self { properties, rails, opening: Mutex::default() }
     }
 }
 
@@ -102,7 +102,7 @@ pub struct Network {
     pub(crate) rail_threads: bool,
     pub(crate) host: String,
     /// What peers must agree with, as lines of `name=value`.
-    pub(crate) terms: String,
+    pub(crate) required_settings: String,
     /// Set if the job must stop. The one device is then a placeholder.
     pub(crate) obstacle: Option<String>,
     /// Loaded when GIN first needs it, unless GPUDirect has.
@@ -111,14 +111,6 @@ pub struct Network {
 }
 
 impl Network {
-    /// Reads the settings, finds the devices and publishes the platform's defaults.
-    ///
-    /// After an error NCCL uses sockets without a word, so this fails only where there is no
-    /// fabric. Where the job must stop, it gives a network on which nothing can connect.
-    pub fn discover(nccl: Nccl) -> Result<Self> {
-        setup::discover(nccl)
-    }
-
     pub(crate) fn placeholder(settings: Settings, cause: &str) -> Self {
         let properties = Properties { name: "unusable".to_owned(), ..Properties::default() };
         Self {
@@ -130,7 +122,7 @@ impl Network {
             writes_visible: false,
             rail_threads: false,
             host: String::new(),
-            terms: String::new(),
+            required_settings: String::new(),
             obstacle: Some(cause.to_owned()),
             driver: OnceLock::new(),
             _topology_file: None,
@@ -180,11 +172,6 @@ impl Network {
         }
     }
 
-    /// Equal for devices that can talk to each other.
-    pub(crate) fn wire_protocol(&self, device: &Device) -> u32 {
-        device.rails[0].wire_protocol() ^ u32::from(self.settings.checksum)
-    }
-
     /// A NIC is kept busy by fewer and larger writes than a core is.
     pub(crate) fn min_stripe_bytes(&self) -> u32 {
         let usual = if self.rail_threads { 32 << 10 } else { 128 << 10 };
@@ -205,39 +192,5 @@ impl Network {
                 count - 1
             ))
         })
-    }
-
-    /// A port for one more communicator: its own, or past the NIC's budget the least shared.
-    pub(crate) fn port(&self, index: usize) -> Result<Arc<PortOwner>> {
-        self.check()?;
-        let device = &self.devices[index];
-        let mut ports = device.ports.lock();
-        ports.retain(|port| port.upgrade().is_some_and(|owner| owner.port.is_usable()));
-        let least_shared =
-            || ports.iter().min_by_key(|port| port.strong_count()).and_then(Weak::upgrade);
-
-        // A port has two endpoints on its first NIC.
-        let endpoints = device.rails[0].profile.max_endpoints;
-        let budget = endpoints.map_or(usize::MAX, |count| count / PROCESSES_PER_NIC / 2);
-        if ports.len() >= budget
-            && let Some(shared) = least_shared()
-        {
-            tracing::debug!(
-                "{}: past {budget} communicators, they share endpoints and fail together",
-                device.properties.name
-            );
-            return Ok(shared);
-        }
-        match Port::open(self, device) {
-            Ok(port) => {
-                let owner = Arc::new(PortOwner::new(port)?);
-                ports.push(Arc::downgrade(&owner));
-                Ok(owner)
-            }
-            Err(error) => {
-                let shared = least_shared().filter(|_| error.is_exhaustion());
-                shared.ok_or_else(|| setup::explain_open_failure(&device.properties.name, &error))
-            }
-        }
     }
 }

@@ -136,10 +136,18 @@ settings! {
     /// The most completions taken from a queue in one read.
     cq_read_count: usize = 32, Count(1..=256), "OFI_NCCL_CQ_READ_COUNT";
 
-    /// Entries in a completion queue. This bounds the receives that are granted at once. On EFA,
-    /// Weft adds 1792 for the packets of many peers. A NIC that has no queue so large gives its
+    /// Entries in a completion queue. A message for which it has no room takes one more trip. On
+    /// EFA, Weft adds 1792 for the packets of many peers. A NIC that has no queue so large gives its
     /// largest, with a warning if that is below this setting.
     cq_size: usize = 12288, Count(4096..=1 << 20), "OFI_NCCL_CQ_SIZE";
+
+    /// The most queue pairs that this process opens on each EFA NIC, which leaves the rest to NVSHMEM,
+    /// NIXL and GPU-driven GIN. Past it, communicators share theirs and a GIN comm is refused. With
+    /// `auto` the only limit is the NIC's.
+    max_queue_pairs: Option<usize> = None, Optional(Count(1..=1 << 16), Sentinel::AUTO);
+
+    /// Take no snapshots, so that `weft status` does not see this process.
+    disable_status: bool = false, Flag;
 
     /// Register memory anew on every request, which is slow where buffers repeat.
     mr_cache_disable: bool = false, Flag, "OFI_NCCL_MR_CACHE_DISABLE";

@@ -56,6 +56,8 @@ fn an_unrelated_environment_gives_the_defaults() {
         disable_unsolicited_write: false,
         cq_read_count: 32,
         cq_size: 12288,
+        max_queue_pairs: None,
+        disable_status: false,
         mr_cache_disable: false,
         disable_dmabuf: false,
         gdr_flush_disable: false,

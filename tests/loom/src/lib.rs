@@ -8,7 +8,7 @@ use loom::sync::atomic;
 
 #[path = "../../../plugin/gpu/src/mover/tickets.rs"]
 mod tickets;
-#[path = "../../../plugin/runtime/src/port/rails/worker/wake.rs"]
+#[path = "../../../plugin/runtime/src/rails/wake.rs"]
 mod wake;
 
 mod mover;

@@ -1,10 +1,14 @@
 //! What `listen` gives NCCL to carry to the sender.
 
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
-use super::{Address, Link, PackedLink, VERSION};
+use super::introduction::{Address, Contact};
+use super::numbers::Link;
 
+/// The version of all wire formats. It is byte 4 of a handle in every release, and no endpoint sends
+/// anything before it has seen its own version there.
+pub const VERSION: u8 = 2;
 const MAGIC: [u8; 4] = *b"WEFT";
 
 /// How to reach a listener.
@@ -12,12 +16,10 @@ const MAGIC: [u8; 4] = *b"WEFT";
 pub struct Handle {
     /// Equal on endpoints whose providers understand each other.
     pub fabric: u32,
-    /// The random identity of the listener's endpoint.
-    pub endpoint: u64,
+    /// The listener's endpoint.
+    pub contact: Contact,
     /// The listener.
     pub listener: Link,
-    /// Where its endpoint takes packets.
-    pub address: Address,
 }
 
 /// Why some bytes are not a handle.
@@ -34,17 +36,19 @@ pub enum HandleError {
     Damaged,
 }
 
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Layout {
     magic: [u8; 4],
     version: u8,
     fabric: U32,
     endpoint: U64,
-    listener: PackedLink,
-    address_len: u8,
-    address: [u8; Address::MAX_BYTES],
-    unused: [u8; 39],
+    listener: [u8; 7],
+    first_len: u8,
+    first: [u8; Address::MAX_BYTES],
+    /// 0 if there is none. EFA's addresses have 32 bytes, and one that does not fit is left out.
+    second_len: u8,
+    second: [u8; 38],
 }
 
 impl Handle {
@@ -53,17 +57,24 @@ impl Handle {
 
     /// The bytes for NCCL.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let address = self.address.as_bytes();
+        let [_, listener @ ..] = self.listener.lead(0).to_bytes();
         let mut layout = Layout {
             magic: MAGIC,
             version: VERSION,
             fabric: self.fabric.into(),
-            endpoint: self.endpoint.into(),
-            listener: self.listener.pack(),
-            address_len: address.len() as u8,
+            endpoint: self.contact.endpoint.into(),
+            listener,
             ..Layout::new_zeroed()
         };
-        layout.address[..address.len()].copy_from_slice(address);
+        let fill = |place: &mut [u8], address: &Address| {
+            let bytes = address.as_bytes();
+            place.get_mut(..bytes.len())?.copy_from_slice(bytes);
+            Some(bytes.len() as u8)
+        };
+        let Contact { first, second, .. } = &self.contact;
+        layout.first_len = fill(&mut layout.first, first).unwrap_or(0);
+        layout.second_len =
+            second.as_ref().and_then(|it| fill(&mut layout.second, it)).unwrap_or(0);
         transmute!(layout)
     }
 
@@ -76,12 +87,14 @@ impl Handle {
         if layout.version != VERSION {
             return Err(HandleError::Version(layout.version));
         }
-        let address = layout.address.get(..layout.address_len.into()).and_then(Address::new);
-        Ok(Self {
-            fabric: layout.fabric.get(),
+        let address = |bytes: &[u8], len: u8| bytes.get(..len.into()).and_then(Address::new);
+        let contact = Contact {
             endpoint: layout.endpoint.get(),
-            listener: layout.listener.get(),
-            address: address.ok_or(HandleError::Damaged)?,
-        })
+            first: address(&layout.first, layout.first_len).ok_or(HandleError::Damaged)?,
+            second: address(&layout.second, layout.second_len),
+        };
+        let [a, b, c, d, e, f, g] = layout.listener;
+        let listener = Link::from_lead(U64::from_bytes([0, a, b, c, d, e, f, g]));
+        Ok(Self { fabric: layout.fabric.get(), contact, listener })
     }
 }

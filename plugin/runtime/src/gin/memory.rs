@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use weft_gpu::{Context, Fence, Job, Mover, MoverOptions, Pinned};
-use weft_protocol::group::{BLOCK_BYTES, BLOCKS, Memory};
-use weft_protocol::{Fault, MAX_EAGER_BYTES, NicError};
+use weft_protocol::gin::{BLOCK_BYTES, BLOCKS, Memory};
+use weft_protocol::{Buffer, Fault, MAX_EAGER_BYTES, NicError};
 use weft_settings::Settings;
 
-use crate::Result;
-use crate::port::order_stores;
+use crate::error::Result;
+use crate::rails::order_stores;
 
 /// How many hardware queues a context's streams share.
 const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
@@ -48,8 +48,8 @@ impl Drop for Copier {
 pub(super) struct GpuSide {
     /// First, so that its thread has ended before the staging memory goes.
     mover: Mover,
-    /// The blocks, then the slots. `None` where the NICs reach the GPU themselves.
-    staging: Option<Pinned>,
+    /// The blocks, then the slots, and their size. `None` where the NICs reach the GPU themselves.
+    staging: Option<(Pinned, usize)>,
 }
 
 impl GpuSide {
@@ -66,7 +66,8 @@ impl GpuSide {
         };
         let mover = Mover::start(context, options)?;
         let staging = staging_slots
-            .map(|slots| mover.pin(BLOCKS_BYTES + slots * MAX_EAGER_BYTES))
+            .map(|slots| BLOCKS_BYTES + slots * MAX_EAGER_BYTES)
+            .map(|len| mover.pin(len).map(|pinned| (pinned, len)))
             .transpose()?;
         tracing::info!(
             "GIN: GPU windows are {}; signals go through {}",
@@ -83,8 +84,10 @@ impl GpuSide {
         Ok(Self { mover, staging })
     }
 
-    fn staging(&self, offset: usize) -> u64 {
-        self.staging.as_ref().expect("a direct group stages nothing").address() + offset as u64
+    fn staging(&self) -> Buffer {
+        let (pinned, len) = self.staging.as_ref().expect("a direct group stages nothing");
+        // SAFETY: that much host memory is pinned, and stays so until the group's port has closed.
+        unsafe { Buffer::new(0, pinned.address(), *len as u64, true) }
     }
 }
 
@@ -109,30 +112,39 @@ impl Copier {
 }
 
 impl Memory for Copier {
-    fn download(&mut self, from: u64, block: u16, len: u32) -> u64 {
-        self.submit(Job::Download { from, to: self.block(block), len })
+    fn download(&mut self, from: Buffer, block: u16) -> u64 {
+        let to = self.block(block).slice(0, from.len());
+        self.submit(Job::Download {
+            from: from.address(),
+            to: to.address(),
+            len: from.len() as u32,
+        })
     }
 
-    fn block(&self, block: u16) -> u64 {
-        self.gpu().staging(usize::from(block) * BLOCK_BYTES)
+    fn block(&self, block: u16) -> Buffer {
+        self.gpu().staging().slice(u64::from(block) * BLOCK_BYTES as u64, BLOCK_BYTES as u64)
     }
 
-    fn upload(&mut self, bytes: &[u8], slot: usize, to: u64) -> u64 {
-        let from = self.gpu().staging(BLOCKS_BYTES + slot * MAX_EAGER_BYTES);
-        // SAFETY: the slot is one of those that were pinned, is free, and is large enough.
+    fn upload(&mut self, bytes: &[u8], slot: usize, to: Buffer) -> u64 {
+        let (start, len) = (BLOCKS_BYTES + slot * MAX_EAGER_BYTES, bytes.len() as u64);
+        let (from, to) =
+            (self.gpu().staging().slice(start as u64, len).address(), to.slice(0, len).address());
+        // SAFETY: these bytes are pinned memory of ours, in a slot that is free.
         unsafe { (from as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        self.submit(Job::Upload { from, to, len: bytes.len() as u32 })
+        self.submit(Job::Upload { from, to, len: len as u32 })
     }
 
-    fn add_on_gpu(&mut self, address: u64, value: u64) -> u64 {
-        self.submit(Job::Add { address, value })
+    fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64 {
+        self.submit(Job::Add { address: word.slice(0, 8).address(), value })
     }
 
-    fn add_on_host(&mut self, address: u64, value: u64) {
+    fn add_on_host(&mut self, word: Buffer, value: u64) {
+        let pointer = word.slice(0, 8).address() as *mut u64;
+        assert!(word.on_host() && pointer.is_aligned(), "a signal is no word of host memory");
         // A kernel may be polling the signal, and must see the data first.
         order_stores();
         // SAFETY: it is an aligned word of a host window.
-        unsafe { AtomicU64::from_ptr(address as *mut u64) }.fetch_add(value, Ordering::Release);
+        unsafe { AtomicU64::from_ptr(pointer) }.fetch_add(value, Ordering::Release);
     }
 
     #[inline]

@@ -6,105 +6,100 @@ use std::time::{Duration, Instant};
 
 use weft_fabric::Access;
 use weft_gpu::{Context, Driver, Fence};
-use weft_protocol::group::Extent;
+use weft_protocol::{Buffer, Failure};
 
 use super::memory::{GpuSide, Retired};
-use super::{Comm, Rank};
-use crate::port::{Rails, Wanted};
-use crate::{DmaBuf, Error, ErrorKind, MemoryKind, Network, Result};
+use super::rank::Rank;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{DmaBuf, MemoryKind};
+use crate::network::Network;
+use crate::port::Port;
+use crate::rails::Wanted;
+use crate::{fork, registration};
 
 /// How long a deregistration lets our own operations on the window finish, before it aborts.
 const DRAIN: Duration = Duration::from_millis(500);
 
 pub(super) struct Windows {
     network: Arc<Network>,
+    port: Arc<Port<Rank>>,
     /// The application's, since NCCL's GIN threads have none; or why there is none.
     context: Result<Context, String>,
     has_gpu_side: bool,
     retired: Retired,
-    by_number: BTreeMap<u32, Extent>,
+    by_number: BTreeMap<u32, Buffer>,
 }
 
 impl Windows {
     /// Captures the CUDA context of the calling thread.
-    pub fn new(network: &Arc<Network>) -> Self {
+    pub fn new(network: &Arc<Network>, port: Arc<Port<Rank>>) -> Self {
         let context =
             network.driver().and_then(Driver::current_context).map_err(|error| error.to_string());
         let context =
             context.and_then(|context| context.ok_or_else(|| "none was current".to_owned()));
         Self {
             network: Arc::clone(network),
+            port,
             context,
             has_gpu_side: false,
             retired: Retired::default(),
             by_number: BTreeMap::new(),
         }
     }
-}
 
-impl Comm {
-    /// Makes a window of `len` bytes at `address` and the other ranks' parts, and gives its number.
-    /// It returns when all have called it, and fails on all if it does on one: so a call that is
-    /// already known to be wrong comes here too, with that error for its `kind`.
-    ///
     /// # Safety
-    /// The memory is of that kind, and stays valid until the window is deregistered or this comm is
-    /// dropped. Other ranks may read and write it at any time.
+    /// The memory is of that kind, and stays valid until the window is deregistered or the port closes.
     pub unsafe fn register(
-        &self,
+        &mut self,
         address: u64,
         len: usize,
         kind: Result<MemoryKind>,
         dmabuf: Option<DmaBuf<'_>>,
     ) -> Result<u32> {
-        self.check()?;
-        let mut windows = self.windows.lock();
-        let own = kind.and_then(|kind| {
-            // SAFETY: by the caller's promise.
-            unsafe { self.prepare(&mut windows, address, len, kind, dmabuf) }
-        });
+        // SAFETY: by the caller's promise.
+        let own = kind.and_then(|kind| unsafe { self.prepare(address, len, kind, dmabuf) });
         let number = self
-            .call(|rank, rails| Ok(rank.group.add_window(rails, own.as_ref().ok().copied())?))?;
-        let gathered = self.finish_gather();
+            .port
+            .with(|rank, rails| Ok(rank.group.add_window(rails, own.as_ref().ok().copied())?))?;
+        let gathered = self.port.wait(|rank, _| Ok(!rank.group.is_gathering()?));
         let own = own?;
-        windows.by_number.insert(number, own);
-        let outcome = gathered
-            .and_then(|()| self.owner.port.with(|rank, _| Ok(rank.group.window_outcome()?)));
-        outcome.map(|()| number).inspect_err(|_| self.withdraw(&mut windows, number))
+        let outcome =
+            gathered.and_then(|()| self.port.with(|rank, _| Ok(rank.group.window_outcome()?)));
+        outcome.inspect_err(|_| self.withdraw(number, own))?;
+        self.by_number.insert(number, own);
+        Ok(number)
     }
 
-    /// When this returns, nothing touches the window's memory again. It does not wait for peers.
-    /// It waits for the copies that the GPU has been given, but not under the port's lock.
-    pub fn deregister(&self, number: u32) -> Result<()> {
-        let mut windows = self.windows.lock();
-        if !windows.by_number.contains_key(&number) {
-            return Err(Error::argument(
-                "the window's handle is deregistered, or from another comm",
-            ));
-        }
-        self.withdraw(&mut windows, number);
+    pub fn deregister(&mut self, number: u32) -> Result<()> {
+        let unknown =
+            || Error::argument("the window's handle is deregistered, or from another comm");
+        let own = self.by_number.remove(&number).ok_or_else(unknown)?;
+        self.withdraw(number, own);
         Ok(())
     }
 
-    fn withdraw(&self, windows: &mut Windows, number: u32) {
-        let Some(own) = windows.by_number.remove(&number) else { return };
-        if crate::housekeeping::is_forked_child() {
+    fn withdraw(&self, number: u32, own: Buffer) {
+        if fork::is_child() {
             return;
         }
-        let (deadline, mut removed, mut fence) = (Instant::now() + DRAIN, false, None);
-        let _ = self.wait(|rank, rails| {
-            rank.group.check()?;
-            removed = rank.remove_if_idle(rails, number, own);
-            if removed && !own.on_host {
-                fence = rank.copier.forget(own.address..own.address + own.len);
+        let (deadline, mut is_removed, mut fence) = (Instant::now() + DRAIN, false, None);
+        let drained = self.port.wait(|Rank { group, copier, .. }, rails| {
+            group.check()?;
+            is_removed = group.try_remove_window(number);
+            if is_removed && group.is_direct() {
+                // SAFETY: nothing of ours uses it, and closing it stops a NIC's own writes from peers.
+                unsafe { rails.release(own.region()) };
             }
-            Ok(removed || Instant::now() >= deadline)
+            if is_removed && !own.on_host() {
+                fence = copier.forget(own.address()..own.address() + own.len());
+            }
+            Ok(is_removed || Instant::now() >= deadline)
         });
-        if !removed {
-            self.owner.port.abort();
+        if !is_removed {
+            self.port.abort(drained.err().unwrap_or_else(|| Failure::Aborted.into()));
         }
         fence.into_iter().for_each(Fence::wait);
-        windows.retired.join();
+        self.retired.join();
     }
 
     /// Gets this rank's part of a window ready.
@@ -112,60 +107,40 @@ impl Comm {
     /// # Safety
     /// As for [`Self::register`].
     unsafe fn prepare(
-        &self,
-        windows: &mut Windows,
+        &mut self,
         address: u64,
         len: usize,
         kind: MemoryKind,
         dmabuf: Option<DmaBuf<'_>>,
-    ) -> Result<Extent> {
+    ) -> Result<Buffer> {
         let wanted = Wanted { owner: None, address, len, access: Access::Window };
         wanted.check()?;
         let (direct, slots) =
-            self.call(|rank, _| Ok((rank.group.is_direct(), rank.group.staging_slots())))?;
-        let mut own = Extent {
-            region: 0,
-            address,
-            len: len as u64,
-            on_host: kind == MemoryKind::Host || len == 0,
-        };
+            self.port.with(|rank, _| Ok((rank.group.is_direct(), rank.group.staging_slots())))?;
+        let (on_host, mut region) = (kind == MemoryKind::Host || len == 0, 0);
         let mut _entered = None;
-        if !own.on_host {
-            let context = windows.context.as_ref().map_err(|why| {
+        if !on_host {
+            let context = self.context.as_ref().map_err(|why| {
                 Error::new(ErrorKind::Usage, format_args!("a GPU window needs the CUDA context in which the GIN comm was made, but {why}"))
             })?;
             _entered = Some(context.enter()?);
             if !direct {
-                check_gpu_memory(windows.network.driver()?, address, len)?;
+                check_gpu_memory(self.network.driver()?, address, len)?;
             }
-            if !windows.has_gpu_side {
+            if !self.has_gpu_side {
                 let gpu =
-                    GpuSide::start(context, &windows.network.settings, (!direct).then_some(slots))?;
-                self.owner.port.tidy(|rank, _| rank.copier.install(gpu, windows.retired.clone()));
-                windows.has_gpu_side = true;
+                    GpuSide::start(context, &self.network.settings, (!direct).then_some(slots))?;
+                self.port.tidy(|rank, _| rank.copier.install(gpu, self.retired.clone()));
+                self.has_gpu_side = true;
             }
         }
         if direct {
             // SAFETY: by the caller's promise.
-            let handle = unsafe { self.owner.port.register(wanted, kind, dmabuf) }?;
-            own.region = self.call(|_, rails| rails.registry.number(handle))?;
+            let handle = unsafe { registration::register(&self.port, wanted, kind, dmabuf) }?;
+            region = self.port.with(|_, rails| rails.registry.number(handle))?;
         }
-        Ok(own)
-    }
-}
-
-impl Rank {
-    fn remove_if_idle(&mut self, rails: &mut Rails, number: u32, own: Extent) -> bool {
-        self.group.retire_window(number);
-        if self.group.is_using(number) {
-            return false;
-        }
-        self.group.remove_window(number);
-        if self.group.is_direct() {
-            // SAFETY: nothing of ours uses it, and closing it stops a NIC's own writes from peers.
-            unsafe { rails.release(own.region) };
-        }
-        true
+        // SAFETY: by the caller's promise. The protocol drops it when the window is removed.
+        Ok(unsafe { Buffer::new(region, address, len as u64, on_host) })
     }
 }
 

@@ -6,8 +6,7 @@ use weft_fabric::NicInfo;
 use weft_settings::Settings;
 use weft_topology::{Host, Nic, PciAddress};
 
-use crate::Properties;
-use crate::network::Device;
+use crate::network::{Device, Properties};
 
 /// What NCCL assumes of an interface that reports no speed.
 const DEFAULT_SPEED_MBPS: u32 = 10_000;

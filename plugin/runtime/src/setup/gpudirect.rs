@@ -10,7 +10,7 @@ use weft_gpu::{DeviceBuffer, Driver, NoDmaBuf};
 use weft_settings::Settings;
 
 use super::loopback::{WRITE_BYTES, write_to};
-use crate::GpuDirect;
+use crate::network::GpuDirect;
 
 const PROBE_BYTES: usize = 4096;
 

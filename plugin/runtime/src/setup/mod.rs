@@ -1,8 +1,6 @@
 //! What `init` does: read the settings, choose a provider, probe it, and say what came of that.
 
-mod defaults;
 mod devices;
-mod environment;
 mod gpudirect;
 mod loopback;
 mod nvls;
@@ -14,11 +12,12 @@ use weft_settings::Settings;
 use weft_topology::Host;
 use weft_topology::protocols::Order;
 
-pub(crate) use self::defaults::TopologyFile;
-use self::environment::user_value;
-use crate::network::GinWrites;
-use crate::port::rail_options;
-use crate::{Error, ErrorKind, GpuDirect, Nccl, Network, Result};
+use crate::environment::defaults::{self, TopologyFile};
+use crate::environment::variables::{self, user_value};
+use crate::error::{Error, ErrorKind, Result};
+use crate::network::{GinWrites, GpuDirect, Nccl, Network};
+use crate::queue_pairs::explain_open_failure;
+use crate::rails::rail_options;
 
 /// Why there is no working network.
 enum Setback {
@@ -54,7 +53,11 @@ impl Trial {
     }
 }
 
-pub(crate) fn discover(nccl: Nccl) -> Result<Network> {
+/// Reads the settings, finds the devices and publishes the platform's defaults.
+///
+/// After an error NCCL uses sockets without a word, so this fails only where there is no
+/// fabric. Where the job must stop, it gives a network on which nothing can connect.
+pub fn discover(nccl: Nccl) -> Result<Network> {
     let reading = Settings::read(std::env::vars_os());
     let settings = reading.settings;
     for warning in &reading.warnings {
@@ -73,7 +76,7 @@ pub(crate) fn discover(nccl: Nccl) -> Result<Network> {
     });
     let found = tried
         .and_then(|provider| check_expectations(&provider, &host, &settings).map(|()| provider));
-    match found.inspect_err(|_| environment::publish(&before)) {
+    match found.inspect_err(|_| variables::publish(&before)) {
         Ok(provider) => Ok(assemble(provider, &host, settings, nccl)),
         Err(Setback::NoFabric(why)) if !settings.strict => Err(Error::new(
             ErrorKind::System,
@@ -151,9 +154,8 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
             Err(why) => (offers, no_gpudirect) = (find(false)?, why),
         }
     }
-    let rail = open(&offers[0]).map_err(|error| {
-        Setback::Stop(explain_open_failure(&offers[0].domain, &error).to_string())
-    })?;
+    let rail = open(&offers[0])
+        .map_err(|error| Setback::Stop(explain_open_failure(&offers[0], &error).to_string()))?;
     Ok(Provider {
         library,
         trial: Trial::of(&rail, &offers[0], host),
@@ -183,7 +185,7 @@ fn check_write_lengths(provider: &Provider, settings: &Settings) -> Result<(), S
     }
     let loses_them = Rail::open(first, rail_options(first, settings, 0))
         .and_then(loopback::loses_lengths)
-        .map_err(|error| Setback::Stop(explain_open_failure(&first.domain, &error).to_string()))?;
+        .map_err(|error| Setback::Stop(explain_open_failure(first, &error).to_string()))?;
     match loses_them {
         false => Ok(()),
         true => Err(Setback::Stop(format!(
@@ -281,12 +283,12 @@ fn assemble(
         .filter(|_| gin_writes != GinWrites::Everywhere);
     let nvls = nvls::default_for(nccl).filter(|_| profile.uses_platform_nics);
     let platform: Vec<_> = platform.iter().copied().chain(staged).chain(nvls).collect();
-    let mut terms = defaults::publish(&platform, order, topology_file.as_ref());
+    let mut required_settings = defaults::publish(&platform, order, topology_file.as_ref());
     if profile.ends_agree_on_receives
         && (profile.writes_use_receives || settings.disable_unsolicited_write)
     {
         // Naming the setting tells the user how to bring the other end into line.
-        terms += "WEFT_DISABLE_UNSOLICITED_WRITE=1\n";
+        required_settings += "WEFT_DISABLE_UNSOLICITED_WRITE=1\n";
     }
     let gpudirect = gpudirect.ok().map(|(gpu, _)| gpu);
     Network {
@@ -298,7 +300,7 @@ fn assemble(
         gpudirect,
         gin_writes,
         order,
-        terms,
+        required_settings,
         obstacle: None,
         driver: Default::default(),
         _topology_file: topology_file,
@@ -345,13 +347,4 @@ fn list(names: impl ExactSizeIterator<Item = String>) -> String {
     let more = names.len().saturating_sub(SHOWN);
     let shown = names.take(SHOWN).collect::<Vec<_>>().join(", ");
     if more == 0 { shown } else { format!("{shown} and {more} more") }
-}
-
-pub(crate) fn explain_open_failure(nic: &str, error: &weft_fabric::Error) -> Error {
-    let hint = if error.is_exhaustion() {
-        "; check `ulimit -l` and `ulimit -n`, and whether other processes hold the NIC's queue pairs"
-    } else {
-        ""
-    };
-    Error::new(ErrorKind::System, format_args!("cannot open {nic}: {error}{hint}"))
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::Nccl;
+use crate::network::Nccl;
 
 const MENDED_IN: c_int = 21805;
 

@@ -143,9 +143,10 @@ impl Prober<'_> {
             None => format!("hung for {} s", self.patience.as_secs()),
         };
         let output = tail(&output)?;
-        let is_news = |line: &&str| !line.trim().is_empty() && !line.starts_with("note: run with");
+        let is_unreported =
+            |line: &&str| !line.trim().is_empty() && !line.starts_with("note: run with");
         let words =
-            output.lines().rfind(is_news).map(|line| format!(", after printing {line:.300}"));
+            output.lines().rfind(is_unreported).map(|line| format!(", after printing {line:.300}"));
         Ok(Outcome {
             found,
             death: Some(format!("{how} while {step}{}", words.unwrap_or_default())),

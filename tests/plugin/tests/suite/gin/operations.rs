@@ -232,7 +232,8 @@ fn thousands_of_operations_are_queued_without_loss() {
 #[test]
 fn operations_are_queued_without_loss_behind_a_tiny_nic_queue() {
     let test = solo().on("p5", MemoryKind::Host).with_gpudirect().env("EFA_SIM_TX_DEPTH", "4");
-    test.run(|rank| {
+    // The plugin keeps within the queue's size, so the simulator also refuses posts that would fit.
+    test.env("EFA_SIM_EAGAIN", "7").run(|rank| {
         on_both_kinds(2, assert_queues_without_loss);
         // The real provider refuses a post without telling the device.
         if !Rig::has_real_provider() {

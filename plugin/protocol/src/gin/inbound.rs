@@ -1,0 +1,67 @@
+//! One rank's operations to us: which have arrived, and which have taken effect.
+
+use crate::ring::Ring;
+use crate::transport::Arrival;
+use crate::wire::{Action, Seq};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Operation {
+    pub arrival: Arrival,
+    pub action: Action,
+    /// The GPU's last work for it.
+    pub ticket: u64,
+}
+
+#[derive(Debug)]
+pub struct Inbound {
+    /// The operations that have not taken effect. The actions of those before `applied` are under way.
+    ring: Ring<Operation>,
+    applied: Seq,
+    /// The latest ticket among those.
+    ticket: u64,
+}
+
+impl Inbound {
+    pub fn new(first: Seq) -> Self {
+        Self { ring: Ring::new(first), applied: first, ticket: 0 }
+    }
+
+    /// The number of the first operation that has not taken effect.
+    pub fn first(&self) -> Seq {
+        self.ring.first()
+    }
+
+    /// The number of the first operation that has not arrived.
+    pub fn arrived(&self) -> Seq {
+        self.first().plus(self.ring.iter().take_while(|(_, it)| it.arrival.is_whole()).count())
+    }
+
+    /// Whether something can happen with nothing more from the peer.
+    pub fn has_work(&self) -> bool {
+        self.ring.get(self.first()).is_some_and(|it| it.arrival.is_whole())
+    }
+
+    /// Operation `seq`, if the peer may use that number and the operation has not arrived.
+    pub fn expect(&mut self, seq: Seq, depth: usize) -> Option<&mut Operation> {
+        self.ring.reach(seq, depth).filter(|operation| !operation.arrival.is_whole())
+    }
+
+    /// The next action in order, if it has arrived: its number, and the ticket that must come first.
+    pub fn next_action(&self) -> Option<(Seq, Action, u64)> {
+        let operation = self.ring.get(self.applied).filter(|it| it.arrival.is_whole())?;
+        Some((self.applied, operation.action, operation.ticket.max(self.ticket)))
+    }
+
+    /// That action takes effect with this `ticket`.
+    pub fn on_applied(&mut self, ticket: u64) {
+        if let Some(operation) = self.ring.get_mut(self.applied) {
+            (operation.ticket, self.ticket) = (ticket, ticket);
+            self.applied.increment();
+        }
+    }
+
+    /// Lets go of the operations that have taken effect, now that the GPU has `completed` a ticket.
+    pub fn retire(&mut self, completed: u64) {
+        self.ring.retire(|seq, it| seq.is_before(self.applied) && it.ticket <= completed);
+    }
+}

@@ -1,0 +1,71 @@
+//! What this rank's dealings with all other ranks have in common.
+
+use super::memory::BLOCKS;
+use super::records::RankRecord;
+use super::requests::Requests;
+use super::windows::Windows;
+
+/// The most operations in flight to one rank: half of what a write's cookie can count.
+const MAX_DEPTH: usize = 128;
+/// The depth of a direct group that is too large for its completion queues.
+const DEPTH_WITHOUT_COOKIES: usize = 16;
+/// The staging slots of all ranks together, which make 64 MiB, unless there are more ranks.
+const MAX_SLOTS: usize = 8192;
+
+/// What a rank can do.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Whether its NICs write natively, to GPU memory too.
+    pub direct: bool,
+    /// Whether the GPU sees a NIC's writes only after a read through that NIC.
+    pub flushes: bool,
+}
+
+/// How the group works. Every rank concludes the same from the same records.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mode {
+    /// How many operations may be in flight to one rank. It is 0 until all have been introduced.
+    pub depth: usize,
+    pub is_direct: bool,
+    /// Whether the completion queues have room for writes from all ranks at once.
+    pub takes_cookies: bool,
+}
+
+impl Mode {
+    pub fn agree(records: &[RankRecord], fails_over: bool) -> Self {
+        let is_direct = records.iter().all(|record| record.is_direct);
+        let rails = records.iter().map(|record| record.introduction.rails.len());
+        // After a failover, all stripes of a put may come by one rail.
+        let fewest = if fails_over { 1 } else { rails.clone().min().unwrap_or(1) };
+        let stripes_per_rail = rails.max().unwrap_or(1).div_ceil(fewest);
+        let landings = records.iter().map(|record| record.max_landings as usize).min().unwrap_or(0);
+        let (share, takes_cookies) = match landings / stripes_per_rail / records.len() {
+            _ if !is_direct => ((MAX_SLOTS / records.len()).max(1), false),
+            0 => (DEPTH_WITHOUT_COOKIES, false),
+            share => (share, true),
+        };
+        Self { depth: 1 << share.min(MAX_DEPTH).ilog2(), is_direct, takes_cookies }
+    }
+}
+
+#[derive(Debug)]
+pub struct Local {
+    pub rank: usize,
+    pub options: Options,
+    pub mode: Mode,
+    pub windows: Windows,
+    pub requests: Requests,
+    pub free_blocks: Vec<u16>,
+    /// How many blocks one rank's queue may hold, so that none leaves the others without.
+    pub block_share: usize,
+    /// The GPU's last completed ticket, as of the last tick.
+    pub completed: u64,
+}
+
+impl Local {
+    pub fn new(rank: usize, options: Options) -> Self {
+        let (mode, windows, requests, completed) = Default::default();
+        let free_blocks = (0..BLOCKS).rev().collect();
+        Self { rank, options, mode, windows, requests, free_blocks, block_share: 1, completed }
+    }
+}

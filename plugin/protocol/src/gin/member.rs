@@ -1,0 +1,322 @@
+//! This rank's dealings with one rank of the group, which may be itself.
+
+use weft_buffer::Buffer;
+
+use super::inbound::{Inbound, Operation};
+use super::local::Local;
+use super::memory::Memory;
+use super::outbound::{Outbound, Put};
+use super::requests::Kind as RequestKind;
+use crate::failure::Failure;
+use crate::limits::MAX_EAGER_BYTES;
+use crate::nic::{Landing, Nic};
+use crate::transport::{Arrival, Connection, Counts, Finished, Kind, Transport};
+use crate::wire::{Action, Close, Control, Place, Question, Reason, Seq};
+
+/// What has passed between two ranks. A rank that leaves tells all that are not strangers to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Acquaintance {
+    Stranger,
+    /// We have only asked whether it is there. If it is not, it may have left in good order.
+    Hailed,
+    /// We have heard from it or depend on it, so its silent end is a failure.
+    Met,
+}
+
+/// The last flush of a peer's writes, with the number of the first operation that it does not cover.
+#[derive(Clone, Copy, Debug)]
+enum Flush {
+    Reading { until: Seq },
+    Done { until: Seq },
+}
+
+#[derive(Debug)]
+pub struct Member {
+    pub connection: Connection,
+    pub acquaintance: Acquaintance,
+    /// Whether it is on the list of members that have something to do.
+    pub is_active: bool,
+    pub outbound: Outbound,
+    inbound: Inbound,
+    flush: Flush,
+    /// The last acknowledgement that it was sent.
+    acked: Seq,
+    /// Our writes to it that have not ended.
+    writes: usize,
+    /// The chunks of all-gathers, which are counted together with the operations.
+    pub chunks_sent: usize,
+    pub chunks_received: usize,
+}
+
+impl Member {
+    pub fn new(connection: Connection) -> Self {
+        let (ours, theirs) = (connection.link.first_seq(), connection.remote().first_seq());
+        Self {
+            connection,
+            acquaintance: Acquaintance::Stranger,
+            is_active: false,
+            outbound: Outbound::new(ours),
+            inbound: Inbound::new(theirs),
+            flush: Flush::Done { until: theirs },
+            acked: theirs,
+            writes: 0,
+            chunks_sent: 0,
+            chunks_received: 0,
+        }
+    }
+
+    /// The transport's peers are numbered as the ranks are.
+    fn rank(&self) -> usize {
+        self.connection.peer
+    }
+
+    /// Whether it has said that it is closing, or cannot be reached.
+    pub fn is_absent(&self) -> bool {
+        self.connection.peer_close().is_some() || self.connection.has_ended()
+    }
+
+    /// Whether it is absent, and all that it has sent has come and taken effect.
+    pub fn has_nothing_more(&self) -> bool {
+        let all_arrived =
+            |close: Close| close.count.is_none_or(|it| !self.counts().arrived.is_before(it));
+        self.is_absent()
+            && self.connection.peer_close().is_none_or(all_arrived)
+            && !self.inbound.has_work()
+    }
+
+    /// Frames are delivered in turn, but a write may take any time.
+    pub fn counts(&self) -> Counts {
+        let sent = (self.writes == 0).then(|| self.outbound.next().plus(self.chunks_sent));
+        Counts { arrived: self.inbound.arrived().plus(self.chunks_received), sent }
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.outbound.is_idle() || self.inbound.has_work()
+    }
+
+    /// Whether all of our operations have been sent and have left this rank.
+    pub fn has_sent_all(&self) -> bool {
+        self.outbound.is_idle() && self.writes == 0
+    }
+
+    /// Tells it how far its operations have taken effect.
+    pub fn acknowledge(&mut self, transport: &mut Transport) {
+        self.acked = self.inbound.first();
+        transport.reply(self.rank(), self.connection.remote(), &Control::Ack(self.acked));
+    }
+
+    /// Sends our `Close`, unless it has been sent or the rank has left.
+    pub fn close(&mut self, transport: &mut Transport, reason: Reason) {
+        if self.connection.is_open() {
+            self.acknowledge(transport);
+            self.connection.close(transport, Close { count: self.counts().sent, reason });
+        }
+    }
+
+    /// Carries out the actions that are due, and starts the operations that can start.
+    pub fn serve(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+        memory: &mut impl Memory,
+        local: &mut Local,
+    ) -> Result<(), Failure> {
+        while let Some((seq, action, before)) = self.inbound.next_action()
+            && (action == Action::None || self.is_flushed(transport, nic, local, seq))
+            && let Some(ticket) = self.act(transport, memory, local, action, before)?
+        {
+            self.inbound.on_applied(ticket);
+        }
+        self.inbound.retire(local.completed);
+
+        if (self.outbound.has_unsent() && self.is_absent())
+            || (!self.outbound.is_idle() && self.has_nothing_more())
+        {
+            return Err(Failure::PeerClosed);
+        }
+        let (ack, link) = (self.inbound.first(), (&mut *transport, &mut self.connection));
+        let (has_acked, writes) = self.outbound.issue(link, nic, memory, local, ack)?;
+        self.writes += writes;
+        if has_acked {
+            self.acked = ack;
+        }
+        // A rank that is leaving waits for every acknowledgement.
+        let due = if self.is_absent() { 1 } else { (local.mode.depth / 4).max(1) };
+        if ack.since(self.acked).is_some_and(|untold| untold >= due) {
+            self.acknowledge(transport);
+        }
+        Ok(())
+    }
+
+    /// Pushes its writes through to the GPU. Returns whether those before operation `seq` are there.
+    fn is_flushed(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+        local: &Local,
+        seq: Seq,
+    ) -> bool {
+        match self.flush {
+            _ if !local.options.flushes => true,
+            Flush::Reading { .. } => false,
+            // Only what is still in the ring can be covered, however the numbers have wrapped since.
+            Flush::Done { until }
+                if until.since(seq).is_some_and(|it| (1..=local.mode.depth).contains(&it)) =>
+            {
+                true
+            }
+            Flush::Done { .. } => {
+                let (until, target) = (self.inbound.arrived(), local.windows.flush_target());
+                let read =
+                    target.and_then(|target| self.connection.flush(transport, nic, 0, target));
+                self.flush =
+                    if read.is_some() { Flush::Reading { until } } else { Flush::Done { until } };
+                read.is_none()
+            }
+        }
+    }
+
+    /// Does `action` after the GPU's work up to ticket `before`. Gives its own ticket, unless it must wait.
+    fn act(
+        &mut self,
+        transport: &mut Transport,
+        memory: &mut impl Memory,
+        local: &mut Local,
+        action: Action,
+        before: u64,
+    ) -> Result<Option<u64>, Failure> {
+        let (rank, is_ready) = (self.rank(), before <= local.completed);
+        match action {
+            Action::None => {}
+            Action::Signal { at, value } => match named_range(local, at, 8)? {
+                None => transport.dropped += 1,
+                Some(word) if !word.address().is_multiple_of(8) => {
+                    return Err(Failure::Violation("it signalled an unaligned word"));
+                }
+                Some(word) if !word.on_host() => return Ok(Some(memory.add_on_gpu(word, value))),
+                Some(word) if is_ready => memory.add_on_host(word, value),
+                Some(_) => return Ok(None),
+            },
+            Action::Get { .. } | Action::Got { .. } if !is_ready => return Ok(None),
+            Action::Get { from, to, .. }
+                if [from, to].iter().any(|it| local.windows.is_incomplete(it.window)) =>
+            {
+                return Ok(None);
+            }
+            Action::Get { request, from, to, len } => {
+                let reply = Put {
+                    kind: RequestKind::Reply,
+                    from,
+                    to,
+                    len,
+                    action: Action::Got { request },
+                };
+                self.outbound.put(local, rank, reply, transport.now)?;
+            }
+            Action::Got { request } => self.outbound.on_got(local, rank, request as usize)?,
+        }
+        Ok(Some(before))
+    }
+
+    /// Operation `seq` has come by `rail` in a packet, perhaps with `data`. Like each handler of what
+    /// peers send, it gives false if it has ignored that.
+    pub fn on_operation(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+        memory: &mut impl Memory,
+        local: &Local,
+        (rail, seq, action, data): (u8, Seq, Action, Option<(Place, &[u8])>),
+    ) -> Result<bool, Failure> {
+        let (rank, depth) = (self.rank(), local.mode.depth);
+        let Some(operation) = self.inbound.expect(seq, depth) else { return Ok(false) };
+        *operation = Operation { arrival: Arrival::whole(0), action, ticket: 0 };
+        self.connection.count_received(transport);
+        let Some((place, bytes)) = data else { return Ok(true) };
+        self.connection.count_bytes(transport, rail, bytes.len());
+        match named_range(local, place, bytes.len() as u64)? {
+            None => return Ok(false),
+            Some(to) if to.on_host() => nic.place(bytes, to),
+            Some(_) if local.mode.is_direct || bytes.len() > MAX_EAGER_BYTES => {
+                return Err(Failure::Violation("it sent data that cannot be staged"));
+            }
+            // The operations in flight have slots that differ, and neighbours have neighbouring ones.
+            Some(to) => {
+                operation.ticket = memory.upload(bytes, rank * depth + seq.0 as usize % depth, to)
+            }
+        }
+        Ok(true)
+    }
+
+    pub fn on_landing(
+        &mut self,
+        transport: &mut Transport,
+        depth: usize,
+        rail: u8,
+        landing: Landing,
+    ) -> bool {
+        let seq = landing.cookie.seq(self.inbound.first());
+        let Some(Operation { arrival, .. }) = self.inbound.expect(seq, depth) else { return false };
+        let is_new = self.connection.on_landing(transport, (rail, landing), seq, arrival);
+        if arrival.is_whole() {
+            self.connection.count_received(transport);
+        }
+        is_new
+    }
+
+    /// It says by `rail` that it has written the `len` bytes of operation `seq`, with no cookies.
+    pub fn on_written(
+        &mut self,
+        transport: &mut Transport,
+        depth: usize,
+        (rail, seq, len): (u8, Seq, u32),
+    ) -> bool {
+        let Some(operation) = self.inbound.expect(seq, depth) else { return false };
+        operation.arrival = self.connection.on_written(transport, rail, len);
+        self.connection.count_received(transport);
+        true
+    }
+
+    pub fn on_ask(&mut self, transport: &mut Transport, depth: usize, question: Question) -> bool {
+        let is_sound = question.seq.is_before(self.inbound.first().plus(depth));
+        if is_sound {
+            let arrival = self.inbound.expect(question.seq, depth).map(|it| it.arrival);
+            self.connection.on_ask(transport, question, arrival);
+        }
+        is_sound
+    }
+
+    /// A write to it, or a flush of its writes, has ended.
+    pub fn on_finished(
+        &mut self,
+        transport: &mut Transport,
+        local: &mut Local,
+        finished: Finished,
+    ) -> Result<(), Failure> {
+        let Finished { owner, kind, len, error } = finished;
+        let Kind::Write { with_cookies } = kind else {
+            self.connection.on_flushed();
+            if let Flush::Reading { until } = self.flush {
+                self.flush = Flush::Done { until };
+            }
+            return error.map_or(Ok(()), |error| Err(error.into()));
+        };
+        self.writes -= 1;
+        // A rank that has acknowledged the operation may have gone before its NIC said so.
+        if let Some(error) = error.filter(|_| !self.outbound.is_acked(owner.seq)) {
+            return Err(error.into());
+        }
+        let request = owner.item as usize;
+        if !with_cookies {
+            local.requests.0[request].last_packet =
+                self.connection.queue(transport, &Control::Written { seq: owner.seq, len });
+        }
+        local.requests.end_part(request);
+        Ok(())
+    }
+}
+
+/// The bytes of our own that a peer has named. `None` if their window has gone.
+fn named_range(local: &Local, place: Place, len: u64) -> Result<Option<Buffer>, Failure> {
+    local.windows.own(place, len, "range that it named")
+}

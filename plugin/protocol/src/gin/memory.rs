@@ -1,0 +1,27 @@
+//! What the CPU and the GPU's copy engines do for a group.
+
+use weft_buffer::Buffer;
+
+use crate::nic::NicError;
+
+/// The size of the blocks in which staged data leaves the GPU.
+pub const BLOCK_BYTES: usize = 128 << 10;
+/// How many such blocks a [`Memory`] has.
+pub const BLOCKS: u16 = 64;
+
+/// Work on GPU memory takes effect later, in the order in which it was given. Each piece gets a
+/// *ticket*, and tickets count up from 1.
+pub trait Memory {
+    /// Starts to copy GPU memory, of at most [`BLOCK_BYTES`], into a block.
+    fn download(&mut self, from: Buffer, block: u16) -> u64;
+    /// The memory of a block.
+    fn block(&self, block: u16) -> Buffer;
+    /// Keeps `bytes` in a staging slot, and starts to copy them to GPU memory of their size.
+    fn upload(&mut self, bytes: &[u8], slot: usize, to: Buffer) -> u64;
+    /// Starts to add to an aligned word of GPU memory.
+    fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64;
+    /// Adds to an aligned word of host memory, atomically and after all earlier stores.
+    fn add_on_host(&mut self, word: Buffer, value: u64);
+    /// The last ticket whose work has taken effect.
+    fn completed(&mut self) -> Result<u64, NicError>;
+}

@@ -1,0 +1,296 @@
+//! Our operations to one rank. They wait in order, so that none is lost when the NIC is full.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use weft_buffer::Buffer;
+
+use super::local::Local;
+use super::memory::{BLOCK_BYTES, Memory};
+use super::requests::Kind;
+use crate::failure::Failure;
+use crate::limits::{MAX_EAGER_BYTES, MAX_MESSAGE_BYTES};
+use crate::nic::Nic;
+use crate::transport::{Connection, Destination, Transport};
+use crate::wire::{Action, Control, Place, Seq};
+
+/// How the bytes of a piece travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Way {
+    Written,
+    /// The CPU copies them into packets.
+    Enclosed,
+    /// They are GPU memory that has yet to be downloaded.
+    Staged,
+    /// They are enclosed from this block, once the GPU has completed that ticket.
+    Downloaded {
+        block: u16,
+        ticket: u64,
+    },
+}
+
+/// What is left of a request, or of one block of it. It takes one operation or more.
+#[derive(Clone, Copy, Debug)]
+struct Piece {
+    way: Way,
+    source: Buffer,
+    to: Place,
+    action: Action,
+    request: usize,
+}
+
+impl Piece {
+    fn without_data(action: Action, request: usize) -> Self {
+        Self { way: Way::Enclosed, source: Buffer::EMPTY, to: Place::default(), action, request }
+    }
+
+    fn skip(&mut self, len: u64) {
+        self.source = self.source.slice(len, self.source.len() - len);
+        self.to.offset += len;
+    }
+}
+
+/// A put, or the reply to a get.
+#[derive(Clone, Copy, Debug)]
+pub struct Put {
+    pub kind: Kind,
+    pub from: Place,
+    pub to: Place,
+    pub len: u64,
+    pub action: Action,
+}
+
+#[derive(Debug)]
+pub struct Outbound {
+    queue: VecDeque<Piece>,
+    /// Gets wait here for their turn, so that they never hold up our replies to the peer's.
+    gets: VecDeque<Piece>,
+    unanswered_gets: usize,
+    /// The peer's gets whose replies are in the queue.
+    replies: usize,
+    next: Seq,
+    acked: Seq,
+}
+
+impl Outbound {
+    pub fn new(first: Seq) -> Self {
+        let (queue, gets, unanswered_gets, replies) = Default::default();
+        Self { queue, gets, unanswered_gets, replies, next: first, acked: first }
+    }
+
+    /// The number that the next operation gets.
+    pub fn next(&self) -> Seq {
+        self.next
+    }
+
+    pub fn on_ack(&mut self, ack: Seq) {
+        if ack.since(self.acked).is_some_and(|steps| steps <= self.in_flight()) {
+            self.acked = ack;
+        }
+    }
+
+    pub fn is_acked(&self, seq: Seq) -> bool {
+        seq.is_before(self.acked)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.next.since(self.acked).unwrap_or(0)
+    }
+
+    pub fn oldest_unacked(&self) -> Option<Seq> {
+        (self.acked != self.next).then_some(self.acked)
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.queue.is_empty() || !self.gets.is_empty()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.has_unsent() && self.unanswered_gets == 0
+    }
+
+    /// Queues a put to `rank`, and gives its request.
+    pub fn put(
+        &mut self,
+        local: &mut Local,
+        rank: usize,
+        put: Put,
+        now: Instant,
+    ) -> Result<usize, Failure> {
+        let Put { kind, from, to, len, action } = put;
+        let (mut piece, mut windows) = (Piece::without_data(action, 0), [0; 2]);
+        if len > 0 {
+            local.windows.part(local.rank, from, len, "source")?;
+            let source = local.windows.expect_own(from, len, "source")?;
+            let to_host = local.windows.part(rank, to, len, "destination")?.on_host != 0;
+            // A small put between hosts is one packet with its signal, instead of a write and a packet.
+            let is_small = source.on_host() && to_host && len <= MAX_EAGER_BYTES as u64;
+            let way = match (local.mode.is_direct && !is_small, source.on_host()) {
+                (true, _) => Way::Written,
+                (false, true) => Way::Enclosed,
+                (false, false) => Way::Staged,
+            };
+            (piece, windows) = (Piece { way, source, to, ..piece }, [from.window, to.window]);
+        }
+        self.replies += usize::from(kind == Kind::Reply);
+        if self.replies > local.mode.depth {
+            return Err(Failure::Violation("it has too many gets in flight"));
+        }
+        piece.request = local.requests.open(kind, rank, len, windows, now);
+        if len == 0 && action == Action::None {
+            local.requests.end_part(piece.request);
+        } else {
+            self.queue.push_back(piece);
+        }
+        Ok(piece.request)
+    }
+
+    /// Queues a get of `len` bytes, at least one, from `rank`, and gives its request.
+    pub fn get(
+        &mut self,
+        local: &mut Local,
+        rank: usize,
+        (from, to, len): (Place, Place, u64),
+        now: Instant,
+    ) -> Result<usize, Failure> {
+        local.windows.part(rank, from, len, "source")?;
+        local.windows.part(local.rank, to, len, "destination")?;
+        let request = local.requests.open(Kind::Get, rank, len, [to.window, 0], now);
+        let action = Action::Get { request: request as u32, from, to, len };
+        self.gets.push_back(Piece::without_data(action, request));
+        Ok(request)
+    }
+
+    /// The reply from `rank` to the get `request` has taken effect.
+    pub fn on_got(
+        &mut self,
+        local: &mut Local,
+        rank: usize,
+        request: usize,
+    ) -> Result<(), Failure> {
+        let asked = local.requests.0.get(request);
+        if self.unanswered_gets == 0
+            || !asked.is_some_and(|it| (it.kind, it.rank) == (Kind::Get, rank) && it.parts > 0)
+        {
+            return Err(Failure::Violation("it answered a get that was not made"));
+        }
+        self.unanswered_gets -= 1;
+        local.requests.end_part(request);
+        Ok(())
+    }
+
+    /// Starts as many operations as the peer's acknowledgements and the NIC allow. Each that goes in a
+    /// frame carries `ack`. Returns whether any has, and how many were writes.
+    pub fn issue(
+        &mut self,
+        (transport, connection): (&mut Transport, &mut Connection),
+        nic: &mut impl Nic,
+        memory: &mut impl Memory,
+        local: &mut Local,
+        ack: Seq,
+    ) -> Result<(bool, usize), Failure> {
+        while self.unanswered_gets < local.mode.depth
+            && let Some(get) = self.gets.pop_front()
+        {
+            self.unanswered_gets += 1;
+            self.queue.push_back(get);
+        }
+        let (mut has_acked, mut writes) = (false, 0);
+        while let Some(piece) = self.next_piece(memory, local) {
+            let is_written = piece.way == Way::Written && !piece.source.is_empty();
+            let len = piece.source.len().min(if is_written {
+                MAX_MESSAGE_BYTES.into()
+            } else {
+                MAX_EAGER_BYTES as u64
+            });
+            // A write carries no action, which then needs an operation of its own.
+            let is_last =
+                len == piece.source.len() && !(is_written && piece.action != Action::None);
+            let (source, seq) = (piece.source.slice(0, len), self.next);
+            let request = &mut local.requests.0[piece.request];
+            if is_written {
+                let part = local.windows.part(request.rank, piece.to, len, "destination")?;
+                let (address, keys) = (
+                    part.address.get().wrapping_add(piece.to.offset),
+                    part.keys.map(|key| key.get()),
+                );
+                let destination =
+                    Destination { address, keys, takes_cookies: local.mode.takes_cookies };
+                let _ = connection.write(
+                    transport,
+                    nic,
+                    (piece.request as u32, seq),
+                    source,
+                    destination,
+                );
+                (request.parts, writes) = (request.parts + 1, writes + 1);
+            } else {
+                let action = if is_last { piece.action } else { Action::None };
+                let data = (len > 0).then_some((piece.to, len as u16));
+                let encode = |out: &mut _| {
+                    Control::Operation { seq, ack, action, data }.encode(connection.remote(), out)
+                };
+                let mark = match data {
+                    None => Some(transport.queue(connection.peer, encode)),
+                    Some(_) => transport.send_now(nic, connection.peer, encode, source),
+                };
+                let Some(mark) = mark else { break };
+                (request.last_packet, has_acked) = (mark, true);
+            }
+            request.last_operation = seq;
+            self.next.increment();
+            connection.count_sent(transport);
+            if is_last { self.pop(local, piece) } else { self.queue[0].skip(len) }
+        }
+        Ok((has_acked, writes))
+    }
+
+    /// The piece at the front, if it can go now.
+    fn next_piece(&mut self, memory: &mut impl Memory, local: &mut Local) -> Option<Piece> {
+        if !local.mode.is_direct {
+            self.download(memory, local);
+        }
+        let piece = self.queue.front().filter(|_| self.in_flight() < local.mode.depth)?;
+        let is_ready = match piece.way {
+            Way::Written | Way::Enclosed => true,
+            Way::Staged => false,
+            Way::Downloaded { ticket, .. } => ticket <= local.completed,
+        };
+        is_ready.then_some(*piece)
+    }
+
+    fn pop(&mut self, local: &mut Local, piece: Piece) {
+        self.queue.pop_front();
+        self.replies -= usize::from(matches!(piece.action, Action::Got { .. }));
+        if let Way::Downloaded { block, .. } = piece.way {
+            local.free_blocks.push(block);
+        }
+        if !matches!(piece.action, Action::Get { .. }) {
+            local.requests.end_part(piece.request);
+        }
+    }
+
+    /// Starts the downloads that will be needed soon, a block at a time and in order.
+    fn download(&mut self, memory: &mut impl Memory, local: &mut Local) {
+        for place in 0..local.block_share {
+            let Some(piece) = self.queue.get_mut(place) else { break };
+            if piece.way != Way::Staged {
+                continue;
+            }
+            let Some(block) = local.free_blocks.pop() else { break };
+            let len = piece.source.len().min(BLOCK_BYTES as u64);
+            let way = Way::Downloaded {
+                block,
+                ticket: memory.download(piece.source.slice(0, len), block),
+            };
+            let head = Piece { way, source: memory.block(block).slice(0, len), ..*piece };
+            if len == piece.source.len() {
+                *piece = head;
+            } else {
+                piece.skip(len);
+                local.requests.0[head.request].parts += 1;
+                self.queue.insert(place, Piece { action: Action::None, ..head });
+            }
+        }
+    }
+}

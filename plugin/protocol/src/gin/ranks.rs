@@ -1,0 +1,389 @@
+//! The ranks of a group together: their all-gathers, which of them are watched, and how a failure spreads.
+//!
+//! A kernel that waits for a signal makes no call, so no rank can tell whom it depends on. Each
+//! therefore watches its *neighbours*, which are the ranks at a distance of a power of two, and the
+//! next rank that has not left. A rank that finds a failure tells all that it has met, and they do the same.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use zerocopy::FromBytes;
+
+use super::local::{Local, Mode};
+use super::member::{Acquaintance, Member};
+use super::memory::{BLOCKS, Memory};
+use super::records::{RankRecord, WindowRecord};
+use crate::failure::Failure;
+use crate::gather::Gather;
+use crate::nic::{Fault, Nic, NicError};
+use crate::transport::Transport;
+use crate::wire::{Close, Control, Reason};
+
+/// The most blocks that one rank's queue holds.
+const MAX_BLOCK_SHARE: usize = 16;
+
+/// How far the group is from its end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Running,
+    /// What is queued still goes, and then each rank that is not a stranger gets a `Close`.
+    Leaving,
+    Failed(Failure),
+}
+
+#[derive(Debug)]
+pub struct Ranks {
+    pub local: Local,
+    pub members: Vec<Member>,
+    phase: Phase,
+    /// The members that may have something to do.
+    active: VecDeque<usize>,
+    /// The all-gather under way or about to be, and the next, which a faster rank may have begun.
+    /// Number 0 introduces the ranks, and each later one makes the window of its number.
+    gathers: [Gather; 2],
+    pub gathering_since: Instant,
+    /// The rank that could not register the last window, if one could not.
+    pub unregistered_rank: Option<usize>,
+    /// How many ranks after this one are absent, or were at the last look, and how many after those
+    /// are watched in their place.
+    absent_successors: usize,
+    watched_successors: usize,
+}
+
+impl Ranks {
+    /// Starts the first all-gather, with our own `record`.
+    pub fn new(local: Local, members: Vec<Member>, record: &RankRecord, now: Instant) -> Self {
+        let mut first = Gather::new(0, members.len(), RankRecord::bytes(&record.introduction));
+        first.begin(&record.encode());
+        Self {
+            gathers: [first, Gather::new(1, members.len(), size_of::<WindowRecord>())],
+            local,
+            members,
+            phase: Phase::Running,
+            active: VecDeque::new(),
+            gathering_since: now,
+            unregistered_rank: None,
+            absent_successors: 0,
+            watched_successors: 1,
+        }
+    }
+
+    pub fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.phase, Phase::Failed(_))
+    }
+
+    pub fn gather(&mut self) -> &mut Gather {
+        &mut self.gathers[0]
+    }
+
+    pub fn is_gathering(&self) -> bool {
+        self.gathers[0].is_running()
+    }
+
+    /// The rank that the running all-gather waits for.
+    pub fn awaited_rank(&self) -> Option<usize> {
+        let round = self.gathers[0].awaited_round().filter(|_| self.is_gathering())?;
+        Some((self.local.rank + (1 << round)) % self.members.len())
+    }
+
+    /// Gives `rank`, which we now have to do with, a turn at the next tick.
+    pub fn activate(&mut self, rank: usize) {
+        self.members[rank].acquaintance = Acquaintance::Met;
+        if !std::mem::replace(&mut self.members[rank].is_active, true) {
+            self.active.push_back(rank);
+        }
+    }
+
+    pub fn leave(&mut self) {
+        if self.phase == Phase::Running {
+            self.phase = Phase::Leaving;
+            for rank in 0..self.members.len() {
+                if self.members[rank].acquaintance != Acquaintance::Stranger {
+                    self.activate(rank);
+                }
+            }
+        }
+    }
+
+    /// Fails the group, and tells the ranks that are not strangers and the neighbours.
+    pub fn fail(&mut self, transport: &mut Transport, failure: Failure) {
+        if self.has_failed() {
+            return;
+        }
+        let reason = reason_for(&failure);
+        self.phase = Phase::Failed(failure);
+        for rank in 0..self.members.len() {
+            if self.members[rank].acquaintance != Acquaintance::Stranger || self.is_neighbour(rank)
+            {
+                self.members[rank].close(transport, reason);
+            }
+        }
+    }
+
+    pub fn blame(&self, transport: &Transport, rank: usize, cause: Failure) -> Failure {
+        Failure::Rank { rank, host: transport.peers()[rank].host.clone(), cause: cause.into() }
+    }
+
+    /// Fails the group if the dealings with `rank` had a bad `outcome`.
+    pub fn check<T: Default>(
+        &mut self,
+        transport: &mut Transport,
+        rank: usize,
+        outcome: Result<T, Failure>,
+    ) -> T {
+        outcome.unwrap_or_else(|cause| {
+            let is_ours = matches!(cause, Failure::Nic(NicError { fault: Fault::Local, .. }));
+            let failure = if is_ours { cause } else { self.blame(transport, rank, cause) };
+            self.fail(transport, failure);
+            T::default()
+        })
+    }
+
+    /// Gives the all-gather and each active member a turn.
+    pub fn serve_all(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+        memory: &mut impl Memory,
+    ) {
+        if self.is_gathering()
+            && !self.has_failed()
+            && let Err(failure) = self.advance_gather(transport, nic)
+        {
+            self.fail(transport, failure);
+        }
+        for _ in 0..self.active.len() {
+            let Some(rank) = self.active.pop_front() else { break };
+            self.serve(transport, nic, memory, rank);
+            let member = &mut self.members[rank];
+            let is_untold = self.phase == Phase::Leaving && member.connection.is_open();
+            member.is_active =
+                (member.has_work() || is_untold) && !matches!(self.phase, Phase::Failed(_));
+            if member.is_active {
+                self.active.push_back(rank);
+            }
+        }
+    }
+
+    pub fn serve(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+        memory: &mut impl Memory,
+        rank: usize,
+    ) {
+        if let Phase::Failed(failure) = &self.phase {
+            return self.members[rank].close(transport, reason_for(failure));
+        }
+        self.local.block_share =
+            (usize::from(BLOCKS) / (self.active.len() + 1)).clamp(1, MAX_BLOCK_SHARE);
+        let outcome = self.members[rank].serve(transport, nic, memory, &mut self.local);
+        self.check(transport, rank, outcome);
+        if self.phase == Phase::Leaving && self.members[rank].has_sent_all() {
+            self.members[rank].close(transport, Reason::Done);
+        }
+    }
+
+    fn advance_gather(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+    ) -> Result<(), Failure> {
+        let (ranks, gather) = (self.members.len(), self.gathers[0].number);
+        while let Some(chunk) = self.gathers[0].next_chunk() {
+            let to = (self.local.rank + ranks - (1 << chunk.round)) % ranks;
+            if self.members[to].is_absent() {
+                return Err(self.blame(transport, to, Failure::PeerClosed));
+            }
+            let frame = Control::Chunk {
+                gather,
+                round: chunk.round,
+                number: chunk.number,
+                bytes: chunk.bytes,
+            };
+            self.members[to].connection.queue(transport, &frame);
+            self.members[to].chunks_sent += 1;
+            self.gathers[0].on_sent();
+            self.activate(to);
+        }
+        if let Some(rank) = self.awaited_rank() {
+            self.members[rank].acquaintance = Acquaintance::Met;
+            let is_hopeless = self.members[rank].has_nothing_more();
+            return if is_hopeless {
+                Err(self.blame(transport, rank, Failure::PeerClosed))
+            } else {
+                Ok(())
+            };
+        }
+        // It is over only once our chunks have left, since no later call need drive the network.
+        if self.neighbours().any(|rank| !transport.peers()[rank].has_posted_all()) {
+            return Ok(());
+        }
+        self.gathers.swap(0, 1);
+        let next = Gather::new(gather.wrapping_add(2), ranks, size_of::<WindowRecord>());
+        let finished = std::mem::replace(&mut self.gathers[1], next);
+        let records = finished.records_by_rank(self.local.rank);
+        if self.local.mode.depth == 0 {
+            let records = records.map(RankRecord::decode).collect::<Option<Vec<_>>>();
+            return self.meet(
+                transport,
+                nic,
+                &records.ok_or(Failure::Violation("an introduction is malformed"))?,
+            );
+        }
+        let parts: Vec<_> =
+            records.filter_map(|record| WindowRecord::read_from_bytes(record).ok()).collect();
+        self.unregistered_rank = parts.iter().position(|part| part.is_registered == 0);
+        match self.unregistered_rank {
+            None => self.local.windows.complete(gather, parts),
+            // A flush may be reading it, so it is removed as any other window is.
+            Some(_) => self.local.windows.retire(gather),
+        }
+        Ok(())
+    }
+
+    fn meet(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+        records: &[RankRecord],
+    ) -> Result<(), Failure> {
+        let mode = Mode::agree(records, transport.config.fails_over);
+        for (rank, RankRecord { introduction, .. }) in records.iter().enumerate() {
+            // By this choice of lane, each rank both sends and gets its packets by all rails.
+            transport.introduce(rank, introduction, self.distance_to(rank).saturating_sub(1));
+            if mode.is_direct {
+                transport.open_for_writes(nic, rank, introduction)?;
+            }
+        }
+        self.local.mode = mode;
+        Ok(())
+    }
+
+    fn neighbours(&self) -> impl Iterator<Item = usize> + use<> {
+        let (rank, ranks) = (self.local.rank, self.members.len());
+        let either_way =
+            move |distance| [(rank + distance) % ranks, (rank + ranks - distance) % ranks];
+        self.gathers[0].distances().flat_map(either_way)
+    }
+
+    /// How many steps round the ring `rank` comes after this one.
+    fn distance_to(&self, rank: usize) -> usize {
+        (rank + self.members.len() - self.local.rank) % self.members.len()
+    }
+
+    fn is_neighbour(&self, rank: usize) -> bool {
+        let distance = self.distance_to(rank);
+        distance != 0
+            && (distance.is_power_of_two() || (self.members.len() - distance).is_power_of_two())
+    }
+
+    /// Moves on past the next ranks that are absent. The more have left, the more are hailed at once,
+    /// so that one who stays is soon found.
+    fn update_successors(&mut self) {
+        let (rank, ranks) = (self.local.rank, self.members.len());
+        let successor = |steps: usize| &self.members[(rank + 1 + steps) % ranks];
+        while self.absent_successors + 1 < ranks && successor(self.absent_successors).is_absent() {
+            self.absent_successors += 1;
+        }
+        let is_found = successor(self.absent_successors).acquaintance == Acquaintance::Met;
+        self.watched_successors = if is_found { 1 } else { self.absent_successors.max(1) };
+    }
+
+    /// Called each second for each rank, from 0 up.
+    pub fn watch(&mut self, transport: &mut Transport, rank: usize) {
+        let (timeout, is_joining) = (transport.config.connect_timeout, self.local.mode.depth == 0);
+        if rank == 0 {
+            self.update_successors();
+            if is_joining && transport.now >= self.gathering_since + timeout {
+                let awaited = self.awaited_rank().unwrap_or(self.local.rank);
+                self.check::<()>(transport, awaited, Err(Failure::TimedOut(timeout)));
+            }
+        }
+        let steps = self.distance_to(rank).wrapping_sub(self.absent_successors + 1);
+        let is_successor = steps < self.watched_successors;
+        let is_awaited = self.is_neighbour(rank) && self.awaited_rank() == Some(rank);
+        let is_watched = is_awaited || (!is_joining && (is_successor || self.is_neighbour(rank)));
+        let member = &mut self.members[rank];
+        if self.phase != Phase::Running || !(is_watched || member.acquaintance == Acquaintance::Met)
+        {
+            return;
+        }
+        let (counts, unacked) = (member.counts(), member.outbound.oldest_unacked());
+        if !member.is_absent()
+            && (is_watched || member.is_active || unacked.is_some() && transport.config.is_lossy())
+        {
+            member.connection.on_wait(transport);
+        }
+        if is_joining {
+            return;
+        }
+        if member.acquaintance == Acquaintance::Stranger {
+            member.acquaintance = Acquaintance::Hailed;
+            member.connection.request_count(transport, counts);
+        }
+        // A target makes no call, so it is the rank with unacknowledged operations that speaks up.
+        let is_owed = is_awaited || member.is_active || member.acquaintance == Acquaintance::Hailed;
+        let awaited =
+            unacked.or(is_owed.then_some(counts.arrived)).filter(|_| transport.config.is_lossy());
+        let outcome = member.connection.watch(transport, counts, awaited);
+        self.check(transport, rank, outcome);
+    }
+
+    pub fn on_close(
+        &mut self,
+        transport: &mut Transport,
+        rank: usize,
+        close: Close,
+    ) -> Result<bool, Failure> {
+        let is_new = self.members[rank].connection.on_close(close);
+        match close.reason {
+            _ if self.phase != Phase::Running => {}
+            Reason::Done => {}
+            Reason::RankFailed(other)
+                if other as usize != self.local.rank && (other as usize) < self.members.len() =>
+            {
+                self.fail(
+                    transport,
+                    self.blame(transport, other as usize, Failure::ReportedBy(rank)),
+                )
+            }
+            _ => return Err(Failure::PeerAborted),
+        }
+        Ok(is_new)
+    }
+
+    pub fn on_chunk(
+        &mut self,
+        rank: usize,
+        (gather, round, number): (u32, u8, u32),
+        bytes: &[u8],
+    ) -> bool {
+        let distance = self.distance_to(rank);
+        let gather = self.gathers.iter_mut().find(|it| it.number == gather);
+        let is_new = gather
+            .filter(|it| it.distances().nth(round.into()) == Some(distance))
+            .is_some_and(|gather| gather.receive(round, number, bytes));
+        self.members[rank].chunks_received += usize::from(is_new);
+        is_new
+    }
+}
+
+/// What the other ranks are told of a `failure`.
+fn reason_for(failure: &Failure) -> Reason {
+    match failure {
+        Failure::Rank { rank, cause, .. }
+            if matches!(
+                **cause,
+                Failure::Nic(_) | Failure::PeerAborted | Failure::ReportedBy(_)
+            ) =>
+        {
+            Reason::RankFailed(*rank as u32)
+        }
+        _ => Reason::Aborted,
+    }
+}

@@ -1,0 +1,48 @@
+//! What each rank tells all others in the group's all-gathers.
+
+use serde::{Deserialize, Serialize};
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::limits::MAX_RAILS;
+use crate::wire::Introduction;
+
+/// A rank, in the first all-gather.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RankRecord {
+    /// Whether its NICs can write to every kind of window.
+    pub is_direct: bool,
+    /// How many remote writes one of its completion queues has room for.
+    pub max_landings: u32,
+    pub introduction: Introduction,
+}
+
+impl RankRecord {
+    /// A size that holds the record of any rank whose addresses are as long as those of `us`.
+    pub fn bytes(us: &Introduction) -> usize {
+        const NUMBERS: usize = 64;
+        NUMBERS + Introduction::MAX_HOST_BYTES + 2 * MAX_RAILS * (us.rails[0].as_bytes().len() + 1)
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("a record can be written to memory")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes::<Self>(bytes).ok().filter(|record| record.introduction.is_sound())
+    }
+}
+
+/// A rank's part of a window, in the all-gather of that window's number.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct WindowRecord {
+    /// 0 if it could not register it.
+    pub is_registered: u8,
+    /// 0 for GPU memory.
+    pub on_host: u8,
+    pub len: U64,
+    /// What a write calls its first byte. Where nothing is written, only the low 3 bits are given.
+    pub address: U64,
+    pub keys: [U64; MAX_RAILS],
+}

@@ -1,0 +1,70 @@
+//! The unfinished puts and gets of a group, and its replies to other ranks' gets.
+
+use std::time::Instant;
+
+use slab::Slab;
+
+use crate::transport::Mark;
+use crate::wire::Seq;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Put,
+    Get,
+    /// The answer to a get, which nobody tests.
+    Reply,
+}
+
+#[derive(Debug)]
+pub struct Request {
+    pub kind: Kind,
+    pub rank: usize,
+    pub len: u64,
+    pub since: Instant,
+    /// Its pieces that are queued and its writes that have not ended, or the answer that a get awaits.
+    pub parts: u32,
+    /// The windows that it uses until then. 0 is none.
+    pub windows: [u32; 2],
+    /// The last packet that it needs delivered, and the last operation that it has been given.
+    pub last_packet: Mark,
+    pub last_operation: Seq,
+}
+
+#[derive(Debug, Default)]
+pub struct Requests(pub Slab<Request>);
+
+impl Requests {
+    /// Opens a request that has one part.
+    pub fn open(
+        &mut self,
+        kind: Kind,
+        rank: usize,
+        len: u64,
+        windows: [u32; 2],
+        since: Instant,
+    ) -> usize {
+        let (last_packet, last_operation) = Default::default();
+        self.0.insert(Request {
+            kind,
+            rank,
+            len,
+            since,
+            parts: 1,
+            windows,
+            last_packet,
+            last_operation,
+        })
+    }
+
+    pub fn end_part(&mut self, index: usize) {
+        let request = &mut self.0[index];
+        request.parts -= 1;
+        if request.parts == 0 && request.kind == Kind::Reply {
+            self.0.remove(index);
+        }
+    }
+
+    pub fn is_using(&self, window: u32) -> bool {
+        self.0.iter().any(|(_, request)| request.parts > 0 && request.windows.contains(&window))
+    }
+}

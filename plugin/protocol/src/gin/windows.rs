@@ -1,0 +1,94 @@
+//! The windows of a group, and the checks of every range that is named in one.
+
+use std::collections::BTreeMap;
+
+use weft_buffer::Buffer;
+
+use super::records::WindowRecord;
+use crate::failure::Failure;
+use crate::wire::Place;
+
+const NO_SUCH_WINDOW: Failure =
+    Failure::Misuse("a window's handle is NULL, deregistered, or from another comm");
+
+#[derive(Debug)]
+struct Window {
+    own: Buffer,
+    /// By rank. Empty until all have told.
+    parts: Vec<WindowRecord>,
+    /// It is about to be removed, so no flush should start on it.
+    is_retiring: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Windows(BTreeMap<u32, Window>);
+
+impl Windows {
+    /// A faster rank may use it before this one has heard from all.
+    pub fn begin(&mut self, number: u32, own: Buffer) {
+        self.0.insert(number, Window { own, parts: Vec::new(), is_retiring: false });
+    }
+
+    pub fn complete(&mut self, number: u32, parts: Vec<WindowRecord>) {
+        self.0.entry(number).and_modify(|window| window.parts = parts);
+    }
+
+    pub fn is_incomplete(&self, number: u32) -> bool {
+        self.0.get(&number).is_some_and(|window| window.parts.is_empty() && !window.is_retiring)
+    }
+
+    pub fn retire(&mut self, number: u32) {
+        self.0.entry(number).and_modify(|window| window.is_retiring = true);
+    }
+
+    pub fn remove(&mut self, number: u32) {
+        self.0.remove(&number);
+    }
+
+    /// All of our part of a window.
+    pub fn whole(&self, number: u32) -> Option<Buffer> {
+        self.0.get(&number).map(|window| window.own)
+    }
+
+    /// A byte of GPU memory that a flush can read, if there is one.
+    pub fn flush_target(&self) -> Option<Buffer> {
+        self.0.values().find(|it| !it.own.on_host() && !it.is_retiring)?.own.get(0, 1)
+    }
+
+    /// The `len` bytes at `place` in our own part, which have this `role`. `None` if the window has gone.
+    pub fn own(
+        &self,
+        place: Place,
+        len: u64,
+        role: &'static str,
+    ) -> Result<Option<Buffer>, Failure> {
+        let Some(own) = self.whole(place.window) else { return Ok(None) };
+        let outside = Failure::OutsideWindow { role, offset: place.offset, len, size: own.len() };
+        own.get(place.offset, len).map(Some).ok_or(outside)
+    }
+
+    /// Like [`Self::own`], for a window that must be there.
+    pub fn expect_own(
+        &self,
+        place: Place,
+        len: u64,
+        role: &'static str,
+    ) -> Result<Buffer, Failure> {
+        self.own(place, len, role)?.ok_or(NO_SUCH_WINDOW)
+    }
+
+    /// The part that `rank` has, if it holds `len` bytes at `place`.
+    pub fn part(
+        &self,
+        rank: usize,
+        place: Place,
+        len: u64,
+        role: &'static str,
+    ) -> Result<&WindowRecord, Failure> {
+        let part = self.0.get(&place.window).and_then(|window| window.parts.get(rank));
+        let (part, offset) = (part.ok_or(NO_SUCH_WINDOW)?, place.offset);
+        let size = part.len.get();
+        let fits = offset.checked_add(len).is_some_and(|end| end <= size);
+        fits.then_some(part).ok_or(Failure::OutsideWindow { role, offset, len, size })
+    }
+}

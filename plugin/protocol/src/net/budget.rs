@@ -1,0 +1,90 @@
+//! What the receive comms of an endpoint share. No transfer ever waits for any of it.
+
+use weft_buffer::Buffer;
+
+use crate::limits::MAX_EAGER_BYTES;
+
+/// The most credits of one comm: the depth of NCCL's pipeline.
+pub const MAX_CREDITS: u8 = 8;
+
+#[derive(Debug)]
+pub struct Budget {
+    /// The most completions that granted buffers can put on one rail, and the most that fit there.
+    landings: usize,
+    max_landings: usize,
+    has_overflowed: bool,
+    bounces: Buffer,
+    /// The bounce buffers that are empty, and how many of those no credit stands for.
+    free_bounces: Vec<u16>,
+    spare_credits: usize,
+}
+
+impl Budget {
+    pub fn new(max_landings: usize, bounces: Buffer) -> Self {
+        let count = (bounces.len() / MAX_EAGER_BYTES as u64) as u16;
+        let (free_bounces, spare_credits) = ((0..count).rev().collect(), count.into());
+        Self {
+            landings: 0,
+            max_landings,
+            has_overflowed: false,
+            bounces,
+            free_bounces,
+            spare_credits,
+        }
+    }
+
+    /// Reserves room in the completion queues, which nothing else protects from overrun. A buffer
+    /// that finds none is still granted, and is then written with no cookies.
+    pub fn reserve_landings(&mut self, count: usize) -> bool {
+        let has_room = self.landings + count <= self.max_landings;
+        if has_room {
+            self.landings += count;
+        } else {
+            self.has_overflowed = true;
+        }
+        has_room
+    }
+
+    pub fn release_landings(&mut self, count: usize) {
+        self.landings -= count;
+    }
+
+    pub fn expects_landings(&self) -> bool {
+        self.landings > 0
+    }
+
+    pub fn has_overflowed(&self) -> bool {
+        self.has_overflowed
+    }
+
+    /// Whether a new comm gets credits. Half are kept for those that turn out to carry small messages.
+    pub fn has_plenty_of_credits(&self) -> bool {
+        self.spare_credits > self.bounces.len() as usize / MAX_EAGER_BYTES / 2
+    }
+
+    /// Lends up to the `wanted` credits.
+    pub fn lend_credits(&mut self, wanted: usize) -> usize {
+        let lent = wanted.min(self.spare_credits);
+        self.spare_credits -= lent;
+        lent
+    }
+
+    pub fn return_credits(&mut self, count: usize) {
+        self.spare_credits += count;
+    }
+
+    /// The bounce buffer that a spent credit stood for.
+    pub fn take_bounce(&mut self) -> u16 {
+        self.free_bounces.pop().expect("each credit stands for a free bounce buffer")
+    }
+
+    pub fn free_bounce(&mut self, bounce: u16) {
+        self.free_bounces.push(bounce);
+        self.spare_credits += 1;
+    }
+
+    /// The first `len` bytes of a bounce buffer.
+    pub fn bounce(&self, bounce: u16, len: u32) -> Buffer {
+        self.bounces.slice(u64::from(bounce) * MAX_EAGER_BYTES as u64, len.into())
+    }
+}

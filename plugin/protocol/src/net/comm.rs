@@ -1,0 +1,140 @@
+//! What send comms and receive comms have in common.
+
+use std::time::Instant;
+
+use arrayvec::ArrayVec;
+use weft_buffer::Buffer;
+
+use super::budget::Budget;
+use crate::failure::Failure;
+use crate::limits::MAX_GROUP;
+use crate::nic::{Fault, NicError};
+use crate::report::ReportSlice;
+use crate::transport::{Connection, Counts, Transport};
+use crate::wire::{Close, Reason, Seq};
+
+/// The most buffers between a receive comm's oldest unfilled one and its newest.
+pub const WINDOW: usize = 512;
+
+/// How the comms of an endpoint behave.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// A message up to this size is cheaper to copy into a packet than a second packet is to send.
+    pub small_bytes: u32,
+    /// The host memory that is cut into bounce buffers. The endpoint alone uses it.
+    pub bounces: Buffer,
+    /// Whether written messages are checked. It is the same on all endpoints that connect.
+    pub checksums: bool,
+}
+
+/// The caller's number for the NCCL communicator that a listener or a comm belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Communicator(pub u64);
+
+/// A send comm, from `connect` until `close`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SendId(pub(super) usize);
+
+/// A receive comm, from `accept` until `close`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RecvId(pub(super) usize);
+
+/// A comm of either kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum CommId {
+    Send(SendId),
+    Recv(RecvId),
+}
+
+impl CommId {
+    /// In the index of a link, this bit tells the two kinds apart.
+    const SEND_BIT: usize = 1 << 23;
+
+    pub(super) fn link_index(self) -> usize {
+        match self {
+            Self::Send(SendId(index)) => index | Self::SEND_BIT,
+            Self::Recv(RecvId(index)) => index,
+        }
+    }
+
+    pub(super) fn at_link_index(index: usize) -> Self {
+        match index.checked_sub(Self::SEND_BIT) {
+            Some(index) => Self::Send(SendId(index)),
+            None => Self::Recv(RecvId(index)),
+        }
+    }
+}
+
+/// A request on its comm. It may be used again once the request has been reported done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RequestId(pub u16);
+
+/// The bytes moved: one number for a send, one for each buffer of a receive, none for a flush.
+pub type Sizes = ArrayVec<u32, MAX_GROUP>;
+
+pub const NO_SUCH_REQUEST: Failure = Failure::Misuse("the request was already reported done");
+
+/// The part of a comm that does not depend on its direction.
+#[derive(Debug)]
+pub struct Base {
+    pub connection: Connection,
+    pub communicator: Communicator,
+    /// Its first failure, which later calls repeat.
+    pub failure: Option<Failure>,
+    pub opened_at: Instant,
+    /// When the application closed it, if it has. It is remembered for a while, for the peer's sake.
+    pub released_at: Option<Instant>,
+}
+
+impl Base {
+    pub fn new(connection: Connection, communicator: Communicator, opened_at: Instant) -> Self {
+        Self { connection, communicator, failure: None, opened_at, released_at: None }
+    }
+
+    pub fn check(&self) -> Result<(), Failure> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// The listener has turned this comm down, so no `Close` is owed or awaited.
+    pub fn refuse(&mut self, failure: Failure) {
+        let text = failure.to_string().into();
+        self.connection.on_unreachable(NicError { text, fault: Fault::Peer });
+        self.failure.get_or_insert(failure);
+    }
+
+    /// A peer that has closed for a bad reason fails this end too.
+    pub fn adopt_peer_failure(&mut self) {
+        let theirs = self.connection.peer_close().and_then(|close| Failure::of(close.reason));
+        self.failure = self.failure.take().or(theirs);
+    }
+
+    /// Sends its `Close`, unless that has been sent.
+    pub fn close(&mut self, transport: &mut Transport, count: Option<Seq>) {
+        let reason = self.failure.as_ref().map_or(Reason::Done, Failure::reason);
+        self.connection.close(transport, Close { count, reason });
+    }
+}
+
+/// All that is done alike to both kinds of comm, none of which is on the data path.
+pub trait Comm {
+    fn base(&self) -> &Base;
+    fn base_mut(&mut self) -> &mut Base;
+
+    /// Does all that follows from a failure, a release, or a change in the state of its connection.
+    fn settle(&mut self, transport: &mut Transport, budget: &mut Budget);
+
+    fn counts(&self, transport: &Transport) -> Counts;
+    /// Whether the application waits for something that only the peer can bring about.
+    fn is_waiting(&self) -> bool;
+    fn has_unfinished_requests(&self, transport: &Transport) -> bool;
+    /// Whether a transfer may yet touch memory of that registration, or with `None` of any.
+    fn is_using(&self, region: Option<u32>) -> bool;
+    fn report(&self, transport: &Transport, slice: &mut ReportSlice);
+
+    #[cold]
+    fn fail(&mut self, transport: &mut Transport, budget: &mut Budget, failure: Failure) {
+        self.base_mut().failure.get_or_insert(failure);
+        self.settle(transport, budget);
+    }
+}

@@ -1,0 +1,314 @@
+//! The calls that NCCL's net table comes down to.
+
+use std::time::Instant;
+
+use weft_buffer::Buffer;
+
+use super::budget::Budget;
+use super::comm::{CommId, Communicator, Options, RecvId, RequestId, SendId, Sizes};
+use super::comms::Comms;
+use super::dispatch::Dispatch;
+use super::handshake::ListenerId;
+use crate::failure::Failure;
+use crate::nic::{Host, Nic};
+use crate::report::ReportSlice;
+use crate::transport::{Config, Transport};
+use crate::wire::Handle;
+
+/// The listeners and comms of one port, which may serve several communicators.
+///
+/// Nothing here waits. "Not yet" is `Ok(None)`, and a call that answers so has driven the network.
+/// Hellos and grants leave with the next such call, so that they travel together; [`Self::tick`]
+/// stands in when the application makes none.
+#[derive(Debug)]
+pub struct Endpoint {
+    transport: Transport,
+    dispatch: Dispatch,
+}
+
+impl Endpoint {
+    /// An endpoint with no comms.
+    pub fn new(config: Config, options: Options, now: Instant) -> Self {
+        let comms = Comms::new(Budget::new(config.max_landings, options.bounces));
+        Self { transport: Transport::new(config, now), dispatch: Dispatch::new(options, comms) }
+    }
+
+    /// Opens a listener, which takes any number of connections.
+    pub fn listen(
+        &mut self,
+        nic: &mut impl Host,
+        owner: Communicator,
+    ) -> Result<(ListenerId, Handle), Failure> {
+        self.check()?;
+        self.dispatch.handshakes.listen(&self.transport, nic, owner)
+    }
+
+    /// Starts or continues the connect to `handle`.
+    pub fn connect(
+        &mut self,
+        nic: &mut impl Nic,
+        owner: Communicator,
+        handle: &Handle,
+        now: Instant,
+    ) -> Result<Option<SendId>, Failure> {
+        self.transport.now = now;
+        if let Some(outcome) = self.finish_dial(handle) {
+            return outcome.map(Some);
+        }
+        self.check()?;
+        let Dispatch { handshakes, comms, .. } = &mut self.dispatch;
+        if handshakes.dial(&mut self.transport, nic, comms, owner, handle)? {
+            return Ok(None);
+        }
+        self.poll_without_inlining(nic);
+        self.finish_dial(handle).transpose()
+    }
+
+    fn finish_dial(&mut self, handle: &Handle) -> Option<Result<SendId, Failure>> {
+        self.dispatch.handshakes.finish_dial(&mut self.transport, &mut self.dispatch.comms, handle)
+    }
+
+    /// Gives up the connect to `handle`, if one is under way.
+    pub fn hang_up(&mut self, nic: &mut impl Nic, handle: &Handle) {
+        self.dispatch.handshakes.hang_up(&mut self.transport, &mut self.dispatch.comms, handle);
+        self.transport.transmit(nic);
+    }
+
+    /// The listener's next connection, once the sender is sure to learn of it with no more calls.
+    pub fn accept(
+        &mut self,
+        nic: &mut impl Nic,
+        id: ListenerId,
+        now: Instant,
+    ) -> Result<Option<RecvId>, Failure> {
+        self.transport.now = now;
+        let take = |Self { transport, dispatch }: &mut Self| {
+            dispatch.handshakes.accept(transport, &mut dispatch.comms, id)
+        };
+        let mut outcome = take(self);
+        // The first call leaves the network alone, so that the hellos of all connects go together.
+        if self.dispatch.handshakes.note_accept(id) && outcome.is_none() {
+            self.poll_without_inlining(nic);
+            outcome = take(self);
+        }
+        outcome.map_or_else(|| self.check().map(|()| None), |outcome| outcome.map(Some))
+    }
+
+    /// Closes a listener, with the connections that have not been accepted.
+    pub fn close_listener(&mut self, nic: &mut impl Nic, id: ListenerId) {
+        self.dispatch.handshakes.close_listener(&mut self.transport, &mut self.dispatch.comms, id);
+        self.transport.transmit(nic);
+    }
+
+    /// Starts to send `buffer`, of at most 1 GiB, if the receiver is ready for it.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        nic: &mut impl Nic,
+        id: SendId,
+        buffer: Buffer,
+        tag: i32,
+    ) -> Result<Option<RequestId>, Failure> {
+        let mut has_polled = false;
+        loop {
+            let Dispatch { comms, options, .. } = &mut self.dispatch;
+            let request = comms.sends[id.0].send(&mut self.transport, nic, options, buffer, tag)?;
+            if request.is_some() || has_polled || !self.poll(nic) {
+                return Ok(request);
+            }
+            has_polled = true;
+        }
+    }
+
+    /// Posts a group of buffers of at most 1 GiB, each with the tag of the message that it awaits.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        nic: &mut impl Nic,
+        id: RecvId,
+        group: &[(Buffer, i32)],
+    ) -> Result<Option<RequestId>, Failure> {
+        let Comms { receives, budget, .. } = &mut self.dispatch.comms;
+        let request = receives[id.0].receive(&mut self.transport, nic, budget, group)?;
+        if request.is_none() {
+            self.poll_without_inlining(nic);
+        }
+        Ok(request)
+    }
+
+    /// Makes what has been received visible to the GPU, by reading `buffer` through each rail that
+    /// carried some of it. `Ok(None)` means that there is nothing to wait for.
+    pub fn flush(
+        &mut self,
+        nic: &mut impl Nic,
+        id: RecvId,
+        buffer: Buffer,
+    ) -> Result<Option<RequestId>, Failure> {
+        self.dispatch.comms.receives[id.0].flush(&mut self.transport, nic, buffer)
+    }
+
+    /// The sizes of `request` if it is done, in which case it is forgotten.
+    #[inline(always)]
+    pub fn test(
+        &mut self,
+        nic: &mut impl Nic,
+        id: CommId,
+        request: RequestId,
+    ) -> Result<Option<Sizes>, Failure> {
+        let mut has_polled = false;
+        loop {
+            let Comms { sends, receives, .. } = &mut self.dispatch.comms;
+            let (sizes, base) = match id {
+                CommId::Send(SendId(index)) => {
+                    (sends[index].test(&self.transport, request)?, &sends[index].base)
+                }
+                CommId::Recv(RecvId(index)) => {
+                    (receives[index].test(request)?, &receives[index].base)
+                }
+            };
+            if sizes.is_some() || has_polled {
+                return Ok(sizes);
+            }
+            base.connection.on_wait(&mut self.transport);
+            if !self.poll(nic) {
+                return Ok(None);
+            }
+            has_polled = true;
+        }
+    }
+
+    /// Lets go of a comm and its requests. It does not wait for the peer.
+    pub fn close(&mut self, nic: &mut impl Nic, id: CommId) {
+        self.dispatch.comms.release(&mut self.transport, id);
+        self.transport.transmit(nic);
+    }
+
+    /// Fails every comm, and tells the peers. The rails are about to be closed.
+    pub fn abort(&mut self, nic: &mut impl Nic) {
+        self.dispatch.fail_all(&mut self.transport, Failure::Aborted);
+        self.transport.transmit(nic);
+    }
+
+    /// Closes all that one communicator has, and leaves the others alone. Its ids are no longer valid.
+    ///
+    /// The caller must close that communicator's receive regions before the next call, on a network
+    /// where that stops peers' writes. Its sources stay in use until [`Self::is_transferring`] says no.
+    pub fn evict(&mut self, nic: &mut impl Nic, owner: Communicator) {
+        let (transport, Dispatch { comms, handshakes, .. }) =
+            (&mut self.transport, &mut self.dispatch);
+        handshakes.evict(transport, comms, owner);
+        let theirs = comms.iter().filter(|(_, comm)| comm.base().communicator == owner);
+        for (id, is_held) in
+            theirs.map(|(id, it)| (id, it.base().released_at.is_none())).collect::<Vec<_>>()
+        {
+            if let CommId::Recv(RecvId(index)) = id {
+                comms.receives[index].on_fenced();
+            }
+            if is_held {
+                comms.discard(transport, id)
+            } else {
+                comms.forget_if_ended(transport, id)
+            }
+        }
+        transport.transmit(nic);
+    }
+
+    /// Drives every rail, and does a slice of what is due at `now`. Returns whether anything happened.
+    pub fn tick(&mut self, nic: &mut impl Nic, now: Instant) -> bool {
+        let has_events = self.transport.tick(nic, &mut self.dispatch, now);
+        self.transport.transmit(nic);
+        has_events
+    }
+
+    /// Whether more is due than the last [`Self::tick`] has done.
+    pub fn is_watching(&self) -> bool {
+        self.transport.is_watching()
+    }
+
+    /// Whether a transfer of comm `id`, or with `None` of any comm, may yet touch that registration.
+    pub fn is_using(&self, id: Option<CommId>, region: u32) -> bool {
+        match id {
+            Some(id) => self.dispatch.comms.get(id).is_some_and(|comm| comm.is_using(Some(region))),
+            None => self.dispatch.comms.iter().any(|(_, comm)| comm.is_using(Some(region))),
+        }
+    }
+
+    /// Whether an operation of our own may yet touch that registration. It will end by itself.
+    pub fn is_transferring(&self, region: u32) -> bool {
+        self.transport.is_using(region)
+    }
+
+    /// Whether every packet has been delivered, or never will be.
+    pub fn is_silent(&self) -> bool {
+        self.transport.is_silent()
+    }
+
+    /// Whether closing the rails now would keep nothing from any peer. On tcp, only the peer's `Close`
+    /// shows that our kernel no longer holds any of its data.
+    pub fn is_drained(&self) -> bool {
+        let mut bases = self.dispatch.comms.iter().map(|(_, comm)| comm.base());
+        self.is_silent() && bases.all(|base| base.failure.is_some() || base.connection.has_ended())
+    }
+
+    /// Fails if a rail has, so that no comm works.
+    pub fn check(&self) -> Result<(), Failure> {
+        self.dispatch.broken.clone().map_or(Ok(()), Err)
+    }
+
+    /// Whether a comm has failed, so that its own operations are being given up.
+    pub fn has_failed(&self, id: CommId) -> bool {
+        self.dispatch.comms.get(id).is_some_and(|comm| comm.base().failure.is_some())
+    }
+
+    /// Whether a buffer has ever been granted for which the completion queues had no room.
+    pub fn has_overflowed(&self) -> bool {
+        self.dispatch.comms.budget.has_overflowed()
+    }
+
+    /// The name of the host at the other end.
+    pub fn peer_host(&self, id: CommId) -> Option<&str> {
+        Some(&self.transport.peers()[self.dispatch.comms.get(id)?.base().connection.peer].host)
+    }
+
+    /// How many frames and writes were ignored: malformed, repeated, late, or from a stranger.
+    pub fn dropped(&self) -> u64 {
+        self.transport.dropped
+    }
+
+    /// A slice of what it has carried and of what is stalled at `now`, for [`crate::Report::collect`].
+    pub fn report(&self, nic: &impl Host, now: Instant, start: usize) -> ReportSlice {
+        let (peers, comms) = (self.transport.peers(), &self.dispatch.comms);
+        let mut slice = ReportSlice::read(
+            now,
+            start,
+            peers.id_limit().max(comms.index_limit()),
+            |slice, index| {
+                slice.peers.extend(peers.get(index).map(|peer| (index, peer.report(nic))));
+                if let Some((_, comm)) = comms.at(index)
+                    && comm.base().failure.is_none()
+                {
+                    comm.report(&self.transport, slice);
+                }
+            },
+        );
+        self.transport.report_totals(&mut slice);
+        slice
+    }
+
+    /// Drives the network for a call that has to wait. Returns whether anything happened.
+    #[inline(always)]
+    fn poll(&mut self, nic: &mut impl Nic) -> bool {
+        let expects_writes = self.dispatch.comms.budget.expects_landings();
+        let has_events = self.transport.poll(nic, &mut self.dispatch, expects_writes);
+        if has_events {
+            self.transport.transmit(nic);
+        }
+        has_events
+    }
+
+    /// Like [`Self::poll`], but not inlined, to keep the caller small.
+    #[inline(never)]
+    fn poll_without_inlining(&mut self, nic: &mut impl Nic) {
+        self.poll(nic);
+    }
+}

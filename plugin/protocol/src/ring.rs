@@ -1,0 +1,97 @@
+//! A window of entries, indexed by their sequence numbers.
+
+use crate::wire::Seq;
+
+/// Holds the entries numbered from `first` up to `end`. Its storage is a power of two, and doubles
+/// when it is full, so an idle connection has none.
+#[derive(Debug)]
+pub struct Ring<T> {
+    entries: Box<[T]>,
+    first: Seq,
+    len: usize,
+}
+
+impl<T: Copy + Default> Ring<T> {
+    pub fn new(first: Seq) -> Self {
+        Self { entries: Box::default(), first, len: 0 }
+    }
+
+    pub fn first(&self) -> Seq {
+        self.first
+    }
+
+    /// The number that the next entry gets.
+    pub fn end(&self) -> Seq {
+        self.first.plus(self.len)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn get(&self, seq: Seq) -> Option<&T> {
+        self.entries.get(self.place(seq)?)
+    }
+
+    pub fn get_mut(&mut self, seq: Seq) -> Option<&mut T> {
+        self.entries.get_mut(self.place(seq)?)
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, entry: T) {
+        if self.len == self.entries.len() {
+            self.grow();
+        }
+        self.entries[self.end().0 as usize & (self.entries.len() - 1)] = entry;
+        self.len += 1;
+    }
+
+    /// The entry numbered `seq`, unless that is `limit` or more past the first, or before it. Default
+    /// entries are added up to there.
+    #[inline(always)]
+    pub fn reach(&mut self, seq: Seq, limit: usize) -> Option<&mut T> {
+        let offset = seq.since(self.first).filter(|&offset| offset < limit)?;
+        while self.len <= offset {
+            self.push(T::default());
+        }
+        self.get_mut(seq)
+    }
+
+    /// Drops entries from the front for as long as they are finished.
+    #[inline(always)]
+    pub fn retire(&mut self, is_finished: impl Fn(Seq, &T) -> bool) {
+        while self.get(self.first).is_some_and(|entry| is_finished(self.first, entry)) {
+            (self.first, self.len) = (self.first.plus(1), self.len - 1);
+        }
+    }
+
+    /// The entries from number `start` on, or all if that is before the first.
+    pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, &T)> {
+        let start = if start.since(self.first).is_some() { start } else { self.first };
+        (0..).map(move |step| start.plus(step)).map_while(|seq| Some((seq, self.get(seq)?)))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Seq, &T)> {
+        self.iter_from(self.first)
+    }
+
+    /// The numbers of the entries that it has now.
+    pub fn numbers(&self) -> impl Iterator<Item = Seq> + use<T> {
+        let first = self.first;
+        (0..self.len).map(move |step| first.plus(step))
+    }
+
+    #[inline(always)]
+    fn place(&self, seq: Seq) -> Option<usize> {
+        let is_held = (seq.0.wrapping_sub(self.first.0) as usize) < self.len;
+        is_held.then(|| seq.0 as usize & self.entries.len().wrapping_sub(1))
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let size = (2 * self.entries.len()).max(8);
+        let mut entries = vec![T::default(); size];
+        self.iter().for_each(|(seq, &entry)| entries[seq.0 as usize % size] = entry);
+        self.entries = entries.into();
+    }
+}

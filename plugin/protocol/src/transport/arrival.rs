@@ -1,0 +1,84 @@
+//! What the target of a striped write knows of it.
+
+use std::collections::BTreeMap;
+
+use crate::wire::{Cookie, Seq};
+
+/// The stripes that have landed for one buffer or operation.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arrival {
+    /// A bit for each stripe that has landed, and for each that there is.
+    landed: u8,
+    all: u8,
+    pub bytes: u32,
+}
+
+impl Arrival {
+    /// All `bytes` at once, for writes that carried no cookies.
+    pub fn whole(bytes: u32) -> Self {
+        Self { landed: 1, all: 1, bytes }
+    }
+
+    pub fn has_begun(self) -> bool {
+        self.landed != 0
+    }
+
+    pub fn is_whole(self) -> bool {
+        self.has_begun() && self.landed == self.all
+    }
+
+    pub fn lacks(self, cookie: Cookie) -> bool {
+        self.landed >> cookie.index() & 1 == 0
+    }
+
+    /// Adds a stripe. Returns false if it has landed before, or does not go with the others.
+    pub fn add(&mut self, cookie: Cookie, len: u32) -> bool {
+        let (bit, all) = (1 << cookie.index(), u8::MAX >> (8 - cookie.count()));
+        let is_new = all & bit & !self.landed != 0 && (self.all == all || !self.has_begun());
+        if is_new {
+            *self = Self { landed: self.landed | bit, all, bytes: self.bytes.saturating_add(len) };
+        }
+        is_new
+    }
+}
+
+/// Which attempt counts for each stripe of one write, in two bits each.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attempts(u16);
+
+impl Attempts {
+    pub fn of(self, index: u8) -> u8 {
+        (self.0 >> (2 * (index & 7))) as u8 & 3
+    }
+
+    /// If the attempt of this `cookie` counts, only the next one does from now on.
+    pub fn disown(&mut self, cookie: Cookie) {
+        let (index, attempt) = (cookie.index(), cookie.attempt());
+        if self.of(index) == attempt {
+            self.0 ^= u16::from(attempt ^ (attempt + 1) & 3) << (2 * index);
+        }
+    }
+}
+
+/// The [`Attempts`] of one direction of a connection, by the part of a number that is in a cookie.
+///
+/// A stripe that has been reported missing must stay so until it is written again. Otherwise a late
+/// completion of the old write would give the buffer back, with the new write still to land. Entries
+/// outlast their writes, so that such a completion fits nothing when the number comes round again.
+/// Both ends keep the same log.
+#[derive(Debug, Default)]
+pub struct AttemptLog(BTreeMap<u8, Attempts>);
+
+impl AttemptLog {
+    pub fn get(&self, seq: Seq) -> Attempts {
+        self.0.get(&(seq.0 as u8)).copied().unwrap_or_default()
+    }
+
+    pub fn disown(&mut self, seq: Seq, cookie: Cookie) {
+        self.0.entry(seq.0 as u8).or_default().disown(cookie);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}

@@ -1,0 +1,43 @@
+//! What an endpoint is and how its transport behaves.
+
+use std::time::Duration;
+
+use crate::wire::Introduction;
+
+/// How often each peer and each connection is looked at.
+pub const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What an endpoint is and how its transport behaves.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// What it tells its peers.
+    pub introduction: Introduction,
+    /// Equal on endpoints whose providers understand each other.
+    pub fabric: u32,
+    /// Whether every rail takes packets, and one can stand in for another.
+    pub fails_over: bool,
+    /// No stripe is cut smaller than this.
+    pub min_stripe_bytes: u32,
+    /// Set if threads drive the rails after the first. Those then take the messages of this size or
+    /// more, and the first rail takes the rest, which spares them the way to another core.
+    pub threaded_bytes: Option<u32>,
+    /// How many completions of peers' writes one rail's queue has room for.
+    pub max_landings: usize,
+    /// How long a peer that has never answered is waited for.
+    pub connect_timeout: Duration,
+    /// How long a peer's host may be silent.
+    pub peer_timeout: Duration,
+}
+
+impl Config {
+    /// Whether a completion is only our own kernel's word, so that what has completed can be lost.
+    pub(crate) fn is_lossy(&self) -> bool {
+        self.introduction.keepalive.is_some()
+    }
+}
+
+/// How many watches make up `time`. Waits are counted in watches, so that a time in which this
+/// process was stopped counts for nothing.
+pub fn watches_in(time: Duration) -> u32 {
+    time.div_duration_f32(WATCH_INTERVAL) as u32
+}

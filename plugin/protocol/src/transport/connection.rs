@@ -1,0 +1,415 @@
+//! One end of an ordered exchange with a peer: what a comm and a GIN rank's tie to another share.
+
+use weft_buffer::Buffer;
+
+use super::arrival::{Arrival, AttemptLog};
+use super::config::watches_in;
+use super::driver::Transport;
+use super::lanes::each_bit;
+use super::loss::LossDetector;
+use super::outbox::Mark;
+use super::peers::PeerId;
+use super::stripe;
+use super::transfer::{Destination, Owner, Transfer, TransferId, Work};
+use crate::failure::Failure;
+use crate::nic::{Fault, Landing, Nic, NicError};
+use crate::wire::{Close, Control, Link, Question, Reason, Seq};
+
+/// How many watches go by before a peer's count is in.
+const WATCHES_TO_ASK: u32 = 2;
+/// The fewest watches for which something must be missing to be taken for lost.
+const LEAST_PATIENCE: u32 = 3;
+/// Where nothing is lost in silence, the fewest watches between two requests for a count.
+const LEAST_INTERVAL: u32 = 10;
+/// The `Close` of an end that has lost its peer.
+const ABORTED: Close = Close { count: None, reason: Reason::Aborted };
+
+/// How far a connection is from its end. Each end sends one `Close`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum State {
+    /// The other end has not been named yet. Its `Close` may have overtaken the frame that names it.
+    Connecting {
+        theirs: Option<Close>,
+    },
+    Open,
+    CloseSent {
+        ours: Close,
+    },
+    CloseReceived {
+        theirs: Close,
+    },
+    Closed {
+        ours: Close,
+        theirs: Close,
+    },
+    /// The peer could not be reached, before both ends had closed.
+    Lost(NicError),
+}
+
+/// What a client knows of the traffic on a connection, in numbers that both ends count alike.
+#[derive(Clone, Copy, Debug)]
+pub struct Counts {
+    /// How far what the peer sends has come here.
+    pub arrived: Seq,
+    /// How far what this end sends has left it, unless some of that is still being sent.
+    pub sent: Option<Seq>,
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    /// What the peer calls this end, and what this end calls the peer's.
+    pub link: Link,
+    remote: Link,
+    pub peer: PeerId,
+    state: State,
+    /// The lane whose turn it is.
+    turn: u8,
+    sent_attempts: AttemptLog,
+    received_attempts: AttemptLog,
+    /// A bit for each rail whose writes the GPU may not see yet, and for each that is being flushed.
+    unflushed: u8,
+    flushing: u8,
+    flushes: u16,
+    loss: LossDetector,
+}
+
+impl Connection {
+    /// It holds `peer` until [`Self::release`].
+    pub fn new(transport: &mut Transport, peer: PeerId, link: Link, remote: Option<Link>) -> Self {
+        transport.parts().1.hold(peer);
+        Self {
+            link,
+            remote: remote.unwrap_or_default(),
+            peer,
+            state: if remote.is_some() { State::Open } else { State::Connecting { theirs: None } },
+            turn: link.first_seq().0 as u8,
+            sent_attempts: AttemptLog::default(),
+            received_attempts: AttemptLog::default(),
+            unflushed: 0,
+            flushing: 0,
+            flushes: 0,
+            loss: LossDetector::default(),
+        }
+    }
+
+    pub fn release(&self, transport: &mut Transport) {
+        transport.parts().1.release(self.peer);
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Open)
+    }
+
+    pub fn remote(&self) -> Link {
+        self.remote
+    }
+
+    /// The peer's `Close`, once that has taken effect.
+    pub fn peer_close(&self) -> Option<Close> {
+        match self.state {
+            State::CloseReceived { theirs } | State::Closed { theirs, .. } => Some(theirs),
+            _ => None,
+        }
+    }
+
+    /// Whether no frame is owed or awaited any more.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, State::Closed { .. } | State::Lost(_))
+    }
+
+    /// Whether a completion of a peer's write that has timed out may still come.
+    pub fn may_get_late_completions(&self) -> bool {
+        !self.received_attempts.is_empty()
+    }
+
+    /// The other end has been named.
+    pub fn on_connected(&mut self, remote: Link) {
+        if let State::Connecting { theirs } = self.state {
+            (self.remote, self.loss) = (remote, LossDetector::default());
+            self.state = theirs.map_or(State::Open, |theirs| State::CloseReceived { theirs });
+        }
+    }
+
+    /// Sends this end's `Close`, unless it has been sent or cannot be.
+    pub fn close(&mut self, transport: &mut Transport, ours: Close) {
+        self.state = match self.state {
+            State::Open => State::CloseSent { ours },
+            State::CloseReceived { theirs } => State::Closed { ours, theirs },
+            _ => return,
+        };
+        self.queue(transport, &Control::Close(ours));
+    }
+
+    /// Takes the peer's `Close`. Returns false if that has come before.
+    pub fn on_close(&mut self, theirs: Close) -> bool {
+        self.state = match self.state {
+            State::Connecting { theirs: None } => State::Connecting { theirs: Some(theirs) },
+            State::Open => State::CloseReceived { theirs },
+            State::CloseSent { ours } => State::Closed { ours, theirs },
+            _ => return false,
+        };
+        true
+    }
+
+    /// The transport has lost the peer. If that may live, it is told, so that it is not left waiting.
+    pub fn on_peer_lost(&mut self, transport: &mut Transport, nic: &mut impl Nic, error: NicError) {
+        let is_owed = matches!(self.state, State::Open | State::CloseReceived { .. });
+        // On tcp a broken connection says nothing of the peer. Only its keepalive does.
+        let keepalive = transport.peers()[self.peer].keepalive.clone();
+        if is_owed && (error.fault == Fault::Local || keepalive.is_some()) {
+            let anew = transport.peer_at(nic, transport.peers()[self.peer].contact());
+            transport.parts().1[anew].keepalive = keepalive;
+            transport.reply(anew, self.remote, &Control::Close(ABORTED));
+        }
+        self.on_unreachable(error);
+    }
+
+    /// Nothing more can pass between the two ends.
+    pub fn on_unreachable(&mut self, error: NicError) {
+        if !self.has_ended() {
+            self.state = State::Lost(error);
+        }
+    }
+
+    pub fn queue(&self, transport: &mut Transport, frame: &Control<'_>) -> Mark {
+        transport.queue(self.peer, |out| frame.encode(self.remote, out))
+    }
+
+    /// Whether the frame that got this `mark` has been delivered.
+    pub fn is_delivered(&self, transport: &Transport, mark: Mark) -> bool {
+        transport.peers()[self.peer].outbox.is_delivered(mark)
+    }
+
+    /// A call has had to wait for the peer, which is therefore checked on if it stays silent.
+    pub fn on_wait(&self, transport: &mut Transport) {
+        transport.parts().1[self.peer].liveness.is_awaited = true;
+    }
+
+    /// A frame has come, which is a sign of life.
+    pub fn on_frame(&self, transport: &mut Transport) {
+        transport.parts().1[self.peer].liveness.is_heard = true;
+    }
+
+    /// Counts a message or an operation that has started.
+    pub fn count_sent(&self, transport: &mut Transport) {
+        let (_, peers, load) = transport.parts();
+        peers[self.peer].messages_sent += 1;
+        load.messages_sent += 1;
+    }
+
+    /// Counts a message or an operation that has arrived whole.
+    pub fn count_received(&self, transport: &mut Transport) {
+        let (_, peers, load) = transport.parts();
+        peers[self.peer].messages_received += 1;
+        load.messages_received += 1;
+    }
+
+    /// Counts `len` bytes that came in a packet, or that a packet told of, on the lane of `rail`.
+    pub fn count_bytes(&self, transport: &mut Transport, rail: u8, len: usize) {
+        let (_, peers, load) = transport.parts();
+        let lanes = &mut peers[self.peer].lanes;
+        match lanes.arrival_lane(rail, None) {
+            Some(lane) => lane.count_received(load, len as u64),
+            None => lanes.get_mut(0).count_received(load, len as u64),
+        }
+    }
+
+    /// Starts to write `source`, which has 1 byte to 1 GiB, for buffer or operation number `seq`.
+    /// Gives the transfer, and the offset and the length of each of its stripes.
+    #[inline(always)]
+    pub fn write<N: Nic>(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut N,
+        (item, seq): (u32, Seq),
+        source: Buffer,
+        destination: Destination,
+    ) -> (TransferId, impl Iterator<Item = (u32, u32)> + use<N>) {
+        let (config, peers, load) = transport.parts();
+        let lanes = &mut peers[self.peer].lanes;
+        let (cut, ways) = stripe::plan(config, source.len() as u32, lanes, load, &mut self.turn);
+        for (index, way) in (0..).zip(each_bit(ways)) {
+            let (lane, len) = (lanes.get_mut(way), cut.stripe(index).1.into());
+            lane.count_sent(load, len);
+            load.rail_mut(lane.local).bytes += len;
+        }
+        let attempts = self.sent_attempts.get(seq);
+        let work = Work::Write { peer: self.peer, to: self.remote, destination, cut, attempts };
+        let id = transport.start(nic, Transfer::new(self.owner(item, seq), source, work, ways));
+        (id, (0..cut.count).map(move |index| cut.stripe(index)))
+    }
+
+    /// Starts to move an eager message `from` bounce buffer `item` into the GPU memory `to`.
+    pub fn upload(
+        &self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+        (item, seq): (u32, Seq),
+        from: Buffer,
+        to: Buffer,
+    ) -> TransferId {
+        let lanes = &transport.peers()[self.peer].lanes;
+        let rails = 1 << lanes.for_packet().map_or(0, |lane| lanes.get(lane).local);
+        let work = Work::Upload { from, rails };
+        transport.start(nic, Transfer::new(self.owner(item, seq), to, work, rails))
+    }
+
+    /// These `rails`, a bit for each, have written to our memory.
+    pub fn mark_unflushed(&mut self, rails: u8) {
+        self.unflushed |= rails;
+    }
+
+    /// Makes all that has been written here visible to the GPU, by reading `buffer` through each rail
+    /// that carried some of it. `None` means that there is nothing to wait for.
+    pub fn flush(
+        &mut self,
+        transport: &mut Transport,
+        nic: &mut impl Nic,
+        item: u32,
+        buffer: Buffer,
+    ) -> Option<TransferId> {
+        // It cannot lean on an earlier flush that has not ended.
+        self.flushing |= std::mem::take(&mut self.unflushed);
+        (self.flushing != 0).then(|| {
+            self.flushes += 1;
+            let owner = self.owner(item, Seq::default());
+            transport.start(nic, Transfer::new(owner, buffer, Work::Flush, self.flushing))
+        })
+    }
+
+    pub fn on_flushed(&mut self) {
+        self.flushes -= 1;
+        if self.flushes == 0 {
+            self.flushing = 0;
+        }
+    }
+
+    fn owner(&self, item: u32, seq: Seq) -> Owner {
+        Owner { connection: self.link.index() as u32, item, seq }
+    }
+
+    /// Adds a stripe that came by `rail` to the `arrival` of number `seq`. Returns false if it is
+    /// from a stranger, is a repeat, or is an attempt that no longer counts.
+    #[inline(always)]
+    pub fn on_landing(
+        &mut self,
+        transport: &mut Transport,
+        (rail, Landing { from, cookie, len }): (u8, Landing),
+        seq: Seq,
+        arrival: &mut Arrival,
+    ) -> bool {
+        let (_, peers, load) = transport.parts();
+        let peer = &mut peers[self.peer];
+        let Some(lane) = peer.lanes.arrival_lane(rail, from) else { return false };
+        let counts = self.received_attempts.get(seq).of(cookie.index()) == cookie.attempt();
+        if !counts || !arrival.add(cookie, len) {
+            return false;
+        }
+        lane.count_received(load, len.into());
+        peer.liveness.is_heard = true;
+        self.unflushed |= 1 << rail;
+        true
+    }
+
+    /// The peer has written `len` bytes with no cookies, by any rails, and has said so by `rail`.
+    pub fn on_written(&mut self, transport: &mut Transport, rail: u8, len: u32) -> Arrival {
+        self.count_bytes(transport, rail, len as usize);
+        self.unflushed |= transport.peers()[self.peer].lanes.local_rails();
+        Arrival::whole(len)
+    }
+
+    /// Answers whether a stripe is missing from its `arrival`, which is `None` if all have landed.
+    pub fn on_ask(
+        &mut self,
+        transport: &mut Transport,
+        question: Question,
+        arrival: Option<Arrival>,
+    ) {
+        let missing = arrival.is_some_and(|arrival| arrival.lacks(question.cookie));
+        if missing {
+            self.received_attempts.disown(question.seq, question.cookie);
+            // It may have landed all the same, by any rail, and must not show in the GPU later.
+            self.unflushed |= transport.peers()[self.peer].lanes.local_rails();
+        }
+        transport.reply(self.peer, self.remote, &Control::Answer { question, missing });
+    }
+
+    /// Returns whether the answer was awaited.
+    pub fn on_answer(
+        &mut self,
+        transport: &mut Transport,
+        question: Question,
+        missing: bool,
+    ) -> bool {
+        let is_awaited = transport.on_answer(self.peer, self.remote, question, missing);
+        if is_awaited && missing {
+            self.sent_attempts.disown(question.seq, question.cookie);
+        }
+        is_awaited
+    }
+
+    /// Called each second. Asks the peer for its count if the number that is `awaited` has stood
+    /// still, and fails if something that the peer has sent will never come.
+    ///
+    /// Where nothing is lost in silence, it still asks now and then, since the peer may have given
+    /// this connection up during an outage and kept its endpoint for others.
+    pub fn watch(
+        &mut self,
+        transport: &mut Transport,
+        counts: Counts,
+        awaited: Option<Seq>,
+    ) -> Result<(), Failure> {
+        let (is_lossy, watches) =
+            (transport.config.is_lossy(), watches_in(transport.config.peer_timeout));
+        if let Some(theirs) = self.peer_close() {
+            self.on_count(transport, theirs.count);
+        }
+        if self.loss.shortfall(counts.arrived)
+            >= watches.saturating_sub(WATCHES_TO_ASK).max(LEAST_PATIENCE)
+        {
+            return Err(if is_lossy { Failure::Lost } else { Failure::PeerAborted });
+        }
+        let interval = if is_lossy { 1 } else { (watches / 2).max(LEAST_INTERVAL) };
+        if self.loss.should_ask(awaited.filter(|_| self.is_open()), interval) {
+            self.request_count(transport, counts);
+        }
+        Ok(())
+    }
+
+    pub fn request_count(&self, transport: &mut Transport, counts: Counts) {
+        let request = Control::CountRequest {
+            endpoint: transport.peers()[self.peer].endpoint,
+            from: self.link,
+            asker: transport.config.introduction.contact().into(),
+            count: counts.sent,
+        };
+        self.queue(transport, &request);
+    }
+
+    /// Takes the count of what the peer has `sent`.
+    pub fn on_count(&mut self, transport: &Transport, sent: Option<Seq>) {
+        self.loss.on_answer(sent.filter(|_| transport.config.is_lossy()));
+    }
+
+    /// The peer has sent something that has no number, a welcome or a `Close`, and it has not come.
+    pub fn on_missed_frame(&mut self, counts: Counts) {
+        self.loss.on_answer(Some(counts.arrived.plus(1)));
+    }
+
+    /// The answer to a request for this end's count. It repeats a `Close`, which may have been lost.
+    pub fn answer_count_request(&mut self, counts: Counts) -> Option<Control<'static>> {
+        match self.state {
+            State::Connecting { .. } => {
+                self.on_missed_frame(counts);
+                None
+            }
+            State::Open | State::CloseReceived { .. } => Some(Control::Count(counts.sent)),
+            State::CloseSent { ours } | State::Closed { ours, .. } => Some(Control::Close(ours)),
+            State::Lost(_) => Some(Control::Close(ABORTED)),
+        }
+    }
+}

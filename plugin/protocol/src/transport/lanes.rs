@@ -1,0 +1,365 @@
+//! The ways to one peer, and which of them work.
+//!
+//! A lane is *down* from a timeout on it until a probe gets through. That is old knowledge, so when
+//! all lanes are down, all are probed at once. The peer is lost only if each of those probes fails.
+
+use arrayvec::ArrayVec;
+use weft_status::{LaneState, Traffic};
+
+use super::load::Load;
+use super::pace::{self, Pace};
+use crate::limits::MAX_RAILS;
+use crate::nic::{Fault, Host, Nic, NicError, RailChange, Route};
+use crate::wire::Address;
+
+/// With this many more packets in flight, the next goes by the next lane.
+const PACKETS_PER_LANE: u16 = 8;
+/// How many more writes, by any lane, are timed after a late one.
+const SUSPECT_WRITES: u8 = 3 * MAX_RAILS as u8;
+
+/// A local rail paired with a remote one.
+#[derive(Debug, Default)]
+pub struct Lane {
+    pub local: u8,
+    pub remote: u8,
+    /// Where its writes go, and its packets. Each is inserted when it is first needed, since a NIC
+    /// has few address handles and most ranks of a large group never talk.
+    pub write_route: Option<Route>,
+    pub packet_route: Option<Route>,
+    /// What it has in flight.
+    pub writes: u16,
+    pub packets: u16,
+    traffic: Traffic,
+    pace: Pace,
+    /// Why it went down, until the user has been told. That waits until a probe shows that the peer
+    /// lives, since a dead one fails every lane.
+    unreported: Option<NicError>,
+}
+
+impl Lane {
+    /// Adds to its counts, and to those of its rail.
+    #[inline(always)]
+    pub fn count(&mut self, load: &mut Load, add: impl Fn(&mut Traffic)) {
+        add(&mut self.traffic);
+        add(&mut load.rail_mut(self.local).traffic);
+    }
+
+    /// Counts a write, or a message in a packet.
+    #[inline(always)]
+    pub fn count_sent(&mut self, load: &mut Load, len: u64) {
+        self.count(load, |it| {
+            (it.sent_messages, it.sent_bytes) = (it.sent_messages + 1, it.sent_bytes + len)
+        });
+    }
+
+    #[inline(always)]
+    pub fn count_received(&mut self, load: &mut Load, len: u64) {
+        self.count(load, |it| {
+            it.received_messages += 1;
+            it.received_bytes += len;
+        });
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Lanes {
+    lanes: Vec<Lane>,
+    /// Whether lanes can stand in for each other. If not, only the first takes packets.
+    fails_over: bool,
+    /// The lane by which the peer wants its packets.
+    home: u8,
+    packets: u16,
+    /// A bit for each lane.
+    all: u8,
+    down: u8,
+    slow: u8,
+    to_probe: u8,
+    probing: u8,
+    /// Whether the probes under way were posted together, after every lane had gone down.
+    is_last_round: bool,
+    /// Why the first of the lanes that are down failed.
+    cause: Option<NicError>,
+    /// Counts the messages planned, to give slow lanes a turn.
+    messages: u8,
+    /// How many more writes are timed. That is dear, so it is done in bursts unless one is late.
+    to_time: u8,
+}
+
+impl Lanes {
+    /// Adds lanes up to `count`, as the peer does too: the end with fewer rails uses them in rotation.
+    pub fn extend(&mut self, count: usize, (ours, theirs): (usize, usize), fails_over: bool) {
+        let pair = |lane| ((lane % ours) as u8, (lane % theirs) as u8);
+        let added = (self.lanes.len()..count).map(pair);
+        self.lanes.reserve_exact(added.len());
+        self.lanes.extend(added.map(|(local, remote)| Lane { local, remote, ..Lane::default() }));
+        self.all = u8::MAX >> (MAX_RAILS - self.lanes.len());
+        self.fails_over = fails_over && self.lanes.len() > 1;
+        self.time_a_burst();
+    }
+
+    /// Inserts the peer's `rails`. EFA takes writes only from addresses that it knows, so both ends
+    /// do this before any write.
+    pub fn open_for_writes(
+        &mut self,
+        nic: &mut impl Nic,
+        rails: &[Address],
+    ) -> Result<(), NicError> {
+        for lane in self.lanes.iter_mut().filter(|lane| lane.write_route.is_none()) {
+            let address = &rails[usize::from(lane.remote) % rails.len()];
+            lane.write_route = Some(nic.insert(lane.local, address)?);
+        }
+        Ok(())
+    }
+
+    pub fn close(self, nic: &mut impl Nic) {
+        for Lane { local, write_route, packet_route, .. } in self.lanes {
+            write_route.into_iter().chain(packet_route).for_each(|route| nic.remove(local, route));
+        }
+    }
+
+    pub fn set_home(&mut self, lane: usize) {
+        self.home = if self.fails_over { (lane % self.lanes.len()) as u8 } else { 0 };
+    }
+
+    pub fn get(&self, lane: u8) -> &Lane {
+        &self.lanes[usize::from(lane)]
+    }
+
+    pub fn get_mut(&mut self, lane: u8) -> &mut Lane {
+        &mut self.lanes[usize::from(lane)]
+    }
+
+    /// A bit for each lane that `is_wanted`.
+    pub fn select(&self, is_wanted: impl Fn(&Lane) -> bool) -> u8 {
+        self.lanes.iter().rev().fold(0, |bits, lane| bits << 1 | u8::from(is_wanted(lane)))
+    }
+
+    /// A bit for each local rail that a lane has.
+    pub fn local_rails(&self) -> u8 {
+        self.lanes.iter().fold(0, |bits, lane| bits | 1 << lane.local)
+    }
+
+    /// The most stripes of one message that reach one local rail. After a failover all of them may.
+    pub fn stripes_per_rail(&self) -> usize {
+        self.select(|lane| lane.local == 0 || self.fails_over).count_ones() as usize
+    }
+
+    /// The lane of what came to `rail`, from that route if it is known, if it can be this peer's.
+    pub fn arrival_lane(&mut self, rail: u8, from: Option<Route>) -> Option<&mut Lane> {
+        let fits = |lane: &Lane| lane.local == rail && (from.is_none() || from == lane.write_route);
+        // It is the lane of that number, unless the peer has more rails than this end.
+        self.lanes.get_mut(rail.into()..)?.iter_mut().find(|lane| fits(lane))
+    }
+
+    /// The lanes for the next message: those that work, and for one in 16 the slow ones too, so that
+    /// their recovery is noticed.
+    pub fn for_message(&mut self) -> u8 {
+        if self.down | self.slow == 0 {
+            return self.all;
+        }
+        self.messages = (self.messages + 1) % pace::WRITES;
+        self.best(if self.messages == 0 { 0 } else { self.slow }).unwrap_or(self.all)
+    }
+
+    /// The lane for the next packet, unless all are down.
+    pub fn for_packet(&self) -> Option<u8> {
+        if !self.fails_over || (self.down | self.slow == 0 && self.packets < PACKETS_PER_LANE) {
+            return Some(self.home);
+        }
+        let turn = usize::from(self.home) + usize::from(self.packets / PACKETS_PER_LANE);
+        Some(first_from((turn % self.lanes.len()) as u8, self.working()?))
+    }
+
+    /// The lanes that are neither down nor slow, or else those that are not down, if there are any.
+    pub fn working(&self) -> Option<u8> {
+        self.best(self.slow)
+    }
+
+    fn best(&self, avoided: u8) -> Option<u8> {
+        let up = self.all & !self.down;
+        [up & !avoided, up].into_iter().find(|&lanes| lanes != 0)
+    }
+
+    pub fn is_down(&self, lane: u8) -> bool {
+        self.down >> lane & 1 == 1
+    }
+
+    pub fn any_down(&self) -> bool {
+        self.down != 0
+    }
+
+    /// Whether no packet is in flight, probes aside.
+    pub fn is_silent(&self) -> bool {
+        self.packets == 0
+    }
+
+    /// Whether nothing at all is in flight.
+    pub fn is_idle(&self) -> bool {
+        self.is_silent() && self.probing == 0 && self.select(|lane| lane.writes > 0) == 0
+    }
+
+    pub fn begin_packet(&mut self, lane: u8, load: &mut Load) {
+        self.packets += 1;
+        self.get_mut(lane).packets += 1;
+        load.begin_packet(self.get(lane).local);
+    }
+
+    pub fn end_packet(&mut self, lane: u8, load: &mut Load) {
+        self.packets -= 1;
+        self.get_mut(lane).packets -= 1;
+        load.end_packet(self.get(lane).local);
+    }
+
+    /// Something has failed on `lane`. Gives the error back unless another lane may take over.
+    #[cold]
+    pub fn on_failure(
+        &mut self,
+        lane: u8,
+        error: NicError,
+        load: &mut Load,
+    ) -> Result<(), NicError> {
+        self.get_mut(lane).count(load, |it| it.errors += 1);
+        if error.fault != Fault::Path || !self.fails_over {
+            return Err(error);
+        }
+        // The first failure tells most. A lane that was never used reports that it never answered.
+        if self.down == 0 {
+            self.cause = Some(error.clone());
+        }
+        if !self.is_down(lane) {
+            self.down |= 1 << lane;
+            self.get_mut(lane).unreported = Some(error);
+            // If the whole host has gone, the others should not time out one after another.
+            self.probe(self.all & !self.down);
+        }
+        Ok(())
+    }
+
+    /// Starts the last round of probes when it is due, and fails once that round has.
+    #[cold]
+    pub fn check_last_round(&mut self) -> Result<(), NicError> {
+        let is_due = self.down == self.all && self.probing | self.to_probe == 0;
+        let Some(cause) = self.cause.as_ref().filter(|_| is_due) else { return Ok(()) };
+        if self.is_last_round {
+            let text = format!("no rail is left; the first to fail was {cause}").into();
+            return Err(NicError { text, fault: Fault::Path });
+        }
+        (self.is_last_round, self.to_probe) = (true, self.all);
+        Ok(())
+    }
+
+    /// Asks for a probe on each of these `lanes` that has none in flight.
+    pub fn probe(&mut self, lanes: u8) {
+        self.to_probe |= lanes & !self.probing;
+    }
+
+    /// The next lane that waits for its probe to be posted.
+    pub fn next_probe(&self) -> Option<u8> {
+        (self.to_probe != 0).then(|| self.to_probe.trailing_zeros() as u8)
+    }
+
+    pub fn begin_probe(&mut self, lane: u8, load: &mut Load) {
+        self.to_probe &= !(1 << lane);
+        self.probing |= 1 << lane;
+        load.begin_packet(self.get(lane).local);
+    }
+
+    pub fn end_probe(&mut self, lane: u8, load: &mut Load) {
+        self.probing &= !(1 << lane);
+        load.end_packet(self.get(lane).local);
+    }
+
+    /// A probe by `lane` has reached the peer on `host`.
+    pub fn on_probe_answered(&mut self, nic: &mut impl Host, lane: u8, host: &str) {
+        self.is_last_round = false;
+        for lane in &mut self.lanes {
+            if let Some(error) = lane.unreported.take() {
+                nic.report(lane.local, host, RailChange::Failed(error));
+            }
+        }
+        if self.is_down(lane) {
+            self.down &= !(1 << lane);
+            nic.report(self.get(lane).local, host, RailChange::Recovered);
+        }
+    }
+
+    /// Tries the lanes that are down again, and times some more writes.
+    pub fn watch(&mut self) {
+        if self.down != self.all {
+            self.probe(self.down);
+        }
+        self.time_a_burst();
+    }
+
+    fn time_a_burst(&mut self) {
+        self.to_time = if self.fails_over { pace::WRITES * self.lanes.len() as u8 } else { 0 };
+    }
+
+    /// When a write of `len` bytes is posted, or 0 if it is not timed.
+    #[inline(always)]
+    pub fn stamp(&self, nic: &impl Host, len: u32) -> u32 {
+        if self.to_time > 0 && len >= pace::MIN_TIMED_BYTES { nic.micros().max(1) } else { 0 }
+    }
+
+    /// A write that was `posted` with a stamp has reached the peer on `host`.
+    #[cold]
+    #[inline(never)]
+    pub fn on_timed_write(
+        &mut self,
+        nic: &mut impl Host,
+        lane: u8,
+        len: u32,
+        posted: u32,
+        host: &str,
+    ) {
+        self.to_time = self.to_time.saturating_sub(u8::from(self.slow == 0));
+        let others =
+            (0..).zip(&self.lanes).filter(|&(other, _)| other != lane && !self.is_down(other));
+        let mut paces: ArrayVec<f32, MAX_RAILS> =
+            others.filter_map(|(_, other)| other.pace.micros_per_byte()).collect();
+        paces.sort_unstable_by(f32::total_cmp);
+
+        let Lane { pace, local, .. } = &mut self.lanes[usize::from(lane)];
+        if pace.on_write(len, posted, nic.micros(), paces.get(paces.len() / 2).copied()) {
+            self.to_time = self.to_time.max(SUSPECT_WRITES);
+        }
+        if pace.is_slow != (self.slow >> lane & 1 == 1) {
+            self.slow ^= 1 << lane;
+            nic.report(
+                *local,
+                host,
+                if pace.is_slow { RailChange::Slow } else { RailChange::Fast },
+            );
+        }
+    }
+
+    pub fn report(&self) -> Vec<weft_status::Lane> {
+        let report = |(index, lane): (u8, &Lane)| weft_status::Lane {
+            rail: lane.local,
+            peer_rail: lane.remote,
+            state: match (self.is_down(index), lane.pace.is_slow) {
+                (true, _) => LaneState::Down,
+                (_, true) => LaneState::Slow,
+                _ => LaneState::Up,
+            },
+            bytes_per_second: (lane.pace.micros_per_byte().filter(|&micros| micros > 0.0))
+                .map(|micros| (1e6 / micros) as u64),
+            traffic: lane.traffic,
+        };
+        (0..).zip(&self.lanes).map(report).collect()
+    }
+}
+
+/// The number of the first bit that is set, going round from bit `turn`.
+pub fn first_from(turn: u8, bits: u8) -> u8 {
+    turn.wrapping_add(bits.rotate_right(turn.into()).trailing_zeros() as u8) % 8
+}
+
+/// The numbers of the bits that are set, lowest first.
+pub fn each_bit(mut bits: u8) -> impl Iterator<Item = u8> {
+    std::iter::from_fn(move || {
+        let number = std::num::NonZero::new(bits)?.trailing_zeros() as u8;
+        bits &= bits - 1;
+        Some(number)
+    })
+}

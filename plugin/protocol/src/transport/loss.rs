@@ -1,0 +1,54 @@
+//! Noticing that something which a peer has sent will never come.
+//!
+//! On tcp an operation completes once the sender's kernel has it, and libfabric replaces a broken
+//! connection without a word. So an end that waits in silence asks its peer for a count of what has
+//! completed there. All of that is in the peer's kernel, and comes even if the peer is stopped. What
+//! does not come is lost.
+
+use crate::wire::Seq;
+
+#[derive(Debug, Default)]
+pub struct LossDetector {
+    /// The peer's count, until that much has come.
+    expected: Option<Seq>,
+    shortfall: Streak,
+    silence: Streak,
+}
+
+/// For how many watches a count has stood still.
+#[derive(Debug, Default)]
+struct Streak {
+    count: Option<Seq>,
+    watches: u32,
+}
+
+impl Streak {
+    /// `None` ends the streak.
+    fn watch(&mut self, count: Option<Seq>) -> u32 {
+        let stands = std::mem::replace(&mut self.count, count) == count && count.is_some();
+        self.watches = if stands { self.watches.saturating_add(1) } else { 0 };
+        self.watches
+    }
+}
+
+impl LossDetector {
+    /// The peer has answered, perhaps with a count of what it has `sent`.
+    pub fn on_answer(&mut self, sent: Option<Seq>) {
+        (self.expected, self.silence.watches) = (sent.or(self.expected), 0);
+    }
+
+    /// Whether to ask at this watch, given the count whose change is `awaited`, if any.
+    ///
+    /// A request or its answer can be lost too. So requests are repeated, but after twice as long
+    /// each time, so that they do not pile up for a stopped peer.
+    pub fn should_ask(&mut self, awaited: Option<Seq>, interval: u32) -> bool {
+        let watches = self.silence.watch(awaited);
+        watches.is_multiple_of(interval) && (watches / interval).is_power_of_two()
+    }
+
+    /// For how many watches, with this one, what has `arrived` has stood short of the peer's count.
+    pub fn shortfall(&mut self, arrived: Seq) -> u32 {
+        self.expected.take_if(|expected| !arrived.is_before(*expected));
+        self.shortfall.watch(self.expected.map(|_| arrived))
+    }
+}

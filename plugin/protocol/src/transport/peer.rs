@@ -1,0 +1,200 @@
+//! A remote endpoint: how to reach it, and the packets that wait for it.
+
+use std::collections::VecDeque;
+
+use weft_buffer::Buffer;
+use weft_status::Traffic;
+
+use super::config::Config;
+use super::lanes::Lanes;
+use super::liveness::Liveness;
+use super::load::Load;
+use super::outbox::Outbox;
+use crate::nic::{Host, Nic, NicError, Op, Post, Purpose, Route};
+use crate::wire::{Address, Contact, Introduction, PROBE};
+
+/// Why something was not posted.
+#[derive(Debug)]
+pub enum Blocked {
+    /// The peer has all that it may in flight, or has no lane. One of its own completions ends that.
+    ByItself,
+    /// The rail has no room, so it is tried again at the next poll.
+    ByRail,
+    Failed(NicError),
+}
+
+#[derive(Debug, Default)]
+pub struct Peer {
+    pub endpoint: u64,
+    /// Empty until it has introduced itself.
+    pub host: String,
+    pub lanes: Lanes,
+    pub outbox: Outbox,
+    pub liveness: Liveness,
+    /// The transfers that have stripes to post, oldest first. Some may have ended since.
+    pub transfers: VecDeque<u32>,
+    /// Why nothing can reach it any more, if so. A new connection to it then gets a new `Peer`.
+    pub loss: Option<NicError>,
+    pub messages_sent: u64,
+    pub messages_received: u64,
+    /// Where its kernel answers for it, until that has stopped.
+    pub keepalive: Option<Address>,
+    process: u32,
+    /// Where each of its rails takes packets, as far as that is known.
+    inboxes: Vec<Address>,
+}
+
+impl Peer {
+    pub fn new(config: &Config, Contact { endpoint, first, second }: Contact) -> Self {
+        let inboxes: Vec<_> = [first].into_iter().chain(second).collect();
+        let (mut lanes, rails) =
+            (Lanes::default(), (config.introduction.rails.len(), inboxes.len()));
+        // However many rails it has, these are the first lanes to it.
+        let count = if config.fails_over { rails.0.max(rails.1).min(2) } else { 1 };
+        lanes.extend(count, rails, config.fails_over);
+        let mut peer = Self { endpoint, inboxes, lanes, ..Self::default() };
+        peer.liveness.is_heard = true;
+        peer
+    }
+
+    pub fn contact(&self) -> Contact {
+        let (first, second) = (self.inboxes[0].clone(), self.inboxes.get(1).cloned());
+        Contact { endpoint: self.endpoint, first, second }
+    }
+
+    /// Takes note of all of its rails. It wants its packets by lane `home`.
+    pub fn introduce(&mut self, config: &Config, them: &Introduction, home: usize) {
+        (self.host, self.process) = (them.host.clone(), them.process);
+        (self.inboxes, self.keepalive) = (them.inboxes.clone(), them.keepalive.clone());
+        let rails = (config.introduction.rails.len(), them.rails.len());
+        let fails_over = config.fails_over && them.inboxes.len() == rails.1;
+        self.lanes.extend(rails.0.max(rails.1), rails, fails_over);
+        self.lanes.set_home(home);
+    }
+
+    /// Whether anything waits to be posted.
+    pub fn has_work(&self) -> bool {
+        !self.outbox.is_empty() || !self.transfers.is_empty() || self.lanes.next_probe().is_some()
+    }
+
+    /// Whether the NIC has taken every packet for it, or never will.
+    pub fn has_posted_all(&self) -> bool {
+        self.loss.is_some() || self.outbox.is_empty()
+    }
+
+    /// Whether every packet for it has been delivered, or never will be.
+    pub fn is_silent(&self) -> bool {
+        self.loss.is_some() || (self.outbox.is_empty() && self.lanes.is_silent())
+    }
+
+    /// Posts the probes and the packets that wait. This is peer number `id`.
+    #[inline(always)]
+    pub fn post_packets(
+        &mut self,
+        id: usize,
+        nic: &mut impl Nic,
+        load: &mut Load,
+    ) -> Result<(), Blocked> {
+        if self.lanes.next_probe().is_some() {
+            self.post_probes(id, nic, load)?;
+        }
+        while !self.outbox.is_empty() {
+            self.post_packet(id, nic, load, Buffer::EMPTY)?;
+        }
+        Ok(())
+    }
+
+    /// Posts the front packet of the outbox with `payload` behind it, and gives its lane.
+    #[inline(always)]
+    pub fn post_packet(
+        &mut self,
+        id: usize,
+        nic: &mut impl Nic,
+        load: &mut Load,
+        payload: Buffer,
+    ) -> Result<u8, Blocked> {
+        let index = self.lanes.for_packet().ok_or(Blocked::ByItself)?;
+        let lane = self.lanes.get(index);
+        let rail = lane.local;
+        if !load.admits_packet(rail, lane.packets) {
+            return Err(if lane.packets > 0 { Blocked::ByItself } else { Blocked::ByRail });
+        }
+        let route = lane.packet_route.map_or_else(|| self.open_route(nic, index), Ok)?;
+        let (stamp, frames) = self.outbox.front().ok_or(Blocked::ByItself)?;
+        let op = Op { purpose: Purpose::Packet, index, id: id as u32, stamp };
+        let post = nic.send(rail, route, frames, payload, op);
+        self.check(post)?;
+        self.outbox.pop();
+        self.lanes.begin_packet(index, load);
+        Ok(index)
+    }
+
+    #[cold]
+    fn post_probes(
+        &mut self,
+        id: usize,
+        nic: &mut impl Nic,
+        load: &mut Load,
+    ) -> Result<(), Blocked> {
+        while let Some(index) = self.lanes.next_probe() {
+            let route = self.lanes.get(index).packet_route;
+            let route = route.map_or_else(|| self.open_route(nic, index), Ok)?;
+            let op = Op { purpose: Purpose::Probe, index, id: id as u32, stamp: 0 };
+            self.check(nic.send(self.lanes.get(index).local, route, PROBE, Buffer::EMPTY, op))?;
+            self.lanes.begin_probe(index, load);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn open_route(&mut self, nic: &mut impl Nic, lane: u8) -> Result<Route, Blocked> {
+        let lane = self.lanes.get_mut(lane);
+        let inbox = &self.inboxes[usize::from(lane.remote) % self.inboxes.len()];
+        Ok(*lane.packet_route.insert(nic.insert(lane.local, inbox).map_err(Blocked::Failed)?))
+    }
+
+    #[inline(always)]
+    fn check(&mut self, post: Post) -> Result<(), Blocked> {
+        match post {
+            Post::Posted => Ok(()),
+            Post::Busy => {
+                self.liveness.packets.was_refused = true;
+                Err(Blocked::ByRail)
+            }
+            Post::Failed(error) => Err(Blocked::Failed(error)),
+        }
+    }
+
+    /// Looks after its lanes, and asks it for a sign of life if that is due. An error means that it
+    /// is lost.
+    pub fn watch(&mut self, nic: &mut impl Host, config: &Config) -> Result<(), NicError> {
+        self.liveness.is_awaited |= self.has_work();
+        self.lanes.watch();
+        if !self.liveness.watch(config, self.lanes.any_down())? {
+            return Ok(());
+        }
+        if let Some(address) = &self.keepalive {
+            return nic
+                .check_keepalive(self.endpoint, address)
+                .inspect_err(|_| self.keepalive = None);
+        }
+        // A packet in flight is as good as a probe.
+        if let Some(lane) =
+            self.lanes.for_packet().filter(|_| self.lanes.is_silent() && !config.is_lossy())
+        {
+            self.lanes.probe(1 << lane);
+        }
+        Ok(())
+    }
+
+    pub fn report(&self, nic: &impl Host) -> weft_status::Peer {
+        let (lanes, mut traffic) = (self.lanes.report(), Traffic::default());
+        lanes.iter().for_each(|lane| traffic += lane.traffic);
+        (traffic.sent_messages, traffic.received_messages) =
+            (self.messages_sent, self.messages_received);
+        let host =
+            if self.host.is_empty() { nic.describe(&self.inboxes[0]) } else { self.host.clone() };
+        let pid = Some(self.process).filter(|&pid| pid != 0);
+        weft_status::Peer { host, pid, gin_rank: None, traffic, lanes }
+    }
+}

@@ -1,0 +1,130 @@
+//! The variables that a platform needs, and the settings that peers must then share.
+
+use std::fmt::Write as _;
+use std::fs::File;
+use std::io::Write as _;
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use weft_settings::Settings;
+use weft_topology::protocols::{self, Order};
+
+use super::variables::{self, Defaults, user_value};
+
+const TOPO_FILE: &str = "NCCL_TOPO_FILE";
+
+/// Ranks that differ in one of these cut their messages differently, and hang or corrupt data.
+const MUST_AGREE: [&str; 6] = [
+    "NCCL_BUFFSIZE",
+    "NCCL_NVLS_CHUNKSIZE",
+    "NCCL_NVLSTREE_MAX_CHUNKSIZE",
+    "NCCL_P2P_LL_THRESHOLD",
+    "NCCL_P2P_NET_CHUNKSIZE",
+    "NCCL_PROTO",
+];
+
+/// Publishes what libfabric must find when it loads, and gives the defaults that stood before.
+///
+/// On an older kernel, EFA aborts a process that forks unless it was told beforehand. It also
+/// aborts if told so together with huge pages.
+pub(crate) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
+    let before = variables::published();
+    let fork_safe = !user_value("FI_EFA_USE_HUGE_PAGE").is_some_and(|value| is_on(&value));
+    // Before libfabric 2.4 there is no other way to ask for this.
+    let solicited = settings.disable_unsolicited_write;
+    let wanted = [
+        ("FI_EFA_FORK_SAFE", "1", fork_safe),
+        ("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0", solicited),
+        // From libfabric 2.5, EFA would itself make a DMA-BUF of memory that is given by address.
+        ("FI_HMEM_CUDA_USE_DMABUF", "0", settings.disable_dmabuf),
+    ];
+    let wanted = wanted
+        .into_iter()
+        .filter(|&(name, _, wanted)| has_efa && wanted && user_value(name).is_none());
+    let nccl = before.iter().filter(|(name, _)| !name.starts_with("FI_")).cloned();
+    variables::publish(
+        &wanted.map(|(name, value, _)| (name.into(), value.into())).chain(nccl).collect(),
+    );
+    before
+}
+
+/// Whether libfabric reads `value` as true. It ignores one that it cannot read.
+fn is_on(value: &str) -> bool {
+    ["1", "true", "yes", "on"].iter().any(|word| value.eq_ignore_ascii_case(word))
+}
+
+/// Holds the topology for NCCL to read, until it is dropped.
+pub(crate) struct TopologyFile(File);
+
+impl TopologyFile {
+    /// `None` if the user has named a file.
+    pub(crate) fn new(xml: &str) -> Option<Self> {
+        if let Some(path) = user_value(TOPO_FILE) {
+            tracing::info!(
+                "{TOPO_FILE}={path} stands in place of Weft's topology; it must give each device the bandwidth of all its rails"
+            );
+            return None;
+        }
+        let written =
+            memfd_create("weft-topology", MemfdFlags::CLOEXEC).map_err(Into::into).and_then(|fd| {
+                let mut file = File::from(fd);
+                file.write_all(xml.as_bytes()).map(|()| Self(file))
+            });
+        written
+            .inspect_err(|error| {
+                tracing::warn!(
+                    "cannot give NCCL the topology, so it will misjudge the NICs: {error}"
+                )
+            })
+            .ok()
+    }
+}
+
+impl Drop for TopologyFile {
+    fn drop(&mut self) {
+        let mut defaults = variables::published();
+        defaults.retain(|(name, _)| name != TOPO_FILE);
+        variables::publish(&defaults);
+    }
+}
+
+/// Publishes NCCL's defaults where the user set none, and gives the settings that peers must share.
+pub(crate) fn publish(
+    platform: &[(&str, &str)],
+    order: Order,
+    topology: Option<&TopologyFile>,
+) -> String {
+    let rule = protocols::rule(order, user_value);
+    if let Some(warning) = &rule.warning {
+        tracing::warn!("{warning}");
+    }
+    let mut defaults = variables::published();
+    defaults.retain(|(name, _)| name.starts_with("FI_"));
+    let wanted =
+        platform.iter().chain(&rule.nccl_defaults).filter(|(name, _)| user_value(name).is_none());
+    defaults.extend(wanted.map(|&(name, value)| (name.into(), value.into())));
+    defaults.extend(
+        topology.map(|file| (TOPO_FILE.into(), format!("/proc/self/fd/{}", file.0.as_raw_fd()))),
+    );
+    variables::publish(&defaults);
+    if !defaults.is_empty() {
+        let list: Vec<_> = defaults.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        tracing::info!("set {}", list.join(" "));
+    }
+
+    // Tuners must answer alike on all ranks, and ours goes by the order.
+    let mut required = format!("write order={order:?}\n");
+    for name in MUST_AGREE {
+        if let Some(value) = std::env::var(name).ok().filter(|value| !value.is_empty()) {
+            let _ = writeln!(required, "{name}={}", canonical(&value));
+        }
+    }
+    required
+}
+
+/// One spelling for the values that NCCL reads alike.
+fn canonical(value: &str) -> String {
+    let value = value.trim().to_lowercase();
+    let number = value.strip_prefix("0x").and_then(|digits| u64::from_str_radix(digits, 16).ok());
+    number.map_or(value, |number| number.to_string())
+}

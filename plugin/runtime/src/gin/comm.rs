@@ -1,0 +1,138 @@
+//! One rank of a group, as NCCL calls it.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use weft_protocol::gin::{Place, Signal};
+
+use super::rank::Rank;
+use super::windows::Windows;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{DmaBuf, MemoryKind};
+use crate::network::Network;
+use crate::port::{Machine, PortOwner};
+use crate::rails::Rails;
+
+/// NCCL tests every unfinished request on each turn, and its host API may call nothing else.
+const TESTS_PER_TICK: u8 = 8;
+
+/// One rank of a group. Any thread may call it. Dropping it closes it, and joins its GPU thread.
+pub struct Comm {
+    owner: PortOwner<Rank>,
+    /// Locked for a whole registration, which the data path does not wait for.
+    windows: Mutex<Windows>,
+    /// The first failure, which every later call repeats.
+    failure: OnceLock<Error>,
+}
+
+impl Comm {
+    /// Returns when all ranks of the group that runs on that port have joined it.
+    pub(super) fn join(network: &Arc<Network>, owner: PortOwner<Rank>) -> Result<Self> {
+        let windows = Mutex::new(Windows::new(network, Arc::clone(&owner.port)));
+        let comm = Self { owner, windows, failure: OnceLock::new() };
+        let joined = comm.owner.port.wait(|rank, _| Ok(!rank.group.is_gathering()?));
+        joined.map_err(|error| comm.explain(error))?;
+        if comm.call(|rank, _| Ok(rank.group.has_overflowed()))? {
+            tracing::info!(
+                "GIN: the group has more ranks than the completion queues have room for, so each put takes one more trip"
+            );
+        }
+        Ok(comm)
+    }
+
+    /// Makes a window of `len` bytes at `address` and the other ranks' parts, and gives its number.
+    /// It returns when all have called it, and fails on all if it does on one: so a call that is
+    /// already known to be wrong comes here too, with that error for its `kind`.
+    ///
+    /// # Safety
+    /// The memory is of that kind, and stays valid until the window is deregistered or this comm is
+    /// dropped. Other ranks may read and write it at any time.
+    pub unsafe fn register(
+        &self,
+        address: u64,
+        len: usize,
+        kind: Result<MemoryKind>,
+        dmabuf: Option<DmaBuf<'_>>,
+    ) -> Result<u32> {
+        self.check()?;
+        // SAFETY: by the caller's promise.
+        let registered = unsafe { self.windows.lock().register(address, len, kind, dmabuf) };
+        // A failure of the group is the better reason, and is repeated by later calls.
+        registered.map_err(|error| self.check().err().unwrap_or(error))
+    }
+
+    /// When this returns, nothing touches the window's memory again. It does not wait for peers.
+    /// It waits for the copies that the GPU has been given, but not under the port's lock.
+    pub fn deregister(&self, number: u32) -> Result<()> {
+        self.windows.lock().deregister(number)
+    }
+
+    /// Puts `len` bytes `from` our window `to` that of `rank`, and then gives the `signal`.
+    #[inline]
+    pub fn put(
+        &self,
+        rank: usize,
+        from: Place,
+        to: Place,
+        len: u64,
+        signal: Option<Signal>,
+    ) -> Result<usize> {
+        self.call(|Rank { group, copier, .. }, rails| {
+            let request = group.put(rank, from, to, len, signal)?;
+            // Signals alone wait for the next progress call, and then share a packet.
+            if len > 0 {
+                group.transmit(rails, copier, rank);
+            }
+            Ok(request)
+        })
+    }
+
+    /// Gets `len` bytes `from` the window of `rank` `to` ours, where the GPU sees them once it is done.
+    pub fn get(&self, rank: usize, from: Place, to: Place, len: u64) -> Result<usize> {
+        self.call(|Rank { group, .. }, _| Ok(group.get(rank, from, to, len)?))
+    }
+
+    /// Whether `request` is done. Once it is, it is forgotten.
+    #[inline]
+    pub fn test(&self, request: usize) -> Result<bool> {
+        self.call(|rank, rails| {
+            if rank.group.test(request)? {
+                return Ok(true);
+            }
+            rank.tests += 1;
+            if rank.tests == TESTS_PER_TICK {
+                rank.tick(rails);
+            }
+            Ok(rank.group.test(request)?)
+        })
+    }
+
+    /// Sends what waits, and applies what peers have sent.
+    #[inline]
+    pub fn progress(&self) -> Result<()> {
+        self.call(|rank, rails| {
+            rank.tick(rails);
+            Ok(rank.group.check()?)
+        })
+    }
+
+    /// The comm's failure, if it has one.
+    pub fn check(&self) -> Result<()> {
+        self.call(|rank, _| Ok(rank.group.check()?))
+    }
+
+    #[inline]
+    fn call<T>(&self, body: impl FnOnce(&mut Rank, &mut Rails) -> Result<T>) -> Result<T> {
+        self.owner.port.with(body).map_err(|error| self.explain(error))
+    }
+
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Argument {
+            return error;
+        }
+        self.failure
+            .get_or_init(|| error.at(format_args!("GIN on {}", self.owner.port.place())))
+            .clone()
+    }
+}

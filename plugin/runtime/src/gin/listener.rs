@@ -1,0 +1,81 @@
+//! Opening rails for a group, and joining it.
+
+use std::sync::{Arc, Once};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use weft_protocol::gin::{Group, Options};
+use weft_protocol::wire::{Handle, Link};
+
+use super::comm::Comm;
+use super::rank::Rank;
+use crate::error::{Error, Result};
+use crate::network::{HandleBytes, Network};
+use crate::port::PortOwner;
+use crate::queue_pairs;
+use crate::rails::{Plan, Rails};
+
+/// Room for a write on 4 rails from each of 32,000 ranks. A NIC may have less.
+const LARGE_CQ_SIZE: usize = 1 << 17;
+
+/// Rails that wait to join a group. Nothing drives them yet: what comes early waits in the network.
+pub struct Listener {
+    network: Arc<Network>,
+    device: usize,
+    unused: Mutex<Option<Rails>>,
+}
+
+impl Listener {
+    /// Opens rails on `device`, and gives the handle by which the other ranks reach them.
+    pub fn open(network: Arc<Network>, device: i32) -> Result<(Self, HandleBytes)> {
+        let index = network.index(device)?;
+        network.check()?;
+        let (device, usual) = (&network.devices[index], network.settings.cq_size);
+        let profile = device.rails[0].profile;
+        // Packets use the first rail alone, unless another can stand in for it.
+        let count =
+            if network.stages_gin() && !profile.fails_over { 1 } else { device.rails.len() };
+        // Any rank may write at any time, so a large group needs the largest queues that the NIC has.
+        let cq_size = if profile.writes_complete_on_nic { usual.max(LARGE_CQ_SIZE) } else { usual };
+        let plan = Plan { nics: &device.rails[..count], has_bounce_buffers: false, cq_size };
+        let opening = device.opening.lock();
+        let rails = queue_pairs::open(&network, &plan).map_err(|refusal| refusal.error)?;
+        drop(opening);
+
+        let given = rails.set.own[0].cq_size();
+        if given < cq_size {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                tracing::info!(
+                    "GIN: the NIC has no completion queue of {cq_size} entries, so with {given} a large \
+                     group has fewer operations in flight"
+                )
+            });
+        }
+        let handle = Handle {
+            fabric: rails.config.fabric,
+            contact: rails.config.introduction.contact(),
+            listener: Link::new(0, weft_fabric::random() as u32),
+        };
+        Ok((Self { network, device: index, unused: Mutex::new(Some(rails)) }, handle.encode()))
+    }
+
+    /// Joins the group whose ranks have these `handles`. It returns when all have called it.
+    pub fn connect(&self, handles: &[&HandleBytes], rank: usize) -> Result<Comm> {
+        let handles: Result<Vec<_>, _> =
+            handles.iter().map(|bytes| Handle::decode(bytes)).collect();
+        let (handles, network) = (handles.map_err(Error::argument)?, &self.network);
+        let mut unused = self.unused.lock();
+        let used = || Error::argument("the listener has already joined a group");
+        let rails = unused.as_mut().ok_or_else(used)?;
+        let options = Options {
+            // `init` tried only the first NIC, so these rails must confirm that they write.
+            direct: !network.stages_gin() && rails.writes_natively(),
+            flushes: !network.writes_visible && !network.settings.gdr_flush_disable,
+        };
+        let config = rails.config.clone();
+        let group = Group::new(rails, config, options, (&handles, rank), Instant::now())?;
+        let (device, rails) = (&network.devices[self.device], unused.take().ok_or_else(used)?);
+        Comm::join(network, PortOwner::new(network, device, Rank::new(group), rails)?)
+    }
+}

@@ -1,0 +1,97 @@
+//! What runs on a port for sends and receives.
+
+use std::sync::Once;
+use std::time::Instant;
+
+use weft_protocol::ReportSlice;
+use weft_protocol::net::{Communicator, Endpoint};
+use weft_status::Kind;
+
+use crate::port::Machine;
+use crate::rails::Rails;
+
+pub(super) struct Net {
+    pub endpoint: Endpoint,
+    /// The registrations of evicted communicators that the NIC is still reading.
+    draining: Vec<u32>,
+}
+
+impl Net {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, draining: Vec::new() }
+    }
+
+    /// Ends all that one communicator has on the port, and closes its regions. Those that the NIC is
+    /// reading stay open until it has finished. Gives their numbers.
+    ///
+    /// # Safety
+    /// The provider's keys fence writes.
+    pub unsafe fn evict(&mut self, rails: &mut Rails, communicator: Communicator) -> Vec<u32> {
+        self.endpoint.evict(rails, communicator);
+        let mut sources = Vec::new();
+        for (number, is_source) in rails.registry.all_of(communicator) {
+            if is_source && self.endpoint.is_transferring(number) {
+                sources.push(number);
+            } else {
+                // SAFETY: the endpoint posts nothing more for it, and its key fences what is in flight.
+                unsafe { rails.release(number) };
+            }
+        }
+        self.draining.extend(&sources);
+        sources
+    }
+
+    pub fn is_draining(&self, number: u32) -> bool {
+        self.draining.contains(&number)
+    }
+}
+
+impl Machine for Net {
+    const KIND: Kind = Kind::Net;
+
+    fn tick(&mut self, rails: &mut Rails) -> bool {
+        let has_events = self.endpoint.tick(rails, Instant::now());
+        for number in self.draining.extract_if(.., |&mut it| !self.endpoint.is_transferring(it)) {
+            // SAFETY: its last write has ended.
+            unsafe { rails.release(number) };
+        }
+        if self.endpoint.has_overflowed() {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                tracing::info!(
+                    "more receives are posted than the completion queues have room for, so some messages \
+                     take one more trip; WEFT_CQ_SIZE raises that room"
+                )
+            });
+        }
+        has_events
+    }
+
+    fn is_watching(&self) -> bool {
+        self.endpoint.is_watching()
+    }
+
+    fn end(&mut self, rails: &mut Rails, abort: bool) {
+        // Otherwise each comm has sent its own `Close`.
+        if abort {
+            self.endpoint.abort(rails);
+        }
+    }
+
+    fn has_ended(&self, abort: bool) -> bool {
+        if abort { self.endpoint.is_silent() } else { self.endpoint.is_drained() }
+    }
+
+    fn dropped(&self) -> u64 {
+        self.endpoint.dropped()
+    }
+
+    fn report(&self, rails: &Rails, start: usize) -> ReportSlice {
+        self.endpoint.report(rails, Instant::now(), start)
+    }
+
+    fn failure(&self) -> Option<String> {
+        let is_broken = self.endpoint.check().is_err();
+        is_broken.then(|| "every connection has failed; the job's log says why".to_owned())
+    }
+}

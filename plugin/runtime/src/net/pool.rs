@@ -1,0 +1,104 @@
+//! The ports for sends and receives, and when a communicator shares one.
+
+use std::sync::{Arc, Once, Weak};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use weft_protocol::net::{Endpoint, Options};
+
+use super::machine::Net;
+use crate::error::Result;
+use crate::network::Network;
+use crate::port::PortOwner;
+use crate::queue_pairs::{self, Refusal};
+use crate::rails::Plan;
+
+static PORTS: Mutex<Vec<Weak<SharedPort>>> = Mutex::new(Vec::new());
+
+/// A port, which stays open for as long as a communicator holds it.
+pub(super) struct SharedPort {
+    pub owner: PortOwner<Net>,
+    /// How many communicators use it. None joins while this is locked.
+    pub tenants: Mutex<usize>,
+    /// Whether one of them can be aborted with no harm to the others.
+    pub can_evict: bool,
+    network: Arc<Network>,
+    device: usize,
+}
+
+impl SharedPort {
+    /// Adds a tenant, unless the port has failed or has been closed.
+    fn join(&self) -> bool {
+        let mut tenants = self.tenants.lock();
+        let is_usable = self.is_usable();
+        *tenants += usize::from(is_usable);
+        is_usable
+    }
+
+    fn is_usable(&self) -> bool {
+        self.owner.port.with(|net, _| Ok(net.endpoint.check()?)).is_ok()
+    }
+}
+
+/// A port on device `index` with one more tenant: a new one, or else the least shared.
+pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPort>> {
+    network.check()?;
+    let (device, settings) = (&network.devices[index], &network.settings);
+    let has_bounce_buffers = settings.eager_max_size.is_some();
+    let plan = Plan { nics: &device.rails, has_bounce_buffers, cq_size: settings.cq_size };
+
+    // Declared first, so that a port whose last holder this turns out to be closes after the unlocking.
+    let mut ports: Vec<_>;
+    let _opening = device.opening.lock();
+    ports = {
+        let mut all = PORTS.lock();
+        all.retain(|port| port.strong_count() > 0);
+        all.iter().filter_map(Weak::upgrade).collect()
+    };
+    ports.retain(|port| {
+        Arc::ptr_eq(&port.network, network) && port.device == index && port.is_usable()
+    });
+    ports.sort_by_cached_key(|port| *port.tenants.lock());
+    let share = || ports.iter().find(|port| port.join()).cloned();
+
+    if ports.len() >= queue_pairs::most_ports(network, &plan)
+        && let Some(port) = share()
+    {
+        tracing::debug!(
+            "{}: past {} communicators, they share queue pairs",
+            device.properties.name,
+            ports.len()
+        );
+        return Ok(port);
+    }
+    let rails = match queue_pairs::open(network, &plan) {
+        Ok(rails) => rails,
+        Err(Refusal { error, is_exhaustion }) => {
+            let Some(port) = is_exhaustion.then(share).flatten() else { return Err(error) };
+            static SAID: Once = Once::new();
+            SAID.call_once(|| match port.can_evict {
+                true => tracing::info!("communicators now share queue pairs, since Weft {error}"),
+                false => tracing::warn!(
+                    "communicators now share endpoints, so that an abort of one fails another, since Weft {error}"
+                ),
+            });
+            return Ok(port);
+        }
+    };
+    let profile = device.rails[0].profile;
+    let options = Options {
+        small_bytes: profile.small_bytes,
+        bounces: rails.bounces(),
+        checksums: settings.checksum,
+    };
+    let net = Net::new(Endpoint::new(rails.config.clone(), options, Instant::now()));
+    let port = Arc::new(SharedPort {
+        owner: PortOwner::new(network, device, net, rails)?,
+        tenants: Mutex::new(1),
+        can_evict: profile.keys_fence_writes,
+        network: Arc::clone(network),
+        device: index,
+    });
+    PORTS.lock().push(Arc::downgrade(&port));
+    Ok(port)
+}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import evidence
-from suite import Case, Job, Suite
+from suite import MIB, Case, Job, Suite
 
 # The first NCCL that registers a buffer which spans two mappings. Earlier ones may register only
 # one end of a transfer, and then cut it into different messages at each end.
@@ -32,10 +32,23 @@ def every(suite: Suite, prefix: str, job: Job) -> Iterator[Case]:
     job = replace(job, nccl=suite.nccls[0])
     for name in ("fsdp-tp", "pipeline", "uneven-alltoall"):
         yield program(f"{prefix}-{name}", name.replace("-", "_"), replace(job, ranks=4))
+    yield abort_group(f"{prefix}-abort-group", job)
     yield graph(f"{prefix}-graph", "plain", job)
     yield graph(f"{prefix}-graph-pool", "pool", job)
     for n in suite.oldest_and_newest():
         yield graph(f"{prefix}-graph-expandable", "expandable", replace(job, nccl=suite.nccls[n]))
+
+
+def abort_group(name: str, job: Job) -> Case:
+    """Each of the 40 communicators is kept small. LL would wait at each step on p4d."""
+    settings = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        "NCCL_PROTO": "Simple",
+        "NCCL_BUFFSIZE": str(MIB),
+        "NCCL_MAX_NCHANNELS": "2",
+    }
+    job = replace(job, extra_settings=settings)
+    return program(name, "abort_group", job)
 
 
 def graph(name: str, memory: str, job: Job) -> Case:

@@ -61,7 +61,13 @@ impl Test {
 
     /// A test in two processes.
     pub fn pair() -> Self {
-        Self { environments: vec![Vec::new(); 2], ..Self::solo() }
+        Self::group(2)
+    }
+
+    /// A test in that many processes. More than two talk by [`Rank::channel_to`] and
+    /// [`Rank::gather`].
+    pub fn group(ranks: usize) -> Self {
+        Self { environments: vec![Vec::new(); ranks], ..Self::solo() }
     }
 
     /// Sets a variable in every rank.
@@ -240,7 +246,8 @@ fn this_binary() -> Command {
     command
 }
 
-fn say_skipped(name: &str, need: &str) {
+/// Says that `name` is skipped, in the line that `scripts/test` collects.
+pub fn say_skipped(name: &str, need: &str) {
     // Unlike `eprintln`, this is not captured.
     let notice = format!("\nskipped: {name}, which needs {need}\n");
     io::stderr().write_all(notice.as_bytes()).unwrap();
@@ -312,9 +319,9 @@ impl Role {
         for (turn, &table) in tables.iter().enumerate() {
             eprintln!("-- table {table}");
             let run = || {
-                let rank = Rank::new(self.index, table, &self.scratch);
+                let rank = Rank::new(self.index, ranks, table, &self.scratch);
                 if turn > 0 && ranks > 1 {
-                    rank.channel("start").barrier();
+                    rank.gather("start", &[]);
                 }
                 body(&rank);
                 assert_eq!(log::take_warnings(), [""; 0], "unexpected warnings");

@@ -1,6 +1,6 @@
 //! The harness for tests that load the built plugin.
 //!
-//! The plugin is global to a process and reads its settings once, so a [`Test`] runs in one or two
+//! The plugin is global to a process and reads its settings once, so a [`Test`] runs in one or more
 //! child processes, its *ranks*, with an environment and a deadline of their own. A rank is the
 //! test binary again, told to run only that test. It goes through the tables from v12 down to v6,
 //! each on a new thread, and fails on any warning that the test did not take from the log.
@@ -19,7 +19,7 @@ mod rank;
 mod rig;
 
 pub use footprint::Footprint;
-pub use launch::Test;
+pub use launch::{Test, say_skipped};
 pub use message::{Message, Slot, assert_carries, flush, receive_all, receive_groups, send_all};
 pub use poll::{finish, for_a_while, outcome, post, until};
 pub use rank::{Channel, Rank, connect_locally};

@@ -17,8 +17,10 @@ const CHILD_VARIABLE: &str = "PLUGIN_TEST_CHILD";
 
 /// One process of a test, on one table. It is also the main [`Channel`] to the other process.
 pub struct Rank {
-    /// 0 or 1.
+    /// Its place among the test's processes, from 0.
     pub index: usize,
+    /// How many processes the test has.
+    pub ranks: usize,
     /// The table under test.
     pub table: Version,
     scratch: PathBuf,
@@ -26,9 +28,10 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub(crate) fn new(index: usize, table: Version, scratch: &Path) -> Self {
+    pub(crate) fn new(index: usize, ranks: usize, table: Version, scratch: &Path) -> Self {
         Self {
             index,
+            ranks,
             table,
             scratch: scratch.to_owned(),
             main: Channel::new(scratch, &format!("{table}"), index),
@@ -50,6 +53,29 @@ impl Rank {
     /// Another channel, for another thread. It meets the other rank's of the same name.
     pub fn channel(&self, name: &str) -> Channel {
         Channel::new(&self.scratch, &format!("{}-{name}", self.table), self.index)
+    }
+
+    /// The channel to `peer`, which asks for the one to this rank. Each may ask only once.
+    pub fn channel_to(&self, peer: usize) -> Channel {
+        let name = format!("between-{}-{}", self.index.min(peer), self.index.max(peer));
+        Channel { peer, ..self.channel(&name) }
+    }
+
+    /// Leaves this rank's one note on `topic`, for every rank to read.
+    pub fn announce(&self, topic: &str, note: &[u8]) {
+        self.channel(topic).tell(note);
+    }
+
+    /// The note of `rank` on `topic`, if it has left one.
+    pub fn announcement(&self, rank: usize, topic: &str) -> Option<Vec<u8>> {
+        fs::read(self.channel(topic).path(rank, 0)).ok()
+    }
+
+    /// Announces `note`, and waits for that of every rank, without calling the plugin.
+    #[track_caller]
+    pub fn gather(&self, topic: &str, note: &[u8]) -> Vec<Vec<u8>> {
+        self.announce(topic, note);
+        (0..self.ranks).map(|peer| Channel { peer, ..self.channel(topic) }.hear()).collect()
     }
 
     /// The test's simulated network.
@@ -99,6 +125,7 @@ impl Deref for Rank {
 pub struct Channel {
     prefix: String,
     rank: usize,
+    peer: usize,
     sent: Cell<usize>,
     received: Cell<usize>,
 }
@@ -108,15 +135,21 @@ impl Channel {
         Self {
             prefix: format!("{}/{name}", scratch.display()),
             rank,
+            peer: rank ^ 1,
             sent: Cell::new(0),
             received: Cell::new(0),
         }
     }
 
+    /// Where the note of `rank` with that `number` lies.
+    fn path(&self, rank: usize, number: usize) -> String {
+        format!("{}.{rank}.{number}", self.prefix)
+    }
+
     /// Leaves a note for the other rank.
     pub fn tell(&self, note: &[u8]) {
         let number = self.sent.replace(self.sent.get() + 1);
-        let path = format!("{}.{}.{number}", self.prefix, self.rank);
+        let path = self.path(self.rank, number);
         let draft = format!("{path}.draft");
         fs::write(&draft, note).unwrap();
         fs::rename(draft, path).unwrap();
@@ -131,7 +164,7 @@ impl Channel {
     #[track_caller]
     fn hear_while(&self, mut work: impl FnMut()) -> Vec<u8> {
         let number = self.received.replace(self.received.get() + 1);
-        let path = format!("{}.{}.{number}", self.prefix, 1 - self.rank);
+        let path = self.path(self.peer, number);
         until(|| {
             fs::read(&path).ok().or_else(|| {
                 work();

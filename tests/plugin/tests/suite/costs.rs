@@ -6,7 +6,7 @@ mod command {
     use std::process::{Command, Output};
 
     use serde_json::{Value, json};
-    use weft_tests::artifacts;
+    use weft_tests::{artifacts, say_skipped};
 
     use crate::assert_contains;
 
@@ -52,7 +52,7 @@ mod command {
     #[test]
     fn instructions_are_the_plugins_own_and_follow_its_work() {
         if Command::new("valgrind").arg("--version").output().is_err() {
-            return eprintln!("skipped: counting instructions, which needs valgrind");
+            return say_skipped("counting instructions", "valgrind");
         }
         let kept = tempfile::tempdir().unwrap();
         let mut command = bench(with_peer(Some("p5en")), "instructions", &["narrow"]);
@@ -82,7 +82,7 @@ mod command {
     #[test]
     fn no_waiting_is_counted_on_the_real_provider() {
         if Command::new("valgrind").arg("--version").output().is_err() {
-            return eprintln!("skipped: counting instructions, which needs valgrind");
+            return say_skipped("counting instructions", "valgrind");
         }
         let mut command = Command::new(format!("{SCRIPTS}/on-device"));
         command

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 
 use weft_host::{Code, Context, Handle, Pattern, RecvComm, SendComm, log};
-use weft_tests::{Channel, Footprint, KIB, MIB, Message, Rank, Slot, Test};
+use weft_tests::{Channel, Footprint, KIB, MIB, Message, Rank, Rig, Slot, Test};
 use weft_tests::{assert_carries, connect_locally, finish, for_a_while, outcome, post, until};
 use weft_tests::{receive_all, send_all};
 
@@ -186,13 +186,56 @@ enum Abort {
     Close,
 }
 
+/// Whether a message cannot be seen to have begun. The device lands a write in one burst, and
+/// where a flush is needed nothing shows.
+fn goes_by_the_senders_word() -> bool {
+    Rig::has_real_provider() || Rig::current().needs_flush()
+}
+
+/// Posts receives of `message` until one is caught with its data on the way. For each that ends too
+/// soon, it asks the sender for another.
+fn catch_in_flight(rank: &Rank, comm: &RecvComm, message: Message) -> Slot {
+    if Rig::has_real_provider() {
+        // Otherwise the device is often done before this process has its next turn on a core.
+        (0..4).for_each(|nic| rank.network().inject(&format!("nic {nic} slow 100")).unwrap());
+    }
+    for _ in 0..20 {
+        let slot = Slot::incoming(comm, message);
+        let mut request = post(|| comm.irecv(&[slot.region()]));
+        let mut is_done = false;
+        let mut poll = || {
+            is_done = is_done || comm.test(&mut request).unwrap().is_some();
+            is_done
+        };
+        if goes_by_the_senders_word() {
+            rank.barrier_while(|| _ = poll());
+        } else {
+            let has_landed = |at| Pattern::Blank.check(&*slot.memory, at..at + 1).is_err();
+            until(|| (poll() || slot.range.clone().step_by(MIB).any(has_landed)).then_some(()));
+        }
+        if !poll() {
+            return slot;
+        }
+        rank.tell(b"again");
+    }
+    panic!("every message had arrived before it could be aborted");
+}
+
 /// Aborts a receive while the data is on its way, and checks that none lands afterwards.
 fn abort_a_receive(abort: Abort) {
     let message = Message::new(0, LARGE);
     let sender = |rank: &Rank, comm: SendComm| {
         let slot = Slot::outgoing(&comm, message);
-        let request = post(|| comm.isend(slot.region()));
-        rank.barrier();
+        let request = loop {
+            let request = post(|| comm.isend(slot.region()));
+            if goes_by_the_senders_word() {
+                rank.barrier();
+            }
+            if rank.hear() != b"again" {
+                break request;
+            }
+            finish(&comm, request);
+        };
         // It may have left before the abort. What matters is that it ends.
         let code = outcome(&comm, request).err().map(|error| error.code());
         assert!(matches!(code, None | Some(Some(Code::RemoteError))), "{code:?}");
@@ -201,13 +244,7 @@ fn abort_a_receive(abort: Abort) {
         log::take();
     };
     let receiver = |rank: &Rank, comm: RecvComm| {
-        let slot = Slot::incoming(&comm, message);
-        let mut request = post(|| comm.irecv(&[slot.region()]));
-        let first = slot.range.start..slot.range.start + 1;
-        until(|| {
-            let is_done = comm.test(&mut request).unwrap().is_some();
-            (is_done || Pattern::Blank.check(&*slot.memory, first.clone()).is_err()).then_some(())
-        });
+        let slot = catch_in_flight(rank, &comm, message);
         let context = comm.context().clone();
         let comm = match abort {
             Abort::Deregister => slot.registration.deregister().map(|()| Some(comm)),
@@ -218,7 +255,7 @@ fn abort_a_receive(abort: Abort) {
         };
         let (comm, all) = (comm.unwrap(), 0..slot.memory.size());
         Pattern::Blank.fill(&*slot.memory, all.clone());
-        rank.barrier();
+        rank.tell(b"aborted");
         // Any call that makes progress could let the rest of the write land.
         let (listener, _) = context.listen(0).unwrap();
         rank.barrier_while(|| assert!(listener.accept().unwrap().is_none()));

@@ -18,7 +18,7 @@ const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
 const HARDWARE_ADDRESS: &str = "02:00:00:00:00:01";
 
 /// Gives this thread, and those that it starts, a namespace of their own.
-fn unshare(kind: libc::c_int) -> bool {
+pub fn unshare(kind: libc::c_int) -> bool {
     // SAFETY: it takes no pointer, and no caller names the table of descriptors.
     unsafe { libc::unshare(kind) == 0 }
 }
@@ -137,9 +137,18 @@ impl Process {
         Self(i32::from_ne_bytes(rank.hear().try_into().unwrap()))
     }
 
+    /// Every rank calls this.
+    pub fn of_every_rank(rank: &Rank) -> Vec<Self> {
+        let notes = rank.gather("process", &process::id().to_ne_bytes());
+        notes.into_iter().map(|note| Self(i32::from_ne_bytes(note.try_into().unwrap()))).collect()
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        fs::read_to_string(format!("/proc/{}/status", self.0)).unwrap().contains("State:\tT")
+    }
+
     pub fn await_stop(&self) {
-        let status = || fs::read_to_string(format!("/proc/{}/status", self.0)).unwrap();
-        wait(|| Ok(status().contains("State:\tT"))).unwrap();
+        wait(|| Ok(self.is_stopped())).unwrap();
     }
 
     pub fn await_death(&self) {

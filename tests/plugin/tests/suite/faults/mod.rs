@@ -20,19 +20,27 @@ macro_rules! on_both_fabrics {
     )*};
 }
 
+#[macro_use]
+mod sites;
+
 mod aborting;
 mod calls;
 mod checksums;
 mod deaths;
+mod departures;
 mod fencing;
+mod first_contact;
 mod holdings;
 pub mod hosts;
 mod keepalive;
 mod limits;
 mod load;
+mod outages;
 pub mod party;
+mod queue_pairs;
 mod queues;
 mod rails;
+mod scale;
 pub mod shim;
 mod silence;
 mod strangers;

@@ -1,12 +1,11 @@
 //! A GPU that does its work late, and a kernel that looks at each signal the moment it shows.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 
-use weft_protocol::{Buffer, NicError, group};
+use weft_protocol::{Buffer, NicError, gin};
 
-use crate::memory::at;
 use crate::network::Network;
+use crate::nic::SimNic;
 
 /// Bytes that an operation must leave in `target`.
 #[derive(Clone, Copy)]
@@ -22,59 +21,54 @@ impl Delivery {
         assert!(memory.bytes(target) == bytes, "rank {rank}, {target:x?}: {complaint}");
         memory.assert_flushed(target);
         memory.reuse(target);
-        network.tally.add("puts and gets checked", 1);
+        network.count("puts and gets checked");
     }
 }
 
 enum Job {
-    Download { from: Buffer, block: u16 },
-    Upload { slot: usize, to: u64 },
-    Add { address: u64, value: u64 },
+    Download { from: Buffer, to: Buffer },
+    Upload { slot: usize, to: Buffer },
+    Add { word: Buffer, value: u64 },
 }
 
-pub struct Gpu<'a> {
-    network: &'a RefCell<Network>,
-    rank: usize,
+pub struct Gpu {
+    nic: SimNic,
     /// By sender, in order: each put, and the value of its signal if it has one.
     pub promises: Vec<VecDeque<(Delivery, Option<u64>)>>,
-    blocks: BTreeMap<u16, u64>,
+    blocks: BTreeMap<u16, Buffer>,
     slots: BTreeMap<usize, Vec<u8>>,
     jobs: VecDeque<Job>,
-    submitted: u64,
+    pub submitted: u64,
 }
 
-impl<'a> Gpu<'a> {
-    pub fn new(network: &'a RefCell<Network>, rank: usize) -> Self {
-        let promises = vec![VecDeque::new(); network.borrow().hosts.len()];
+impl Gpu {
+    pub fn new(nic: &SimNic) -> Self {
+        let promises = vec![VecDeque::new(); nic.net().hosts.len()];
         let (blocks, slots, jobs) = Default::default();
-        Self { network, rank, promises, blocks, slots, jobs, submitted: 0 }
+        Self { nic: nic.clone(), promises, blocks, slots, jobs, submitted: 0 }
     }
 
     /// Does the next job. Returns whether there was one.
     pub fn work(&mut self) -> bool {
         let Some(job) = self.jobs.pop_front() else { return false };
-        let mut network = self.network.borrow_mut();
-        let memory = &mut network.hosts[self.rank].memory;
         match job {
-            Job::Download { from, block } => {
-                let bytes = memory.bytes(from).to_vec();
-                let fresh = memory.lend(0, bytes, true).address;
-                if let Some(stale) = self.blocks.insert(block, fresh) {
-                    memory.take_back(at(stale, 0));
-                }
+            Job::Download { from, to } => {
+                let bytes = self.nic.memory().bytes(from).to_vec();
+                self.nic.memory().fill(to.address(), &bytes);
             }
-            Job::Upload { slot, to } => memory.fill(to, &self.slots[&slot]),
-            Job::Add { address, value } => self.add(&mut network, address, value),
+            Job::Upload { slot, to } => self.nic.memory().fill(to.address(), &self.slots[&slot]),
+            Job::Add { word, value } => self.add(word, value),
         }
         true
     }
 
     /// Each sender has a word of its own.
-    fn add(&mut self, network: &mut Network, address: u64, value: u64) {
-        let (rank, sender) = (self.rank, address as u32 as usize / 8);
+    fn add(&mut self, word: Buffer, value: u64) {
+        let (rank, sender) = (self.nic.rank, word.address() as u32 as usize / 8);
+        let network = &mut *self.nic.net();
         trace!(network, "rank {rank} sees signal {value:x} from rank {sender}");
-        network.hosts[rank].memory.bytes(at(address, 8));
-        network.tally.add("signals checked", 1);
+        network.hosts[rank].memory.bytes(word);
+        network.count("signals checked");
         loop {
             let (delivery, signal) =
                 self.promises[sender].pop_front().expect("an add was repeated");
@@ -92,26 +86,31 @@ impl<'a> Gpu<'a> {
     }
 }
 
-impl group::Memory for Gpu<'_> {
-    fn download(&mut self, from: u64, block: u16, len: u32) -> u64 {
-        self.submit(Job::Download { from: at(from, len as usize), block })
+impl gin::Memory for Gpu {
+    /// Each use of a block has fresh memory, so that a touch of the last use is caught.
+    fn download(&mut self, from: Buffer, block: u16) -> u64 {
+        let to = self.nic.memory().lend(0, vec![0; from.len() as usize], true);
+        if let Some(stale) = self.blocks.insert(block, to) {
+            self.nic.memory().take_back(stale);
+        }
+        self.submit(Job::Download { from, to })
     }
 
-    fn block(&self, block: u16) -> u64 {
+    fn block(&self, block: u16) -> Buffer {
         self.blocks[&block]
     }
 
-    fn upload(&mut self, bytes: &[u8], slot: usize, to: u64) -> u64 {
+    fn upload(&mut self, bytes: &[u8], slot: usize, to: Buffer) -> u64 {
         self.slots.insert(slot, bytes.to_vec());
         self.submit(Job::Upload { slot, to })
     }
 
-    fn add_on_gpu(&mut self, address: u64, value: u64) -> u64 {
-        self.submit(Job::Add { address, value })
+    fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64 {
+        self.submit(Job::Add { word, value })
     }
 
-    fn add_on_host(&mut self, address: u64, value: u64) {
-        self.add(&mut self.network.borrow_mut(), address, value);
+    fn add_on_host(&mut self, word: Buffer, value: u64) {
+        self.add(word, value);
     }
 
     fn completed(&mut self) -> Result<u64, NicError> {

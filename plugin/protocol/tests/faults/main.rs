@@ -18,8 +18,8 @@
 /// Prints a line of the trace, if there is one.
 macro_rules! trace {
     ($network:expr, $($line:tt)*) => {
-        if $network.traced {
-            println!("{:>12.6} {}", $network.now as f64 / 1e6, format_args!($($line)*));
+        if let crate::network::Network { traced: true, now, .. } = *(&$network as &crate::network::Network) {
+            println!("{:>12.6} {}", now as f64 / 1e6, format_args!($($line)*));
         }
     };
 }
@@ -41,17 +41,10 @@ use std::{panic, thread};
 const SEEDS: &str = "PROTOCOL_SIM_SEEDS";
 
 /// How often each thing happened.
-#[derive(Debug, Default)]
-struct Tally(BTreeMap<&'static str, u64>);
+type Counters = BTreeMap<&'static str, u64>;
 
-impl Tally {
-    fn add(&mut self, what: &'static str, count: u64) {
-        *self.0.entry(what).or_default() += count;
-    }
-
-    fn merge(&mut self, other: Self) {
-        other.0.into_iter().for_each(|(what, count)| self.add(what, count));
-    }
+fn merge(total: &mut Counters, more: Counters) {
+    more.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
 }
 
 fn seeds() -> Range<u64> {
@@ -66,25 +59,26 @@ fn seeds() -> Range<u64> {
 }
 
 /// Runs the seeds on all cores, up to the first that fails.
-fn run(seeds: Range<u64>) -> Result<Tally, u64> {
+fn run(seeds: Range<u64>) -> Result<Counters, u64> {
     let (next, end) = (AtomicU64::new(seeds.start), AtomicU64::new(seeds.end));
     let work = || {
-        let mut tally = Tally::default();
+        let mut counters = Counters::default();
         while let seed = next.fetch_add(1, Relaxed)
             && seed < end.load(Relaxed)
         {
             match panic::catch_unwind(|| world::simulate(seed, seeds.end - seeds.start == 1)) {
-                Ok(more) => tally.merge(more),
+                Ok(more) => merge(&mut counters, more),
+                Err(_) if std::env::var_os("ALL").is_some() => println!("FAILED {seed}"),
                 Err(_) => _ = end.fetch_min(seed, Relaxed),
             }
         }
-        tally
+        counters
     };
-    let mut total = Tally::default();
+    let mut total = Counters::default();
     thread::scope(|scope| {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().for_each(|worker| total.merge(worker.join().unwrap()));
+        workers.into_iter().for_each(|worker| merge(&mut total, worker.join().unwrap()));
     });
     Some(end.into_inner()).filter(|&end| end < seeds.end).map_or(Ok(total), Err)
 }
@@ -93,19 +87,19 @@ fn run(seeds: Range<u64>) -> Result<Tally, u64> {
 fn the_invariants_hold_under_random_faults() {
     let seeds = seeds();
     assert!(!seeds.is_empty(), "{SEEDS} names no seed");
-    let tally = run(seeds.clone()).unwrap_or_else(|seed| {
+    let counters = run(seeds.clone()).unwrap_or_else(|seed| {
         panic!(
             "seed {seed} fails; replay it with\n  \
              {SEEDS}={seed} cargo test -p weft-protocol --test faults invariants"
         )
     });
     println!("seeds {seeds:?} pass");
-    tally.0.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
+    counters.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
 }
 
 #[test]
 fn a_seed_runs_the_same_way_each_time() {
     for seed in 0..10 {
-        assert_eq!(world::simulate(seed, false).0, world::simulate(seed, false).0);
+        assert_eq!(world::simulate(seed, false), world::simulate(seed, false));
     }
 }

@@ -6,17 +6,19 @@
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use slab::Slab;
-use weft_protocol::{Buffer, Event, MAX_RAILS, Op, Post, Route, Write};
+use weft_protocol::wire::{Control, Flow};
+use weft_protocol::{Buffer, Event, Fault, Landing, MAX_RAILS, NicError, Op, Post, Route, Write};
 
-use crate::Tally;
+use crate::Counters;
 use crate::memory::{Memory, at};
-use crate::nic::{Trouble, key};
+use crate::nic::{error, key};
 use crate::scenario::{Micros, SECOND, Scenario, up_to};
 
 /// A cookie has few bits to tell its uses apart, so a repeat of one comes within this many events.
@@ -43,7 +45,27 @@ pub enum Work {
     Packet(Vec<u8>),
     Write(Write),
     Flush(Buffer),
-    Upload(u16, Buffer),
+    Upload { from: Buffer, to: Buffer },
+}
+
+impl Work {
+    /// 0 for a packet, and otherwise 1.
+    fn kind(&self) -> usize {
+        (!matches!(self, Self::Packet(_))).into()
+    }
+
+    /// For the trace.
+    fn describe(&self) -> String {
+        let Self::Packet(packet) = self else { return format!("{self:x?}") };
+        let (mut rest, mut text) = (&packet[..], String::new());
+        while let Some((frame, after)) = Flow::decode(rest)
+            .map(|(to, frame, after)| (format!("{to:x?} {frame:x?}"), after))
+            .or_else(|| Control::decode(rest).map(|it| (format!("{:x?} {:x?}", it.0, it.1), it.2)))
+        {
+            (rest, text) = (after, format!("{text}\n{:16}{frame:.240}", ""));
+        }
+        text
+    }
 }
 
 struct Flight {
@@ -55,9 +77,10 @@ struct Flight {
     op: Op,
     /// Its poster has seen it end.
     over: Cell<bool>,
+    has_timed_out: Cell<bool>,
 }
 
-struct Report {
+pub struct Report {
     event: Event<'static>,
     flight: Rc<Flight>,
     /// A repeat is lost once its rank has taken this many events.
@@ -65,8 +88,9 @@ struct Report {
 }
 
 impl Report {
+    /// Repeats, and completions of writes that have timed out, use the spare part of a queue.
     fn is_landing(&self) -> bool {
-        self.expiry.is_none() && matches!(self.event, Event::Landed { .. })
+        self.expiry.is_none() && matches!(self.event, Event::Landed(_)) && !self.flight.has_timed_out.get()
     }
 }
 
@@ -80,22 +104,36 @@ enum Step {
 
 #[derive(Default)]
 pub struct Rail {
-    pub down_until: Micros,
+    pub outages: Vec<Range<Micros>>,
     pub slow_until: Micros,
     /// One entry for each `insert`.
     pub routes: Vec<Spot>,
-    queue: VecDeque<Report>,
+    pub queue: VecDeque<Report>,
+    /// Events that a scripted test has made up. They are read before the queue.
+    pub injected: VecDeque<Event<'static>>,
+    /// The next write through it lands, but its target is not told and its writer times out.
+    pub loses_next_write: bool,
     landings: usize,
-    in_flight: usize,
+    /// The packets, and the other operations.
+    in_flight: [usize; 2],
 }
 
 #[derive(Default)]
 pub struct Host {
     pub memory: Memory,
-    pub bounces: Vec<Vec<u8>>,
     pub rails: [Rail; MAX_RAILS],
     /// Its rails are closed.
     pub gone: bool,
+    /// It has gone, and another process takes the packets for its address.
+    pub is_replaced: bool,
+    /// No connection for writes can be made to it.
+    pub refuses_writes: bool,
+    pub stopped_until: Micros,
+    /// When it last got on with its work, or a fault last held it up. That may be in the future.
+    pub active_at: Micros,
+    /// How much longer than usual its faults may take to be noticed.
+    pub grace: Micros,
+    pub packets_sent: usize,
     /// It was killed, aborted or cut off, or has lost something, which excuses errors.
     pub doomed: bool,
     pub lossy_until: Micros,
@@ -106,13 +144,20 @@ pub struct Host {
     wake_at: Option<Micros>,
 }
 
+impl Host {
+    /// No wait of its own, or for it, counts until then.
+    pub fn hold_up(&mut self, until: Micros) {
+        self.active_at = self.active_at.max(until);
+    }
+}
+
 pub struct Network {
     pub scenario: Scenario,
     pub rng: SmallRng,
     pub hosts: Vec<Host>,
     pub now: Micros,
     pub traced: bool,
-    pub tally: Tally,
+    pub counters: Counters,
     epoch: Instant,
     agenda: BinaryHeap<Reverse<(Micros, usize)>>,
     steps: Slab<Step>,
@@ -122,13 +167,35 @@ pub struct Network {
 impl Network {
     pub fn new(scenario: Scenario, rng: SmallRng, traced: bool) -> Self {
         let hosts = scenario.rails.iter().map(|_| Host::default()).collect();
-        let (tally, agenda, steps) = Default::default();
+        let (counters, agenda, steps) = Default::default();
         let epoch = Instant::now();
-        Self { scenario, rng, hosts, now: 0, traced, tally, epoch, agenda, steps, posts: 0 }
+        Self { scenario, rng, hosts, now: 0, traced, counters, epoch, agenda, steps, posts: 0 }
     }
 
     pub fn instant(&self) -> Instant {
         self.epoch + Duration::from_micros(self.now)
+    }
+
+    pub fn count(&mut self, what: &'static str) {
+        *self.counters.entry(what).or_default() += 1;
+    }
+
+    pub fn is_down(&self, Spot(rank, rail): Spot) -> bool {
+        self.hosts[rank].rails[usize::from(rail)].outages.iter().any(|it| it.contains(&self.now))
+    }
+
+    /// Whether nothing is on its way, and all that has come has been read.
+    pub fn is_idle(&self) -> bool {
+        let mut rails = self.hosts.iter().filter(|host| !host.gone).flat_map(|host| &host.rails);
+        self.steps.iter().all(|(_, step)| matches!(step, Step::Wake(_)))
+            && rails.all(|rail| rail.queue.is_empty() && rail.injected.is_empty())
+    }
+
+    /// Lets `time` pass, in which no rank has a turn.
+    pub fn run_for(&mut self, time: Micros) {
+        let end = self.now + time;
+        while self.next_turn(end).is_some() {}
+        self.now = end;
     }
 
     pub fn fork_rng(&mut self) -> SmallRng {
@@ -151,10 +218,11 @@ impl Network {
         }
     }
 
-    /// Runs until it is some rank's turn.
-    pub fn next_turn(&mut self) -> Option<usize> {
+    /// Runs until it is some rank's turn, unless that is after `end`.
+    pub fn next_turn(&mut self, end: Micros) -> Option<usize> {
         loop {
-            let Reverse((time, step)) = self.agenda.pop()?;
+            let Reverse((time, step)) = *self.agenda.peek().filter(|it| it.0.0 <= end)?;
+            self.agenda.pop();
             self.now = time;
             match self.steps.remove(step) {
                 Step::Arrive(flight) => self.arrive(&flight),
@@ -170,25 +238,36 @@ impl Network {
     }
 
     pub fn post(&mut self, from: Spot, to: Spot, work: Work, op: Op) -> Post {
-        if self.rail(from).in_flight >= self.scenario.queue_depth {
-            return Post::Full;
-        }
-        if self.rng.random_bool(self.scenario.refusals) {
+        let (kind, is_write) = (work.kind(), matches!(work, Work::Write(_)));
+        let is_refused = (is_write && self.hosts[to.0].refuses_writes)
+            || self.rng.random_bool(self.scenario.refusals);
+        let is_returned = is_refused && is_write && self.scenario.returns;
+        if self.rail(from).in_flight[kind] >= self.scenario.capacity || is_refused != is_returned {
             return Post::Busy;
         }
-        self.rail(from).in_flight += 1;
+        self.rail(from).in_flight[kind] += 1;
+        self.hosts[from.0].packets_sent += 1 - kind;
         self.posts += 1;
-        trace!(self, "#{} {from:?} -> {to:?}: {}", self.posts, work.describe(self.scenario.gin));
+        trace!(self, "#{} {from:?} -> {to:?}: {}", self.posts, work.describe());
         let slow = self.rail(from).slow_until.max(self.rail(to).slow_until) > self.now;
         let delay = self.jitter()
             + if slow { 30 * (self.scenario.jitter + self.scenario.reaction).min(3000) } else { 0 };
-        let flight =
-            Flight { number: self.posts, posted: self.now, from, to, work, op, over: false.into() };
-        self.schedule(delay, Step::Arrive(flight.into()));
+        let (number, posted, (over, has_timed_out)) = (self.posts, self.now, Default::default());
+        let flight = Rc::new(Flight { number, posted, from, to, work, op, over, has_timed_out });
+        if is_returned {
+            self.count("writes handed back");
+            let report = Report { event: Event::Returned(op), flight, expiry: None };
+            self.schedule(delay + (self.now - self.hosts[to.0].active_at.min(self.now)).min(SECOND / 10), Step::Report(from, report));
+        } else {
+            self.schedule(delay, Step::Arrive(flight));
+        }
         Post::Posted
     }
 
     pub fn poll(&mut self, spot: Spot, batch: &mut VecDeque<Event<'static>>) {
+        if let Some(event) = self.rail(spot).injected.pop_front() {
+            return batch.push_back(event);
+        }
         if self.rail(spot).queue.is_empty() {
             return;
         }
@@ -196,7 +275,8 @@ impl Network {
             let Some(report) = self.rail(spot).queue.pop_front() else { break };
             self.rail(spot).landings -= usize::from(report.is_landing());
             let Report { event, flight, expiry } = report;
-            if expiry.is_some_and(|expiry| self.hosts[spot.0].events > expiry) {
+            let is_foreign = self.hosts[spot.0].is_replaced && !matches!(event, Event::Packet(_));
+            if is_foreign || expiry.is_some_and(|expiry| self.hosts[spot.0].events > expiry) {
                 continue;
             }
             let Host { events, unseen, .. } = &mut self.hosts[spot.0];
@@ -204,15 +284,16 @@ impl Network {
             if let (Event::Packet(_), None) = (&event, expiry) {
                 unseen.swap_remove(unseen.iter().position(|&rank| rank == flight.from.0).unwrap());
             }
-            let news = match &event {
-                Event::Finished(_, Ok(())) => "done",
-                Event::Finished(_, Err(error)) | Event::Undelivered(_, error, _) => &error.text,
-                _ => "arrived",
+            let outcome = match &event {
+                Event::Finished(_) => Some("done"),
+                Event::Returned(_) => Some("handed back"),
+                Event::Failed(_, error) | Event::Undelivered(_, error, _) => Some(&*error.text),
+                _ => None,
             };
-            trace!(self, "#{} {spot:?} sees: {news}", flight.number);
-            if matches!(event, Event::Finished(..) | Event::Undelivered(..)) {
+            trace!(self, "#{} {spot:?} sees: {}", flight.number, outcome.unwrap_or("arrived"));
+            if outcome.is_some() {
                 flight.over.set(true);
-                self.rail(spot).in_flight -= 1;
+                self.rail(spot).in_flight[flight.work.kind()] -= 1;
             }
             batch.push_back(event);
         }
@@ -235,27 +316,45 @@ impl Network {
         if self.hosts[from.0].gone {
             return;
         }
+        let (target, is_packet) = (&self.hosts[to.0], matches!(flight.work, Work::Packet(_)));
+        let is_gone = target.gone && !(target.is_replaced && is_packet);
+        let must_wait = match is_packet {
+            true => target.unseen.len() >= self.scenario.receives && !target.gone,
+            false => self.scenario.writes_need_target && self.now < target.stopped_until,
+        };
         let (mut delay, mut result) = (self.report_delay(), Ok(()));
-        if self.rail(from).down_until.max(self.rail(to).down_until) > self.now {
-            self.tally.add("operations timed out", 1);
+        if self.is_down(from) || self.is_down(to) {
+            flight.has_timed_out.set(true);
+            self.count("operations timed out");
             delay = self.rng.random_range(1..=self.scenario.timeout);
-            result = Err(Trouble::TimedOut.into());
+            result = Err(error(Fault::Path));
             let after = match self.rng.random_range(0..4) {
                 0 => Some(0),
                 1 => Some(self.rng.random_range(0..=delay + self.scenario.jitter)),
                 _ => None,
             };
             after.into_iter().for_each(|after| self.schedule(after, Step::Stray(flight.clone())));
-        } else if self.hosts[to.0].gone {
-            result = Err(Trouble::PeerGone.into());
+        } else if is_gone {
+            result = Err(error(Fault::Peer));
+        } else if self.is_fenced(flight) {
+            self.count("operations on closed regions");
+            result = Err(NicError { text: "the key is closed".into(), fault: Fault::Peer });
+        } else if let Work::Write(write) = &flight.work
+            && std::mem::take(&mut self.rail(from).loses_next_write)
+        {
+            self.copy(flight, write, write.source.len());
+            result = Err(error(Fault::Path));
         } else if self.swallows(flight) {
             trace!(self, "#{} vanishes", flight.number);
-            self.tally.add("operations completed, and lost", 1);
+            self.count("operations completed, and lost");
             self.hosts[to.0].doomed = true;
-        } else if matches!(flight.work, Work::Packet(_))
-            && self.hosts[to.0].unseen.len() >= self.scenario.receives
-        {
-            let backoff = (self.now - flight.posted).min(SECOND);
+            // A write with no cookie completes only once its bytes are in place.
+            if matches!(flight.work, Work::Write(Write { cookie: None, .. })) {
+                result = Err(error(Fault::Peer));
+            }
+        } else if must_wait {
+            self.count("operations held up by their targets");
+            let backoff = (self.now - flight.posted).min(SECOND / 4);
             return self.schedule(backoff, Step::Arrive(flight.clone()));
         } else {
             self.perform(flight, 0);
@@ -264,10 +363,21 @@ impl Network {
             (Err(error), Work::Packet(bytes)) => {
                 Event::Undelivered(flight.op, error, bytes.clone())
             }
-            (result, _) => Event::Finished(flight.op, result),
+            (Err(error), _) => Event::Failed(flight.op, error),
+            (Ok(()), _) => Event::Finished(flight.op),
         };
         let report = Report { event, flight: flight.clone(), expiry: None };
         self.schedule(delay, Step::Report(from, report));
+    }
+
+    fn is_fenced(&self, Flight { to, work, .. }: &Flight) -> bool {
+        match *work {
+            Work::Packet(_) => false,
+            Work::Write(write) => self.hosts[to.0].memory.is_closed(write.address),
+            Work::Flush(it) | Work::Upload { to: it, .. } => {
+                self.hosts[to.0].memory.is_closed(it.address())
+            }
+        }
     }
 
     fn swallows(&mut self, Flight { from, to, work, .. }: &Flight) -> bool {
@@ -277,14 +387,15 @@ impl Network {
     }
 
     fn stray(&mut self, flight: &Rc<Flight>) {
-        if flight.over.get() || self.hosts[flight.from.0].gone || self.hosts[flight.to.0].gone {
+        let is_gone = self.hosts[flight.from.0].gone || self.hosts[flight.to.0].gone;
+        if flight.over.get() || is_gone || self.is_fenced(flight) {
             return;
         }
-        self.tally.add("operations timed out, and landed", 1);
+        self.count("operations timed out, and landed");
         match flight.work {
             Work::Write(write) if self.rng.random_bool(0.3) => {
                 trace!(self, "#{} lands in part", flight.number);
-                self.copy(flight, &write, write.source.len.div_ceil(2));
+                self.copy(flight, &write, write.source.len().div_ceil(2));
             }
             // Its completion may be held up for as long as some hundred other operations take.
             Work::Write(_) if self.rng.random() => {
@@ -304,28 +415,29 @@ impl Network {
                 self.hosts[to.0].unseen.push(from.0);
                 self.announce(flight, holdup, || Event::Packet(bytes.clone().into()));
             }
-            Work::Write(write @ Write { cookie, source: Buffer { len, .. }, .. }) => {
-                self.copy(flight, &write, len);
-                let landed = || Event::Landed { from: Some(from.into()), cookie, len };
-                self.announce(flight, holdup, landed);
+            Work::Write(write) => {
+                self.copy(flight, &write, write.source.len());
+                let Some(cookie) = write.cookie else { return self.count("writes with no cookie") };
+                let (from, len) = (Some(from.into()), write.source.len() as u32);
+                self.announce(flight, holdup, || Event::Landed(Landing { from, cookie, len }));
             }
             Work::Flush(buffer) => {
                 self.hosts[to.0].memory.bytes(buffer);
                 self.hosts[to.0].memory.flush(to.1);
             }
-            Work::Upload(bounce, buffer) => {
-                let bytes = self.hosts[to.0].bounces[usize::from(bounce)].clone();
-                self.store(to, buffer.address, &bytes);
+            Work::Upload { from: bounce, to: buffer } => {
+                let bytes = self.hosts[to.0].memory.bytes(bounce).to_vec();
+                self.store(to, buffer.address(), &bytes);
             }
         }
     }
 
-    fn copy(&mut self, &Flight { from, to, .. }: &Flight, write: &Write, len: u32) {
+    fn copy(&mut self, &Flight { from, to, .. }: &Flight, write: &Write, len: u64) {
         assert!(self.rail(from).routes.contains(&to), "a route was removed under its work");
         assert!(self.rail(to).routes.contains(&from), "the target does not know the writer");
         let region = self.hosts[to.0].memory.region_of(write.address);
         assert_eq!(write.key, key(region, to.1), "a write has the wrong key");
-        let bytes = self.hosts[from.0].memory.bytes(Buffer { len, ..write.source }).to_vec();
+        let bytes = self.hosts[from.0].memory.bytes(write.source.slice(0, len)).to_vec();
         self.store(to, write.address, &bytes);
     }
 
@@ -363,7 +475,7 @@ impl Network {
     }
 
     fn enqueue(&mut self, spot: Spot, report: Report) {
-        if self.hosts[spot.0].gone {
+        if self.hosts[spot.0].gone && !self.hosts[spot.0].is_replaced {
             return;
         }
         let (room, rail) = (self.scenario.max_landings, self.rail(spot));

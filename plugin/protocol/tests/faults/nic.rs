@@ -3,52 +3,52 @@
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hasher};
-use std::time::Instant;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use rand::Rng;
-use weft_protocol::wire::{Frame, group};
+use weft_protocol::wire::{Address, Handle, Introduction, Link};
 use weft_protocol::*;
 
+use crate::memory::Memory;
 use crate::network::{Network, Spot, Work};
-use crate::scenario::{Micros, Scenario};
+use crate::scenario::{CONNECT_TIMEOUT, PEER_TIMEOUT, Scenario};
 
-/// Why work fails.
-pub enum Trouble {
-    TimedOut,
-    PeerGone,
-}
-
-impl From<Trouble> for NicError {
-    fn from(trouble: Trouble) -> Self {
-        match trouble {
-            Trouble::TimedOut => Self { text: "timed out".into(), fault: Fault::Path },
-            Trouble::PeerGone => Self { text: "the peer is gone".into(), fault: Fault::Peer },
-        }
-    }
+pub fn error(fault: Fault) -> NicError {
+    let text = if fault == Fault::Path { "timed out" } else { "the peer is gone" };
+    NicError { text: text.into(), fault }
 }
 
 pub fn key(region: u32, rail: u8) -> u64 {
     u64::from(region) << 8 | u64::from(rail)
 }
 
-pub struct SimNic<'a> {
+#[derive(Clone)]
+pub struct SimNic {
     pub rank: usize,
-    pub network: &'a RefCell<Network>,
-    /// By region.
-    keys: Vec<Keys>,
+    pub identity: u64,
+    network: Rc<RefCell<Network>>,
+    /// By region and rail.
+    keys: Vec<Vec<u64>>,
     drawn: u64,
 }
 
-impl<'a> SimNic<'a> {
-    pub fn new(rank: usize, network: &'a RefCell<Network>) -> Self {
-        Self { rank, network, keys: Vec::new(), drawn: 0 }
+impl SimNic {
+    /// One for each rank of the `network`.
+    pub fn all(network: Network) -> Vec<Self> {
+        let (ranks, network) = (network.hosts.len(), Rc::new(RefCell::new(network)));
+        let nic = |rank| {
+            let (identity, network) = (1000 + rank as u64, network.clone());
+            Self { rank, identity, network, keys: Vec::new(), drawn: 0 }
+        };
+        (0..ranks).map(nic).collect()
     }
 
-    pub fn net(&self) -> RefMut<'a, Network> {
+    pub fn net(&self) -> RefMut<'_, Network> {
         self.network.borrow_mut()
     }
 
-    pub fn memory(&self) -> RefMut<'a, crate::memory::Memory> {
+    pub fn memory(&self) -> RefMut<'_, Memory> {
         RefMut::map(self.net(), |network| &mut network.hosts[self.rank].memory)
     }
 
@@ -60,26 +60,60 @@ impl<'a> SimNic<'a> {
         self.net().scenario.rails[self.rank]
     }
 
-    pub fn register(&mut self) -> u32 {
+    /// Makes a region of that communicator's.
+    pub fn register(&mut self, owner: u64) -> u32 {
         let region = self.keys.len() as u32;
         self.keys.push((0..self.rails() as u8).map(|rail| key(region, rail)).collect());
+        self.memory().owners.push(owner);
         region
     }
 
-    pub fn introduction(&self, eager_bytes: u16) -> Introduction {
+    /// A buffer with a region of its own.
+    pub fn lend(&mut self, owner: u64, bytes: Vec<u8>, on_host: bool) -> Buffer {
+        let region = self.register(owner);
+        self.memory().lend(region, bytes, on_host)
+    }
+
+    pub fn config(&self) -> Config {
         let address = |rail| Address::new(&[self.rank as u8, rail as u8]).unwrap();
-        let Scenario { fails_over, pulses, .. } = self.net().scenario;
-        Introduction {
-            fails_over,
-            pulse: pulses.then(|| address(0)),
-            endpoint: 1000 + self.rank as u64,
-            control: address(0),
+        let Scenario { fails_over, keepalive, max_landings, .. } = self.net().scenario;
+        let introduction = Introduction {
+            endpoint: self.identity,
             rails: (0..self.rails()).map(address).collect(),
-            eager_bytes,
-            host: format!("host{}", self.rank),
-            process: self.rank as u32,
-            terms: String::new(),
+            inboxes: (0..if fails_over { self.rails() } else { 1 }).map(address).collect(),
+            keepalive: keepalive.then(|| address(0)),
+            eager_bytes: 256,
+            host: format!("høst{}", self.rank),
+            process: 100 + self.rank as u32,
+            settings: String::new(),
+        };
+        Config {
+            introduction,
+            fabric: 7,
+            fails_over,
+            min_stripe_bytes: 128,
+            threaded_bytes: None,
+            max_landings,
+            connect_timeout: Duration::from_micros(CONNECT_TIMEOUT),
+            peer_timeout: Duration::from_micros(PEER_TIMEOUT),
         }
+    }
+
+    pub fn endpoint(&mut self, config: Config, bounces: usize, small_bytes: u32) -> net::Endpoint {
+        let bounces = self.lend(0, vec![0; bounces * MAX_EAGER_BYTES], true);
+        let checksums = self.net().scenario.checksums;
+        net::Endpoint::new(config, net::Options { small_bytes, bounces, checksums }, self.now())
+    }
+
+    /// Its handle for a GIN group.
+    pub fn handle(&mut self) -> Handle {
+        let contact = self.config().introduction.contact();
+        Handle { fabric: 7, contact, listener: Link::new(0, self.random() as u32) }
+    }
+
+    /// Puts together the slices that `read` gives.
+    pub fn collect(&self, read: impl Fn(&Self, usize) -> ReportSlice) -> Report {
+        Report::collect(|start| Ok::<_, ()>(read(self, start))).unwrap()
     }
 
     fn spot(&self, rail: u8) -> Spot {
@@ -87,10 +121,10 @@ impl<'a> SimNic<'a> {
     }
 }
 
-impl Nic for SimNic<'_> {
+impl Host for SimNic {
     /// Counters start from these, so each is about to wrap. They are secrets too, so none comes twice.
     fn random(&mut self) -> u64 {
-        let rng = &mut self.net().rng;
+        let rng = &mut self.network.borrow_mut().rng;
         self.drawn += rng.random_range(1..8);
         (if rng.random() { u64::MAX } else { i32::MAX as u64 }) - self.drawn
     }
@@ -99,26 +133,31 @@ impl Nic for SimNic<'_> {
         (self.net().now as u32).wrapping_sub(1000)
     }
 
-    fn report(&mut self, rail: u8, host: &str, news: RailNews) {
+    fn report(&mut self, rail: u8, host: &str, change: RailChange) {
         let mut network = self.net();
-        trace!(network, "{:?} to {host}: {news:?}", self.spot(rail));
-        let name = match news {
-            RailNews::Failed(_) => "rails reported as failed",
-            RailNews::Recovered => "rails reported as recovered",
-            RailNews::Slow => "rails reported as slow",
-            RailNews::Fast => "rails reported as fast again",
+        trace!(network, "{:?} to {host}: {change:?}", self.spot(rail));
+        let name = match change {
+            RailChange::Failed(_) => "rails reported as failed",
+            RailChange::Recovered => "rails reported as recovered",
+            RailChange::Slow => "rails reported as slow",
+            RailChange::Fast => "rails reported as fast again",
         };
-        network.tally.add(name, 1);
+        network.count(name);
     }
 
-    fn take_pulse(&mut self, _: u64, address: &Address) -> Result<(), NicError> {
-        let (network, peer) = (self.net(), usize::from(address.as_bytes()[0]));
-        let is_cut = |rank: usize| network.hosts[rank].rails[0].down_until == Micros::MAX;
-        let silent = network.hosts[peer].gone || is_cut(peer) || is_cut(self.rank);
-        if silent { Err(Trouble::PeerGone.into()) } else { Ok(()) }
+    fn describe(&self, address: &Address) -> String {
+        format!("{:?}", address.as_bytes())
     }
 
-    fn forget_pulse(&mut self, _: u64) {}
+    fn check_keepalive(&mut self, identity: u64, address: &Address) -> Result<(), NicError> {
+        let (mut network, peer) = (self.net(), usize::from(address.as_bytes()[0]));
+        network.count("keepalives checked");
+        let is_cut = network.is_down(Spot(peer, 0)) || network.is_down(self.spot(0));
+        let answers = !is_cut && !network.hosts[peer].gone && identity == 1000 + peer as u64;
+        if answers { Ok(()) } else { Err(error(Fault::Peer)) }
+    }
+
+    fn end_keepalive(&mut self, _: u64) {}
 
     fn checksum(&mut self, buffer: Buffer) -> Result<u32, NicError> {
         let mut hasher = DefaultHasher::new();
@@ -129,6 +168,27 @@ impl Nic for SimNic<'_> {
     fn verify(&mut self, _: u8, buffer: Buffer, sum: u32) -> Result<(), NicError> {
         assert_eq!(self.checksum(buffer)?, sum, "{buffer:x?} was checked before it was whole");
         Ok(())
+    }
+
+    fn place(&mut self, bytes: &[u8], to: Buffer) {
+        assert!(to.on_host() || bytes.is_empty(), "the CPU touched GPU memory");
+        self.memory().fill(to.slice(0, bytes.len() as u64).address(), bytes);
+    }
+
+    fn stash(&mut self, bytes: &[u8], bounce: Buffer) {
+        self.place(bytes, bounce);
+    }
+
+    fn unstash(&mut self, bounce: Buffer, to: Buffer) {
+        let bytes = self.memory().bytes(bounce).to_vec();
+        self.place(&bytes, to);
+    }
+}
+
+impl Nic for SimNic {
+    fn reserve(&mut self, _: usize) -> Capacity {
+        let capacity = self.net().scenario.capacity;
+        Capacity { packets: capacity, transfers: capacity }
     }
 
     fn insert(&mut self, rail: u8, address: &Address) -> Result<Route, NicError> {
@@ -146,17 +206,17 @@ impl Nic for SimNic<'_> {
     }
 
     fn target(&self, buffer: Buffer) -> Target<'_> {
-        Target { address: buffer.address, keys: &self.keys[buffer.region as usize] }
+        Target { address: buffer.address(), keys: &self.keys[buffer.region() as usize] }
     }
 
     fn send(&mut self, rail: u8, to: Route, frames: &[u8], payload: Buffer, op: Op) -> Post {
-        assert!(payload.on_host && frames.len() + payload.len as usize <= MAX_PACKET_BYTES);
+        assert!(payload.on_host() && frames.len() + payload.len() as usize <= MAX_PACKET_BYTES);
         let packet = [frames, self.memory().bytes(payload)].concat();
         self.net().post(self.spot(rail), to.into(), Work::Packet(packet), op)
     }
 
     fn write(&mut self, write: &Write, op: Op) -> Post {
-        assert!(write.source.len > 0);
+        assert!(!write.source.is_empty());
         self.net().post(self.spot(write.rail), write.to.into(), Work::Write(*write), op)
     }
 
@@ -164,50 +224,17 @@ impl Nic for SimNic<'_> {
         self.net().post(self.spot(rail), self.spot(rail), Work::Flush(buffer), op)
     }
 
-    fn upload(&mut self, rail: u8, bounce: u16, to: Buffer, op: Op) -> Post {
-        self.net().post(self.spot(rail), self.spot(rail), Work::Upload(bounce, to), op)
+    fn upload(&mut self, rail: u8, from: Buffer, to: Buffer, op: Op) -> Post {
+        self.net().post(self.spot(rail), self.spot(rail), Work::Upload { from, to }, op)
     }
 
-    fn place(&mut self, bytes: &[u8], to: Buffer) {
-        assert!(bytes.len() <= to.len as usize);
-        assert!(to.on_host || bytes.is_empty(), "the CPU touched GPU memory");
-        self.memory().fill(to.address, bytes);
-    }
-
-    fn stash(&mut self, bytes: &[u8], bounce: u16) {
-        let bounces = &mut self.net().hosts[self.rank].bounces;
-        bounces.resize(bounces.len().max(usize::from(bounce) + 1), Vec::new());
-        bounces[usize::from(bounce)] = bytes.to_vec();
-    }
-
-    fn unstash(&mut self, bounce: u16, to: Buffer) {
-        let bytes = self.net().hosts[self.rank].bounces[usize::from(bounce)].clone();
-        self.place(&bytes, to);
-    }
-
-    fn poll(&mut self, all: bool, mut handle: impl FnMut(&mut Self, u8, Event<'_>)) -> bool {
-        let (mut batch, mut news) = (VecDeque::new(), false);
-        for rail in 0..if all { self.rails() as u8 } else { 1 } {
+    fn poll(&mut self, rails: u8, mut handle: impl FnMut(&mut Self, u8, Event<'_>)) -> bool {
+        let (mut batch, mut has_events) = (VecDeque::new(), false);
+        for rail in (0..self.rails() as u8).filter(|rail| rails >> rail & 1 == 1) {
             self.net().poll(self.spot(rail), &mut batch);
-            news |= !batch.is_empty();
+            has_events |= !batch.is_empty();
             batch.drain(..).for_each(|event| handle(self, rail, event));
         }
-        news
-    }
-}
-
-impl Work {
-    /// For the trace.
-    pub fn describe(&self, gin: bool) -> String {
-        let Self::Packet(packet) = self else { return format!("{self:x?}") };
-        let (mut rest, mut parts) = (&packet[..], Vec::new());
-        if gin && packet.len() > 1 {
-            parts.push(format!("{:x?}", group::Header::decode(&mut rest)));
-        }
-        parts.extend(std::iter::from_fn(|| match gin {
-            true => group::Item::decode(&mut rest).map(|item| format!("{item:x?}")),
-            false => Frame::decode(&mut rest).map(|frame| format!("{frame:x?}")),
-        }));
-        parts.iter().map(|part| format!("\n{:16}{part:.240}", "")).collect()
+        has_events
     }
 }

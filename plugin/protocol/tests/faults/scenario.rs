@@ -9,9 +9,11 @@ use rand::{Rng, SeedableRng};
 pub type Micros = u64;
 pub const MILLISECOND: Micros = 1000;
 pub const SECOND: Micros = 1_000_000;
-pub const PEER_TIMEOUT: Micros = 10 * SECOND;
+pub const PEER_TIMEOUT: Micros = 15 * SECOND;
 /// Longer than all the stops of a seed.
-pub const CONNECT_TIMEOUT: Micros = 70 * SECOND;
+pub const CONNECT_TIMEOUT: Micros = 100 * SECOND;
+/// Communicator 0 is never evicted, since it has the bounce buffers.
+pub const COMMUNICATORS: std::ops::Range<u64> = 1..6;
 
 pub fn pick<T: Copy>(rng: &mut SmallRng, choices: &[T]) -> T {
     choices[rng.random_range(0..choices.len())]
@@ -32,9 +34,10 @@ pub fn payload(rng: &mut SmallRng, len: usize) -> &'static [u8] {
     &NOISE[rng.random_range(0..NOISE.len() - len)..][..len]
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Style {
     /// A few ranks and a little traffic.
+    #[default]
     Plain,
     /// Many ranks.
     Wide,
@@ -50,6 +53,11 @@ pub enum Fault {
         rail: usize,
         lasts: Micros,
     },
+    /// Each of its rails in turn is down, and between two outages all are up for a `gap`.
+    RailsInTurn {
+        lasts: Micros,
+        gap: Micros,
+    },
     RailSlow {
         rail: usize,
         lasts: Micros,
@@ -64,24 +72,43 @@ pub enum Fault {
         lasts: Micros,
     },
     Kill,
+    /// It is killed, and a new process takes its address.
+    Restart,
+    /// It takes packets, but no connection for writes can be made to it.
+    Firewall,
     Abort,
+    /// It aborts one of its communicators.
+    Evict(u64),
+    /// It closes its GIN group in good order, while others stay.
+    Leave,
 }
 
-/// A fault that strikes `rank` once this `share` of the operations have started.
+/// A fault that strikes `rank` some time `after` this `share` of the operations have started.
+/// A share of [`ALL_DONE`] waits until they have ended too.
 #[derive(Clone, Copy, Debug)]
 pub struct Strike {
     pub share: f64,
+    pub after: Micros,
     pub rank: usize,
     pub fault: Fault,
 }
 
-#[derive(Debug)]
+pub const ALL_DONE: f64 = 2.0;
+
+#[derive(Debug, Default)]
 pub struct Scenario {
     pub gin: bool,
     pub style: Style,
     /// By rank.
     pub rails: Vec<usize>,
-    pub queue_depth: usize,
+    /// How many packets, and how many other operations, a rail can have in flight.
+    pub capacity: usize,
+    /// Whether each sender finishes one connection before it touches the next.
+    pub is_serial: bool,
+    /// Whether a write to a stopped rank waits for it, as on tcp and the `efa` fabric.
+    pub writes_need_target: bool,
+    /// Whether a write that is refused is handed back later, as by a rail's thread.
+    pub returns: bool,
     /// The most buffers in a receive.
     pub widest: usize,
     pub max_landings: usize,
@@ -89,7 +116,7 @@ pub struct Scenario {
     pub flushes: bool,
     pub fails_over: bool,
     /// Whether a rank's kernel answers for it, as on tcp.
-    pub pulses: bool,
+    pub keepalive: bool,
     pub checksums: bool,
     /// The longest ordinary delay. Within it, everything is reordered.
     pub jitter: Micros,
@@ -120,20 +147,28 @@ impl Scenario {
         let mixed = rng.random_bool(0.2);
         let rails: Vec<usize> =
             (0..ranks).map(|_| if mixed { rng.random_range(1..=5) } else { usual }).collect();
-        let strikes = strikes(rng, &rails, style);
+        let mut strikes = strikes(rng, &rails, style);
         let (gin, widest) = (rng.random_bool(0.4), pick(rng, &[1, 1, 3, 8]));
-        // The least room in which one receive, or one put from each rank, is sure to fit.
-        let least = rails.iter().max().unwrap() * if gin { ranks } else { widest };
+        let most_rails = *rails.iter().max().unwrap();
+        let lanes_per_rail = most_rails.div_ceil(*rails.iter().min().unwrap());
+        if gin && rng.random_bool(if style == Style::Wide { 0.5 } else { 0.1 }) {
+            strikes = epilogue(rng, ranks);
+        }
+        // Room for one receive, or for one put from each rank.
+        let room = most_rails * if gin { ranks } else { widest };
         let mut scenario = Self {
             gin,
             style,
             rails,
-            queue_depth: pick(rng, &[2, 5, 64, 64]),
+            capacity: pick(rng, &[1, 2, 5, 16, 64, 64]),
+            is_serial: !gin && rng.random_bool(0.2),
+            writes_need_target: rng.random(),
+            returns: rng.random(),
             widest,
-            max_landings: least * pick(rng, &[2, 4, 1000]),
+            max_landings: pick(rng, &[0, 1, room, 2 * room, 4 * room, 1000 * room, 1000 * room]),
             flushes: rng.random_bool(0.5),
             fails_over: rng.random(),
-            pulses: rng.random(),
+            keepalive: rng.random(),
             checksums: rng.random_bool(0.2),
             jitter: pick(rng, &[3, 30, 300]),
             reaction: pick(rng, &[3, 30, 30, 300, 300, 3000, 100 * MILLISECOND]),
@@ -152,15 +187,24 @@ impl Scenario {
         if scenario.fails_rails() {
             scenario.receives = usize::MAX;
         }
-        scenario.pulses &= !scenario.fails_over;
-        while scenario.pulses && rng.random_bool(0.6) {
+        scenario.keepalive &= !scenario.fails_over;
+        // The NIC has room for the first packet and the probe on each lane to each stopped rank.
+        scenario.capacity += 2 * lanes_per_rail * scenario.count(|it| matches!(it, Fault::Stop { .. }));
+        // Probes show that all rails are down at once only if they can be posted at once.
+        if scenario.count(|it| matches!(it, Fault::RailsInTurn { .. })) > 0 {
+            (scenario.capacity, scenario.refusals) = (64 * lanes_per_rail, 0.0);
+        }
+        while scenario.keepalive && !scenario.has_epilogue() && rng.random_bool(0.5) {
             let (share, rank) = (rng.random_range(-0.1..1.1), rng.random_range(0..ranks));
-            let lasts = up_to(rng, 4 * SECOND);
-            scenario.strikes.push(Strike {
-                share: f64::min(share, 1.0),
-                rank,
-                fault: Fault::Break { lasts },
-            });
+            let fault = Fault::Break { lasts: up_to(rng, 4 * SECOND) };
+            let fault = pick(rng, &[fault, fault, fault, Fault::Restart, Fault::Firewall]);
+            scenario.strikes.push(Strike { share: f64::min(share, 1.0), after: 0, rank, fault });
+        }
+        // On tcp, closing a region does not stop a write that is under way.
+        while !scenario.keepalive && !gin && rng.random_bool(0.25) {
+            let (share, rank) = (rng.random_range(-0.1..1.0), rng.random_range(0..ranks));
+            let fault = Fault::Evict(rng.random_range(COMMUNICATORS));
+            scenario.strikes.push(Strike { share, after: 0, rank, fault });
         }
         scenario
     }
@@ -172,14 +216,48 @@ impl Scenario {
     }
 
     pub fn fails_rails(&self) -> bool {
-        self.strikes.iter().any(|strike| matches!(strike.fault, Fault::RailDown { .. }))
+        self.count(|it| matches!(it, Fault::RailDown { .. } | Fault::RailsInTurn { .. })) > 0
+    }
+
+    pub fn has_epilogue(&self) -> bool {
+        self.strikes.iter().any(|strike| strike.share == ALL_DONE)
+    }
+
+    /// Whether nothing fails, comes twice or is late.
+    pub fn is_calm(&self) -> bool {
+        self.strikes.is_empty() && self.repeats + self.lateness == 0.0 && self.reaction <= 3000
+    }
+
+    pub fn count(&self, is_counted: impl Fn(Fault) -> bool) -> usize {
+        self.strikes.iter().filter(|strike| is_counted(strike.fault)).count()
     }
 }
 
-/// One rail, the same on all ranks, fails only in a [`Fault::Cut`].
+/// Once a GIN group is idle, some of its ranks leave or one is stopped, and then another is killed.
+fn epilogue(rng: &mut SmallRng, ranks: usize) -> Vec<Strike> {
+    let (victim, leavers) = (rng.random_range(0..ranks), pick(rng, &[0.0, 0.5, 0.9]));
+    let strike = |after, rank, fault| Strike { share: ALL_DONE, after, rank, fault };
+    // By then, each rank has been hailed by the one that now watches it.
+    let mut strikes = vec![strike(15 * SECOND, victim, Fault::Kill)];
+    for rank in (1..ranks).map(|step| (victim + step) % ranks) {
+        if rng.random_bool(leavers) {
+            strikes.push(strike(up_to(rng, 2 * SECOND), rank, Fault::Leave));
+        } else if leavers == 0.0 && (rank + 1) % ranks == victim {
+            strikes.push(strike(14 * SECOND, rank, Fault::Stop { lasts: 2 * PEER_TIMEOUT }));
+        }
+    }
+    strikes
+}
+
+/// Unless rails fail in turn, one that is the same on all ranks fails only in a [`Fault::Cut`].
 fn strikes(rng: &mut SmallRng, rails: &[usize], style: Style) -> Vec<Strike> {
     let fewest = *rails.iter().min().unwrap();
     let spared = rng.random_range(0..fewest);
+    if fewest > 1 && rng.random_bool(0.08) {
+        let fault = Fault::RailsInTurn { lasts: up_to(rng, SECOND), gap: up_to(rng, SECOND) + 300 };
+        let (share, rank) = (rng.random_range(-0.1..0.8), rng.random_range(0..rails.len()));
+        return vec![Strike { share, after: 0, rank, fault }];
+    }
     // In a storm many rails fail, so that one stripe may need many attempts.
     let storm = fewest > 1 && rng.random_bool(if style == Style::Long { 0.7 } else { 0.15 });
     let count = if storm { rng.random_range(4..30) } else { pick(rng, &[0, 1, 1, 2, 2, 3, 3]) };
@@ -198,7 +276,9 @@ fn strikes(rng: &mut SmallRng, rails: &[usize], style: Style) -> Vec<Strike> {
             17 => Fault::Kill,
             _ => pick(rng, &[Fault::Kill, Fault::Abort, Fault::Abort]),
         };
-        Strike { share: rng.random_range(-0.1..1.0), rank, fault }
+        // A handle names two rails, so if both may fail, they wait until the ranks have met.
+        let earliest = if spared > 1 && matches!(fault, Fault::RailDown { .. }) { 0.0 } else { -0.2 };
+        Strike { share: rng.random_range(earliest..1.0), after: 0, rank, fault }
     };
     (0..count).map(strike).collect()
 }

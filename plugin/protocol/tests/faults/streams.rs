@@ -2,19 +2,20 @@
 //! up in the k-th buffer with that tag, whole, and nothing else in that buffer may change.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use rand::Rng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use weft_protocol::Failure::{Misuse, Oversized, Violation};
-use weft_protocol::report::{Report, Traffic};
-use weft_protocol::*;
+use weft_protocol::net::*;
+use weft_protocol::wire::Handle;
+use weft_protocol::{Buffer, Failure, Report};
+use weft_status::Traffic;
 
 use crate::network::Network;
 use crate::nic::SimNic;
 use crate::scenario::*;
-use crate::world::{Turn, Workload};
+use crate::world::{Turn, Workload, check_wait};
 
 /// How often the housekeeping thread ticks.
 const TICK: Micros = 50 * MILLISECOND;
@@ -47,13 +48,14 @@ impl Awaited {
 enum Phase {
     Connecting(Handle),
     Accepting(ListenerId),
-    Open(ConnectionId),
+    Open(CommId),
     Closed,
 }
 
 /// One end of a connection.
 struct End {
     stream: usize,
+    owner: u64,
     peer: usize,
     phase: Phase,
     unstarted: VecDeque<Awaited>,
@@ -69,8 +71,12 @@ struct Rank {
     endpoint: Endpoint,
     ends: Vec<End>,
     next_tick: Micros,
-    /// The buffers of closed connections that are still in use, and how long they are waited for.
-    orphans: Vec<(Buffer, Micros)>,
+    /// The buffers of closed comms that are still in use, their communicators, and how long they are
+    /// waited for.
+    orphans: Vec<(Buffer, u64, Micros)>,
+    /// The sources of evicted communicators that the NIC may still read.
+    pinned: Vec<Buffer>,
+    has_closed_any: bool,
     /// What it has carried once all of its script has gone well.
     script: Traffic,
 }
@@ -84,12 +90,13 @@ pub struct Streams {
 }
 
 impl Streams {
-    pub fn new(nics: &mut [SimNic<'_>]) -> Self {
+    pub fn new(nics: &mut [SimNic]) -> Self {
         let rng = &mut nics[0].net().fork_rng();
         let ranks = nics.iter_mut().map(|nic| Rank::new(nic, rng)).collect();
         let mut streams = Self { ranks, abandoned: Vec::new(), operations: 0, started: 0 };
         let (style, ranks) = (nics[0].net().scenario.style, nics.len());
         let (count, messages, largest) = match style {
+            Style::Plain if rng.random_bool(0.2) => (rng.random_range(6..20), 8, 2000),
             Style::Plain => (rng.random_range(1..=ranks + 1), 20, 2000),
             Style::Wide => (ranks, 6, 2000),
             Style::Long => (rng.random_range(1..=2), 300, 700),
@@ -100,17 +107,27 @@ impl Streams {
             let from = rng.random_range(0..ranks);
             let to = if funnel { 0 } else { (from + rng.random_range(1..ranks)) % ranks };
             let messages = rng.random_range(messages / 4..=messages);
-            let groups = groups(nics, rng, [from, to], messages, largest);
-            streams.add(nics, rng, [from, to], groups);
+            let owner = rng.random_range(COMMUNICATORS);
+            let groups = groups(nics, rng, ([from, to], owner), messages, largest);
+            streams.add(nics, rng, ([from, to], owner), groups);
+        }
+        // Receivers post in the order of the streams, and senders go last to first or at random.
+        let is_shuffled = rng.random();
+        for Rank { ends, .. } in &mut streams.ranks {
+            ends.sort_by_cached_key(|end| match end.phase {
+                Phase::Connecting(_) if is_shuffled => rng.random(),
+                Phase::Connecting(_) => -(end.stream as i32),
+                _ => end.stream as i32,
+            });
         }
         streams
     }
 
     fn add(
         &mut self,
-        nics: &mut [SimNic<'_>],
+        nics: &mut [SimNic],
         rng: &mut SmallRng,
-        [from, to]: [usize; 2],
+        ([from, to], owner): ([usize; 2], u64),
         groups: Vec<Vec<Message>>,
     ) {
         // The sender takes a group's tags in an order of its own, and each tag's messages in theirs.
@@ -126,12 +143,12 @@ impl Streams {
         for message in groups.iter().flatten() {
             let bytes = message.bytes.len() as u64;
             self.ranks[from].script +=
-                Traffic { messages_sent: 1, bytes_sent: bytes, ..Traffic::default() };
+                Traffic { sent_messages: 1, sent_bytes: bytes, ..Traffic::default() };
             self.ranks[to].script +=
-                Traffic { messages_received: 1, bytes_received: bytes, ..Traffic::default() };
+                Traffic { received_messages: 1, received_bytes: bytes, ..Traffic::default() };
         }
         let receives = groups.into_iter().map(Awaited::Receive).collect();
-        let (listener, handle) = self.ranks[to].endpoint.listen(&mut nics[to]).unwrap();
+        let (listener, handle) = self.ranks[to].endpoint.listen(&mut nics[to], Communicator(owner)).unwrap();
         for (rank, peer, phase, unstarted) in [
             (from, to, Phase::Connecting(handle), sends),
             (to, from, Phase::Accepting(listener), receives),
@@ -139,6 +156,7 @@ impl Streams {
             self.operations += unstarted.len();
             self.ranks[rank].ends.push(End {
                 stream: self.abandoned.len(),
+                owner,
                 peer,
                 phase,
                 started: VecDeque::new(),
@@ -154,23 +172,23 @@ impl Streams {
 
 /// The receives of one connection.
 fn groups(
-    nics: &mut [SimNic<'_>],
+    nics: &mut [SimNic],
     rng: &mut SmallRng,
-    [from, to]: [usize; 2],
+    ([from, to], owner): ([usize; 2], u64),
     messages: usize,
     largest: usize,
 ) -> Vec<Vec<Message>> {
     let (tags, widest) = (rng.random_range(1..=4), nics[0].net().scenario.widest);
     let (gpu_share, small_share) = (pick(rng, &[0.0, 0.5, 1.0]), pick(rng, &[0.0, 0.3, 0.8]));
     // Like NCCL's staging buffer: one region for many messages, so that grants can omit keys.
-    let staging = nics[to].register();
+    let staging = nics[to].register(owner);
     let mut message = |rng: &mut SmallRng| {
         let small = rng.random_bool(small_share);
         let len = if small { up_to(rng, 300) as usize - 1 } else { rng.random_range(1..=largest) };
         let (bytes, capacity) = (payload(rng, len), len + pick(rng, &[0, 40]));
-        let (region, on_host) = (nics[from].register(), !rng.random_bool(gpu_share / 2.0));
-        let source = nics[from].memory().lend(region, bytes.to_vec(), on_host || len == 0);
-        let region = if rng.random() { staging } else { nics[to].register() };
+        let on_host = !rng.random_bool(gpu_share / 2.0) || len == 0;
+        let source = nics[from].lend(owner, bytes.to_vec(), on_host);
+        let region = if rng.random() { staging } else { nics[to].register(owner) };
         let target = nics[to].memory().lend(region, vec![0; capacity], !rng.random_bool(gpu_share));
         Message { tag: rng.random_range(0..tags), bytes, source, target }
     };
@@ -184,45 +202,31 @@ fn groups(
 }
 
 impl Rank {
-    fn new(nic: &mut SimNic<'_>, rng: &mut SmallRng) -> Self {
-        let Scenario { max_landings, checksums, pulses, .. } = nic.net().scenario;
-        let can_have_threads = pulses && nic.rails() > 1;
-        let config = Config {
-            introduction: nic.introduction(pick(rng, &[0, 64, 256, 256])),
-            fabric: 7,
-            min_stripe_bytes: pick(rng, &[128, 512]),
-            small_bytes: pick(rng, &[16, u32::MAX]),
-            threaded_bytes: pick(rng, &[None, Some(256)]).filter(|_| can_have_threads),
-            bounce_buffers: pick(rng, &[0, 3, 64, 64]),
-            max_landings,
-            connect_timeout: Duration::from_micros(CONNECT_TIMEOUT),
-            peer_timeout: Duration::from_micros(PEER_TIMEOUT),
-            checksums,
-        };
-        let endpoint = Endpoint::new(nic, config, nic.now());
-        Self {
-            endpoint,
-            ends: Vec::new(),
-            next_tick: 0,
-            orphans: Vec::new(),
-            script: Traffic::default(),
-        }
+    fn new(nic: &mut SimNic, rng: &mut SmallRng) -> Self {
+        let mut config = nic.config();
+        let can_have_threads = config.introduction.keepalive.is_some() && nic.rails() > 1;
+        config.introduction.eager_bytes = pick(rng, &[0, 64, 256, 256]);
+        config.min_stripe_bytes = pick(rng, &[128, 512]);
+        config.threaded_bytes = pick(rng, &[None, Some(256)]).filter(|_| can_have_threads);
+        let endpoint = nic.endpoint(config, pick(rng, &[0, 3, 20, 20]), pick(rng, &[16, u32::MAX]));
+        let (ends, next_tick, orphans, pinned, has_closed_any, script) = Default::default();
+        Self { endpoint, ends, next_tick, orphans, pinned, has_closed_any, script }
     }
 }
 
 impl End {
     /// Returns whether anything changed.
-    fn advance(&mut self, endpoint: &mut Endpoint, nic: &mut SimNic<'_>) -> Result<bool, Failure> {
+    fn advance(&mut self, endpoint: &mut Endpoint, nic: &mut SimNic, is_doomed: bool) -> Result<bool, Failure> {
         let now = nic.now();
         let opened = match self.phase {
-            Phase::Connecting(ref handle) => endpoint.connect(nic, handle, now)?,
+            Phase::Connecting(ref handle) => endpoint.connect(nic, Communicator(self.owner), handle, now)?.map(CommId::Send),
             Phase::Accepting(listener) => {
                 let accepted = endpoint.accept(nic, listener, now)?;
                 // A listener cannot know who will call it: it is NCCL that gives up on that rank.
-                if accepted.is_none() && nic.net().is_doomed([nic.rank, self.peer]) {
+                if accepted.is_none() && is_doomed {
                     return Err(Failure::Aborted);
                 }
-                accepted.inspect(|_| endpoint.close_listener(nic, listener))
+                accepted.inspect(|_| endpoint.close_listener(nic, listener)).map(CommId::Recv)
             }
             Phase::Open(id) => {
                 let (started, finished) =
@@ -237,18 +241,19 @@ impl End {
     fn start(
         &mut self,
         endpoint: &mut Endpoint,
-        nic: &mut SimNic<'_>,
-        id: ConnectionId,
+        nic: &mut SimNic,
+        id: CommId,
     ) -> Result<bool, Failure> {
         let (before, burst) = (self.started.len(), nic.net().rng.random_range(1..=8));
         while self.started.len() < self.depth.min(before + burst)
             && let Some(next) = self.unstarted.front()
-            && let Some(request) = match next {
-                Awaited::Send(message) => endpoint.send(nic, id, message.source, message.tag)?,
-                Awaited::Receive(group) | Awaited::Flush(group, _) => {
+            && let Some(request) = match (next, id) {
+                (Awaited::Send(it), CommId::Send(id)) => endpoint.send(nic, id, it.source, it.tag)?,
+                (Awaited::Receive(group), CommId::Recv(id)) => {
                     let group: Vec<_> = group.iter().map(|one| (one.target, one.tag)).collect();
                     endpoint.receive(nic, id, &group)?
                 }
+                _ => unreachable!("a comm has one direction"),
             }
         {
             self.started.extend(self.unstarted.pop_front().map(|awaited| (request, awaited)));
@@ -259,20 +264,20 @@ impl End {
     fn finish(
         &mut self,
         endpoint: &mut Endpoint,
-        nic: &mut SimNic<'_>,
-        id: ConnectionId,
+        nic: &mut SimNic,
+        id: CommId,
     ) -> Result<bool, Failure> {
         let mut any = false;
         while let Some(&(request, _)) = self.started.front()
-            && let Some(&sizes) = endpoint.test(nic, id, request)?
+            && let Some(sizes) = endpoint.test(nic, id, request)?
             && let Some((_, awaited)) = self.started.pop_front()
         {
             assert!(endpoint.test(nic, id, request).is_err(), "a request was done twice");
             any = true;
             match awaited {
                 Awaited::Send(Message { source, .. }) => {
-                    assert_eq!(*sizes, [source.len]);
-                    assert!(!endpoint.is_using(source.region), "a finished send is still in use");
+                    assert_eq!(*sizes, [source.len() as u32]);
+                    assert!(!endpoint.is_using(None, source.region()), "a finished send is still in use");
                     nic.memory().take_back(source);
                 }
                 Awaited::Receive(group) => {
@@ -291,13 +296,13 @@ impl End {
     fn flush(
         &mut self,
         endpoint: &mut Endpoint,
-        nic: &mut SimNic<'_>,
-        id: ConnectionId,
+        nic: &mut SimNic,
+        id: CommId,
         group: Vec<Message>,
     ) -> Result<(), Failure> {
-        if nic.net().scenario.flushes && group.iter().any(|message| !message.target.on_host) {
-            let region = nic.register();
-            let buffer = nic.memory().lend(region, vec![0], false);
+        let is_needed = nic.net().scenario.flushes && group.iter().any(|it| !it.target.on_host());
+        if is_needed && let CommId::Recv(id) = id {
+            let buffer = nic.lend(self.owner, vec![0], false);
             match endpoint.flush(nic, id, buffer)? {
                 Some(request) => self.started.push_back((request, Awaited::Flush(group, buffer))),
                 None => group.iter().for_each(|one| nic.memory().assert_flushed(one.target)),
@@ -306,8 +311,12 @@ impl End {
         Ok(())
     }
 
+    fn is_sending(&self) -> bool {
+        matches!(self.phase, Phase::Open(CommId::Send(_)))
+    }
+
     /// Gives the buffers of the requests that were in flight.
-    fn close(&mut self, endpoint: &mut Endpoint, nic: &mut SimNic<'_>) -> Vec<Buffer> {
+    fn close(&mut self, endpoint: &mut Endpoint, nic: &mut SimNic) -> Vec<Buffer> {
         match std::mem::replace(&mut self.phase, Phase::Closed) {
             Phase::Connecting(handle) => endpoint.hang_up(nic, &handle),
             Phase::Accepting(listener) => endpoint.close_listener(nic, listener),
@@ -318,7 +327,7 @@ impl End {
     }
 }
 
-fn check_received(nic: &SimNic<'_>, group: &[Message], sizes: &[u32]) {
+fn check_received(nic: &SimNic, group: &[Message], sizes: &[u32]) {
     assert_eq!(sizes.len(), group.len());
     for (&Message { bytes, target, .. }, &size) in group.iter().zip(sizes) {
         let found = nic.memory().take_back(target);
@@ -326,54 +335,92 @@ fn check_received(nic: &SimNic<'_>, group: &[Message], sizes: &[u32]) {
         assert!(message == bytes, "rank {}: {target:x?} is done with the wrong bytes", nic.rank);
         assert!(rest.iter().all(|&byte| byte == 0), "bytes behind a message were written");
         assert_eq!(size as usize, bytes.len(), "a receive is done with the wrong size");
+        nic.net().count("messages checked");
     }
-    nic.net().tally.add("messages checked", group.len() as u64);
 }
 
 impl Workload for Streams {
-    fn turn(&mut self, nic: &mut SimNic<'_>, thorough: bool) -> Turn {
+    fn turn(&mut self, nic: &mut SimNic, thorough: bool) -> Turn {
         let (rank, now, mut turn) = (nic.rank, nic.net().now, Turn::Idle);
-        let Rank { endpoint, ends, next_tick, orphans, .. } = &mut self.ranks[rank];
-        if now >= *next_tick {
+        let Rank { endpoint, ends, next_tick, orphans, pinned, has_closed_any, .. } = &mut self.ranks[rank];
+        if now >= *next_tick || endpoint.is_watching() {
             *next_tick = now + TICK;
             endpoint.tick(nic, nic.now());
         }
+        // Once a comm has been forgotten, a frame that its peer's `Close` has overtaken is dropped.
+        let may_drop = *has_closed_any || !nic.net().scenario.is_calm() || self.abandoned.contains(&true);
+        assert!(may_drop || endpoint.dropped() == 0, "rank {rank} has dropped something");
+        let (is_serial, mut has_sender) = (nic.net().scenario.is_serial, false);
         for end in ends.iter_mut() {
+            let is_open = matches!(end.phase, Phase::Open(_));
+            check_wait(&nic.net(), rank, (!is_serial).then_some(end.peer), is_open);
+            if is_serial && end.is_sending() && std::mem::replace(&mut has_sender, true) {
+                nic.net().count("senders that waited for their turn");
+                continue;
+            }
             if !thorough && !nic.net().rng.random_bool(end.zeal) {
                 continue;
             }
+            let excused = nic.net().is_doomed([rank, end.peer]) || self.abandoned[end.stream];
             let before = end.unstarted.len();
-            let outcome = end.advance(endpoint, nic);
+            let outcome = end.advance(endpoint, nic, excused);
             self.started += before - end.unstarted.len();
             if let Err(failure) = &outcome {
                 let (mut network, peer) = (nic.net(), end.peer);
                 trace!(network, "rank {rank}, with rank {peer}: {failure}");
-                let excused = network.is_doomed([rank, peer]) || self.abandoned[end.stream];
                 assert!(excused, "rank {rank} has an error, but rank {peer} is well: {failure}");
                 let is_false = matches!(failure, Violation(_) | Misuse(_) | Oversized { .. });
                 assert!(!is_false, "rank {rank} blames a well-behaved application: {failure}");
-                network.tally.add("errors with a cause", 1);
+                network.count("errors with a cause");
             }
             let quits = end.quits_at.is_some_and(|left| end.unstarted.len() <= left);
             self.abandoned[end.stream] |= quits;
             if outcome.is_err() || quits || (end.unstarted.is_empty() && end.started.is_empty()) {
-                trace!(nic.network.borrow(), "rank {rank} closes stream {}", end.stream);
+                trace!(nic.net(), "rank {rank} closes stream {}", end.stream);
+                *has_closed_any = true;
                 let deadline = now + pick(&mut nic.net().rng, &[0, SECOND]);
-                orphans.extend(end.close(endpoint, nic).into_iter().map(|one| (one, deadline)));
+                orphans.extend(end.close(endpoint, nic).into_iter().map(|one| (one, end.owner, deadline)));
             }
             if outcome != Ok(false) {
                 turn = Turn::Advanced;
             }
         }
         ends.retain(|end| !matches!(end.phase, Phase::Closed));
-        for (buffer, _) in orphans.extract_if(.., |(buffer, _)| !endpoint.is_using(buffer.region)) {
-            nic.memory().take_back(buffer);
+        let unused = orphans.extract_if(.., |it| !endpoint.is_using(None, it.0.region()));
+        let unpinned = pinned.extract_if(.., |it| !endpoint.is_transferring(it.region()));
+        unused.map(|it| it.0).chain(unpinned).for_each(|it| _ = nic.memory().take_back(it));
+        if !pinned.is_empty() {
+            check_wait(&nic.net(), rank, None, true);
         }
-        // Only closing the rails frees memory that is in use.
-        if orphans.iter().any(|&(_, deadline)| deadline <= now) {
-            return Turn::Aborted;
+        match orphans.iter().find(|it| it.2 <= now) {
+            None if ends.is_empty() && orphans.is_empty() && pinned.is_empty() => Turn::Finished,
+            None => turn,
+            // On tcp, only closing the rails frees memory that is in use.
+            Some(_) if nic.net().scenario.keepalive => Turn::Aborted,
+            Some(&(_, owner, _)) => {
+                self.evict(nic, owner);
+                Turn::Advanced
+            }
         }
-        if ends.is_empty() && orphans.is_empty() { Turn::Finished } else { turn }
+    }
+
+    fn evict(&mut self, nic: &mut SimNic, owner: u64) {
+        let Rank { endpoint, ends, orphans, pinned, .. } = &mut self.ranks[nic.rank];
+        let mut buffers: Vec<_> = orphans.extract_if(.., |it| it.1 == owner).map(|it| it.0).collect();
+        for end in ends.extract_if(.., |end| end.owner == owner) {
+            self.abandoned[end.stream] = true;
+            if let Phase::Connecting(handle) = &end.phase {
+                endpoint.hang_up(nic, handle);
+            }
+            buffers.extend(end.started.iter().flat_map(|(_, awaited)| awaited.buffers()));
+        }
+        endpoint.evict(nic, Communicator(owner));
+        nic.memory().evicted |= 1 << owner;
+        pinned.extend(buffers.extract_if(.., |it| endpoint.is_transferring(it.region())));
+        buffers.into_iter().for_each(|it| _ = nic.memory().take_back(it));
+        if !ends.is_empty() {
+            nic.net().count("communicators evicted beside others");
+        }
     }
 
     fn has_met(&self, network: &Network) -> bool {
@@ -385,26 +432,31 @@ impl Workload for Streams {
         self.started as f64 / self.operations as f64
     }
 
-    fn end(&mut self, nic: &mut SimNic<'_>, abort: bool) {
+    fn end(&mut self, nic: &mut SimNic, abort: bool) {
         let Rank { endpoint, script, .. } = &mut self.ranks[nic.rank];
         if abort {
             endpoint.abort(nic);
         } else if !self.abandoned.contains(&true) && nic.net().hosts.iter().all(|it| !it.doomed) {
-            let Report { traffic, rails, .. } = endpoint.report(nic.now());
+            let Report { traffic, rails, .. } = nic.collect(|nic, start| endpoint.report(nic, nic.now(), start));
             assert_eq!(
                 Traffic { retries: 0, errors: 0, ..traffic },
                 *script,
                 "the counts are wrong"
             );
-            let by_rail: u64 = rails.iter().map(|rail| rail.bytes_sent + rail.bytes_received).sum();
-            assert_eq!(by_rail, script.bytes_sent + script.bytes_received);
-            nic.net().tally.add("retries counted", traffic.retries);
+            let by_rail: u64 = rails.iter().map(|rail| rail.sent_bytes + rail.received_bytes).sum();
+            assert_eq!(by_rail, script.sent_bytes + script.received_bytes);
         }
     }
 
-    fn linger(&mut self, nic: &mut SimNic<'_>, abort: bool) -> bool {
+    fn linger(&mut self, nic: &mut SimNic, abort: bool) -> bool {
         let endpoint = &mut self.ranks[nic.rank].endpoint;
         endpoint.tick(nic, nic.now());
         if abort { endpoint.is_silent() } else { endpoint.is_drained() }
+    }
+
+    fn has_let_go(&self, nic: &SimNic) -> bool {
+        let (endpoint, host) = (&self.ranks[nic.rank].endpoint, &nic.net().hosts[nic.rank]);
+        host.rails.iter().all(|rail| rail.routes.is_empty())
+            && !(0..host.memory.owners.len() as u32).any(|it| endpoint.is_using(None, it))
     }
 }

@@ -4,20 +4,17 @@
 //! application may: so a transfer that reads or writes them any later is caught.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use rand::Rng;
 use rand::rngs::SmallRng;
-use weft_protocol::group::{Config, Extent, Group, Place, Signal};
-use weft_protocol::wire::Link;
-use weft_protocol::{Buffer, Failure, Handle, Nic};
+use weft_protocol::gin::{Group, Options, Place, Signal};
+use weft_protocol::{Buffer, Config, Failure};
 
 use crate::gpu::{Delivery, Gpu};
-use crate::memory::at;
 use crate::network::Network;
 use crate::nic::SimNic;
 use crate::scenario::*;
-use crate::world::{Turn, Workload};
+use crate::world::{Turn, Workload, check_wait};
 
 /// The windows' numbers.
 const DATA: u32 = 1;
@@ -34,9 +31,9 @@ struct Operation {
     signal: Option<u64>,
 }
 
-struct Rank<'a> {
+struct Rank {
     group: Group,
-    gpu: Gpu<'a>,
+    gpu: Gpu,
     windows: [Buffer; 2],
     /// How many windows it has begun to make.
     added: usize,
@@ -48,8 +45,8 @@ struct Rank<'a> {
     bytes: [u64; 2],
 }
 
-pub struct Team<'a> {
-    ranks: Vec<Rank<'a>>,
+pub struct Team {
+    ranks: Vec<Rank>,
     operations: usize,
     started: usize,
 }
@@ -88,36 +85,20 @@ fn script(rng: &mut SmallRng, style: Style, ranks: usize) -> Vec<(VecDeque<Opera
     scripts
 }
 
-impl<'a> Team<'a> {
-    pub fn new(nics: &mut [SimNic<'a>]) -> Self {
+impl Team {
+    pub fn new(nics: &mut [SimNic]) -> Self {
         let rng = &mut nics[0].net().fork_rng();
-        let Scenario { style, flushes, max_landings, .. } = nics[0].net().scenario;
-        let handle = |nic: &mut SimNic<'_>| {
-            let (us, listener) = (nic.introduction(0), Link::new(0, nic.random() as u32));
-            Handle { fabric: 7, endpoint: us.endpoint, listener, address: us.control }
-        };
-        let handles: Vec<_> = nics.iter_mut().map(handle).collect();
-        let direct = rng.random_bool(0.6);
+        let Scenario { style, flushes, keepalive, .. } = nics[0].net().scenario;
+        let handles: Vec<_> = nics.iter_mut().map(SimNic::handle).collect();
+        let options = Options { direct: !keepalive && rng.random_bool(0.8), flushes };
         let scripts = script(rng, style, nics.len());
-        let rank = |(nic, (unstarted, data)): (&mut SimNic<'a>, _)| {
-            let config = Config {
-                introduction: nic.introduction(0),
-                fabric: 7,
-                direct,
-                flushes,
-                connects: false,
-                min_stripe_bytes: pick(rng, &[128, 512]),
-                max_landings,
-                connect_timeout: Duration::from_micros(CONNECT_TIMEOUT),
-                peer_timeout: Duration::from_micros(PEER_TIMEOUT),
-            };
-            let windows = [data, vec![0; 8 * handles.len()]].map(|bytes| {
-                let region = nic.register();
-                nic.memory().lend(region, bytes, rng.random_bool(0.3))
-            });
+        let rank = |(nic, (unstarted, data)): (&mut SimNic, _)| {
+            let config = Config { min_stripe_bytes: pick(rng, &[128, 512]), ..nic.config() };
+            let windows = [data, vec![0; 8 * handles.len()]].map(|it| nic.lend(0, it, rng.random_bool(0.3)));
+            let (rank, now) = (nic.rank, nic.now());
             Rank {
-                group: Group::new(config, &handles, nic.rank, nic.now()).unwrap(),
-                gpu: Gpu::new(nic.network, nic.rank),
+                group: Group::new(nic, config, options, (&handles, rank), now).unwrap(),
+                gpu: Gpu::new(nic),
                 windows,
                 added: 0,
                 ready: false,
@@ -133,19 +114,17 @@ impl<'a> Team<'a> {
     }
 
     fn bytes_at(&self, rank: usize, offset: u64, bytes: &[u8]) -> Buffer {
-        let window = self.ranks[rank].windows[0];
-        Buffer { on_host: window.on_host, ..at(window.address + offset, bytes.len()) }
+        self.ranks[rank].windows[0].slice(offset, bytes.len() as u64)
     }
 
     /// Returns whether anything changed.
-    fn advance(&mut self, nic: &mut SimNic<'_>) -> Result<bool, Failure> {
+    fn advance(&mut self, nic: &mut SimNic) -> Result<bool, Failure> {
         let rank = &mut self.ranks[nic.rank];
         if rank.group.is_gathering()? {
             return Ok(false);
         }
-        if let Some(&Buffer { region, address, len, on_host }) = rank.windows.get(rank.added) {
+        if let Some(&own) = rank.windows.get(rank.added) {
             rank.added += 1;
-            let own = Extent { region, address, len: len.into(), on_host };
             assert_eq!(rank.group.add_window(nic, Some(own))?, [DATA, SIGNALS][rank.added - 1]);
             return Ok(true);
         }
@@ -154,7 +133,7 @@ impl<'a> Team<'a> {
         Ok(finished || started)
     }
 
-    fn start(&mut self, nic: &mut SimNic<'_>) -> Result<bool, Failure> {
+    fn start(&mut self, nic: &mut SimNic) -> Result<bool, Failure> {
         let (us, before, burst) = (nic.rank, self.started, nic.net().rng.random_range(1..=8));
         while let rank = &mut self.ranks[us]
             && rank.started.len() < rank.depth
@@ -183,7 +162,7 @@ impl<'a> Team<'a> {
         Ok(self.started > before)
     }
 
-    fn finish(&mut self, nic: &mut SimNic<'_>) -> Result<bool, Failure> {
+    fn finish(&mut self, nic: &mut SimNic) -> Result<bool, Failure> {
         let (us, mut any) = (nic.rank, false);
         for place in (0..self.ranks[us].started.len()).rev() {
             let rank = &mut self.ranks[us];
@@ -213,8 +192,9 @@ impl<'a> Team<'a> {
     }
 }
 
-impl Workload for Team<'_> {
-    fn turn(&mut self, nic: &mut SimNic<'_>, thorough: bool) -> Turn {
+impl Workload for Team {
+    fn turn(&mut self, nic: &mut SimNic, thorough: bool) -> Turn {
+        check_wait(&nic.net(), nic.rank, None, self.ranks[nic.rank].added > 0);
         let Rank { group, gpu, .. } = &mut self.ranks[nic.rank];
         let jobs = if thorough { 1000 } else { nic.net().rng.random_range(0..6) };
         let worked = (0..jobs).take_while(|_| gpu.work()).count() > 0;
@@ -223,16 +203,16 @@ impl Workload for Team<'_> {
             Err(failure) => {
                 let (mut network, rank) = (nic.net(), nic.rank);
                 trace!(network, "rank {rank}: {failure}");
-                // Until its farewell has been seen, a rank that has left looks like a killed one.
+                // Until its `Close` has been seen, a rank that has left looks like a killed one.
                 let Network { hosts, .. } = &*network;
                 let vanished = hosts[rank].unseen.iter().any(|&peer| hosts[peer].gone);
                 let excused = vanished || hosts.iter().any(|host| host.doomed);
                 assert!(excused, "rank {rank} has an error, but all are well: {failure}");
                 assert_eq!(self.ranks[rank].group.check(), Err(failure), "an error did not stay");
-                network.tally.add("errors with a cause", 1);
+                network.count("errors with a cause");
                 Turn::Aborted
             }
-            Ok(_) if self.is_over() => Turn::Finished,
+            Ok(_) if self.is_over() && !nic.net().scenario.has_epilogue() => Turn::Finished,
             Ok(advanced) if advanced || worked => Turn::Advanced,
             Ok(_) => Turn::Idle,
         }
@@ -243,22 +223,22 @@ impl Workload for Team<'_> {
     }
 
     fn share(&self) -> f64 {
-        self.started as f64 / self.operations as f64
+        if self.is_over() { ALL_DONE } else { self.started as f64 / self.operations as f64 }
     }
 
-    fn end(&mut self, nic: &mut SimNic<'_>, abort: bool) {
+    fn end(&mut self, nic: &mut SimNic, abort: bool) {
         let Rank { group, bytes, .. } = &mut self.ranks[nic.rank];
-        let counted = group.report(nic.now()).traffic;
-        let is_right = [counted.bytes_sent, counted.bytes_received] == *bytes;
+        let counted = nic.collect(|nic, start| group.report(nic, nic.now(), start)).traffic;
+        let is_right = [counted.sent_bytes, counted.received_bytes] == *bytes;
         assert!(abort || is_right, "the counts are wrong: {counted:?}, not {bytes:?}");
+        assert!(group.dropped() == 0 || !nic.net().scenario.is_calm(), "something was dropped");
         if abort { group.abort() } else { group.leave() }
     }
 
-    fn linger(&mut self, nic: &mut SimNic<'_>, abort: bool) -> bool {
+    fn linger(&mut self, nic: &mut SimNic, abort: bool) -> bool {
         let Rank { group, gpu, windows, .. } = &mut self.ranks[nic.rank];
         group.tick(nic, gpu, nic.now());
-        if !abort && !group.is_using(DATA) {
-            group.remove_window(DATA);
+        if !abort && group.try_remove_window(DATA) {
             nic.memory().take_back(windows[0]);
         }
         if abort { group.is_silent() } else { group.is_drained() }

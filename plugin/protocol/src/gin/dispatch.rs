@@ -34,9 +34,8 @@ impl<M: Memory> Dispatch<'_, M> {
                 member.connection.on_count(transport, count);
                 member.acknowledge(transport);
                 // A rank that is closing answers a stranger with the `Close` that it now owes it.
-                let answer = member.connection.answer_count_request(member.counts());
-                if let Some(answer) = answer.filter(|_| is_running || !member.connection.is_open())
-                {
+                let answer = member.connection.answer_count_request(member.counts(), None);
+                if is_running || !member.connection.is_open() {
                     transport.reply(rank, member.connection.remote(), &answer);
                 }
                 true

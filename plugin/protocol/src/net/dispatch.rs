@@ -112,17 +112,15 @@ impl Dispatch {
                     && self.handshakes.on_hello(transport, nic, comms, checksums, &hello)
             }
             (Control::CountRequest { endpoint, from, asker, .. }, id) if endpoint == us => {
-                let answer = id.map_or(Some(Control::Refuse), |id| {
+                let answer = id.map_or(Control::Refuse, |id| {
                     self.comms.update(transport, id, |comm, transport| {
                         let (counts, base) = (comm.counts(transport), comm.base_mut());
                         base.connection.on_frame(transport);
-                        base.connection.answer_count_request(counts)
+                        base.connection.answer_count_request(counts, base.failure.as_ref())
                     })
                 });
-                if let Some(answer) = answer {
-                    let peer = transport.peer_at(nic, *asker);
-                    transport.reply(peer, from, &answer);
-                }
+                let peer = transport.peer_at(nic, *asker);
+                transport.reply(peer, from, &answer);
                 true
             }
             (control, Some(id)) => {

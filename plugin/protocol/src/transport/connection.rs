@@ -401,15 +401,25 @@ impl Connection {
     }
 
     /// The answer to a request for this end's count. It repeats a `Close`, which may have been lost.
-    pub fn answer_count_request(&mut self, counts: Counts) -> Option<Control<'static>> {
-        match self.state {
-            State::Connecting { .. } => {
+    ///
+    /// An end whose welcome was lost has had no way to send its `Close`, so it gives its `failure` here.
+    pub fn answer_count_request(
+        &mut self,
+        counts: Counts,
+        failure: Option<&Failure>,
+    ) -> Control<'static> {
+        match (&self.state, failure) {
+            (State::Connecting { .. }, Some(failure)) => Control::Close(Close {
+                count: Some(self.link.first_seq()),
+                reason: failure.reason(),
+            }),
+            (State::Connecting { .. }, None) => {
                 self.on_missed_frame(counts);
-                None
+                Control::Count(None)
             }
-            State::Open | State::CloseReceived { .. } => Some(Control::Count(counts.sent)),
-            State::CloseSent { ours } | State::Closed { ours, .. } => Some(Control::Close(ours)),
-            State::Lost(_) => Some(Control::Close(ABORTED)),
+            (State::Open | State::CloseReceived { .. }, _) => Control::Count(counts.sent),
+            (State::CloseSent { ours } | State::Closed { ours, .. }, _) => Control::Close(*ours),
+            (State::Lost(_), _) => Control::Close(ABORTED),
         }
     }
 }

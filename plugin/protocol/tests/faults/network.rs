@@ -90,7 +90,9 @@ pub struct Report {
 impl Report {
     /// Repeats, and completions of writes that have timed out, use the spare part of a queue.
     fn is_landing(&self) -> bool {
-        self.expiry.is_none() && matches!(self.event, Event::Landed(_)) && !self.flight.has_timed_out.get()
+        self.expiry.is_none()
+            && matches!(self.event, Event::Landed(_))
+            && !self.flight.has_timed_out.get()
     }
 }
 
@@ -257,7 +259,10 @@ impl Network {
         if is_returned {
             self.count("writes handed back");
             let report = Report { event: Event::Returned(op), flight, expiry: None };
-            self.schedule(delay + (self.now - self.hosts[to.0].active_at.min(self.now)).min(SECOND / 10), Step::Report(from, report));
+            self.schedule(
+                delay + (self.now - self.hosts[to.0].active_at.min(self.now)).min(SECOND / 10),
+                Step::Report(from, report),
+            );
         } else {
             self.schedule(delay, Step::Arrive(flight));
         }

@@ -189,7 +189,8 @@ impl Scenario {
         }
         scenario.keepalive &= !scenario.fails_over;
         // The NIC has room for the first packet and the probe on each lane to each stopped rank.
-        scenario.capacity += 2 * lanes_per_rail * scenario.count(|it| matches!(it, Fault::Stop { .. }));
+        scenario.capacity +=
+            2 * lanes_per_rail * scenario.count(|it| matches!(it, Fault::Stop { .. }));
         // Probes show that all rails are down at once only if they can be posted at once.
         if scenario.count(|it| matches!(it, Fault::RailsInTurn { .. })) > 0 {
             (scenario.capacity, scenario.refusals) = (64 * lanes_per_rail, 0.0);
@@ -277,7 +278,8 @@ fn strikes(rng: &mut SmallRng, rails: &[usize], style: Style) -> Vec<Strike> {
             _ => pick(rng, &[Fault::Kill, Fault::Abort, Fault::Abort]),
         };
         // A handle names two rails, so if both may fail, they wait until the ranks have met.
-        let earliest = if spared > 1 && matches!(fault, Fault::RailDown { .. }) { 0.0 } else { -0.2 };
+        let earliest =
+            if spared > 1 && matches!(fault, Fault::RailDown { .. }) { 0.0 } else { -0.2 };
         Strike { share: rng.random_range(earliest..1.0), after: 0, rank, fault }
     };
     (0..count).map(strike).collect()

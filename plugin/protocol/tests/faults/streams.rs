@@ -148,7 +148,8 @@ impl Streams {
                 Traffic { received_messages: 1, received_bytes: bytes, ..Traffic::default() };
         }
         let receives = groups.into_iter().map(Awaited::Receive).collect();
-        let (listener, handle) = self.ranks[to].endpoint.listen(&mut nics[to], Communicator(owner)).unwrap();
+        let (listener, handle) =
+            self.ranks[to].endpoint.listen(&mut nics[to], Communicator(owner)).unwrap();
         for (rank, peer, phase, unstarted) in [
             (from, to, Phase::Connecting(handle), sends),
             (to, from, Phase::Accepting(listener), receives),
@@ -216,10 +217,17 @@ impl Rank {
 
 impl End {
     /// Returns whether anything changed.
-    fn advance(&mut self, endpoint: &mut Endpoint, nic: &mut SimNic, is_doomed: bool) -> Result<bool, Failure> {
+    fn advance(
+        &mut self,
+        endpoint: &mut Endpoint,
+        nic: &mut SimNic,
+        is_doomed: bool,
+    ) -> Result<bool, Failure> {
         let now = nic.now();
         let opened = match self.phase {
-            Phase::Connecting(ref handle) => endpoint.connect(nic, Communicator(self.owner), handle, now)?.map(CommId::Send),
+            Phase::Connecting(ref handle) => {
+                endpoint.connect(nic, Communicator(self.owner), handle, now)?.map(CommId::Send)
+            }
             Phase::Accepting(listener) => {
                 let accepted = endpoint.accept(nic, listener, now)?;
                 // A listener cannot know who will call it: it is NCCL that gives up on that rank.
@@ -248,7 +256,9 @@ impl End {
         while self.started.len() < self.depth.min(before + burst)
             && let Some(next) = self.unstarted.front()
             && let Some(request) = match (next, id) {
-                (Awaited::Send(it), CommId::Send(id)) => endpoint.send(nic, id, it.source, it.tag)?,
+                (Awaited::Send(it), CommId::Send(id)) => {
+                    endpoint.send(nic, id, it.source, it.tag)?
+                }
                 (Awaited::Receive(group), CommId::Recv(id)) => {
                     let group: Vec<_> = group.iter().map(|one| (one.target, one.tag)).collect();
                     endpoint.receive(nic, id, &group)?
@@ -277,7 +287,10 @@ impl End {
             match awaited {
                 Awaited::Send(Message { source, .. }) => {
                     assert_eq!(*sizes, [source.len() as u32]);
-                    assert!(!endpoint.is_using(None, source.region()), "a finished send is still in use");
+                    assert!(
+                        !endpoint.is_using(None, source.region()),
+                        "a finished send is still in use"
+                    );
                     nic.memory().take_back(source);
                 }
                 Awaited::Receive(group) => {
@@ -342,13 +355,15 @@ fn check_received(nic: &SimNic, group: &[Message], sizes: &[u32]) {
 impl Workload for Streams {
     fn turn(&mut self, nic: &mut SimNic, thorough: bool) -> Turn {
         let (rank, now, mut turn) = (nic.rank, nic.net().now, Turn::Idle);
-        let Rank { endpoint, ends, next_tick, orphans, pinned, has_closed_any, .. } = &mut self.ranks[rank];
+        let Rank { endpoint, ends, next_tick, orphans, pinned, has_closed_any, .. } =
+            &mut self.ranks[rank];
         if now >= *next_tick || endpoint.is_watching() {
             *next_tick = now + TICK;
             endpoint.tick(nic, nic.now());
         }
         // Once a comm has been forgotten, a frame that its peer's `Close` has overtaken is dropped.
-        let may_drop = *has_closed_any || !nic.net().scenario.is_calm() || self.abandoned.contains(&true);
+        let may_drop =
+            *has_closed_any || !nic.net().scenario.is_calm() || self.abandoned.contains(&true);
         assert!(may_drop || endpoint.dropped() == 0, "rank {rank} has dropped something");
         let (is_serial, mut has_sender) = (nic.net().scenario.is_serial, false);
         for end in ends.iter_mut() {
@@ -379,7 +394,9 @@ impl Workload for Streams {
                 trace!(nic.net(), "rank {rank} closes stream {}", end.stream);
                 *has_closed_any = true;
                 let deadline = now + pick(&mut nic.net().rng, &[0, SECOND]);
-                orphans.extend(end.close(endpoint, nic).into_iter().map(|one| (one, end.owner, deadline)));
+                orphans.extend(
+                    end.close(endpoint, nic).into_iter().map(|one| (one, end.owner, deadline)),
+                );
             }
             if outcome != Ok(false) {
                 turn = Turn::Advanced;
@@ -406,7 +423,8 @@ impl Workload for Streams {
 
     fn evict(&mut self, nic: &mut SimNic, owner: u64) {
         let Rank { endpoint, ends, orphans, pinned, .. } = &mut self.ranks[nic.rank];
-        let mut buffers: Vec<_> = orphans.extract_if(.., |it| it.1 == owner).map(|it| it.0).collect();
+        let mut buffers: Vec<_> =
+            orphans.extract_if(.., |it| it.1 == owner).map(|it| it.0).collect();
         for end in ends.extract_if(.., |end| end.owner == owner) {
             self.abandoned[end.stream] = true;
             if let Phase::Connecting(handle) = &end.phase {
@@ -437,7 +455,8 @@ impl Workload for Streams {
         if abort {
             endpoint.abort(nic);
         } else if !self.abandoned.contains(&true) && nic.net().hosts.iter().all(|it| !it.doomed) {
-            let Report { traffic, rails, .. } = nic.collect(|nic, start| endpoint.report(nic, nic.now(), start));
+            let Report { traffic, rails, .. } =
+                nic.collect(|nic, start| endpoint.report(nic, nic.now(), start));
             assert_eq!(
                 Traffic { retries: 0, errors: 0, ..traffic },
                 *script,

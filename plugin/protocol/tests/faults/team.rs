@@ -94,7 +94,8 @@ impl Team {
         let scripts = script(rng, style, nics.len());
         let rank = |(nic, (unstarted, data)): (&mut SimNic, _)| {
             let config = Config { min_stripe_bytes: pick(rng, &[128, 512]), ..nic.config() };
-            let windows = [data, vec![0; 8 * handles.len()]].map(|it| nic.lend(0, it, rng.random_bool(0.3)));
+            let windows =
+                [data, vec![0; 8 * handles.len()]].map(|it| nic.lend(0, it, rng.random_bool(0.3)));
             let (rank, now) = (nic.rank, nic.now());
             Rank {
                 group: Group::new(nic, config, options, (&handles, rank), now).unwrap(),
@@ -194,7 +195,7 @@ impl Team {
 
 impl Workload for Team {
     fn turn(&mut self, nic: &mut SimNic, thorough: bool) -> Turn {
-        check_wait(&nic.net(), nic.rank, None, self.ranks[nic.rank].added > 0);
+        check_wait(&nic.net(), nic.rank, None, self.ranks.iter().all(|rank| rank.added > 0));
         let Rank { group, gpu, .. } = &mut self.ranks[nic.rank];
         let jobs = if thorough { 1000 } else { nic.net().rng.random_range(0..6) };
         let worked = (0..jobs).take_while(|_| gpu.work()).count() > 0;

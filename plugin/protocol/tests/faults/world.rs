@@ -57,7 +57,8 @@ pub fn check_wait(network: &Network, rank: usize, peer: Option<usize>, has_met: 
     let (since, grace, doomed) = hosts.fold((0, 0, false), |(since, grace, doomed), (_, it)| {
         (it.active_at.max(since), it.grace.max(grace), it.doomed || doomed)
     });
-    let limit = if doomed && !has_met { CONNECT_TIMEOUT + 2 * SECOND } else { LONGEST_WAIT + grace };
+    let limit =
+        if doomed && !has_met { CONNECT_TIMEOUT + 2 * SECOND } else { LONGEST_WAIT + grace };
     assert!(network.now < since + limit, "rank {rank} hangs, in a wait for {peer:?}");
 }
 
@@ -100,13 +101,17 @@ impl<W: Workload> World<W> {
 
     fn run(mut self) -> Counters {
         let view = self.view.clone();
-        let mut strikes: Vec<_> = view.net().scenario.strikes.iter().map(|&it| (it, None)).collect();
+        let mut strikes: Vec<_> =
+            view.net().scenario.strikes.iter().map(|&it| (it, None)).collect();
         while view.net().hosts.iter().any(|host| !host.gone)
             && let Some(rank) = { view.net().next_turn(Micros::MAX) }
         {
-            let (now, share) = (view.net().now, if strikes.is_empty() { 0.0 } else { self.workload.share() });
+            let (now, share) =
+                (view.net().now, if strikes.is_empty() { 0.0 } else { self.workload.share() });
             strikes.retain_mut(|(strike, due)| {
-                share < strike.share || now < *due.get_or_insert(now + strike.after) || !self.strike(*strike)
+                share < strike.share
+                    || now < *due.get_or_insert(now + strike.after)
+                    || !self.strike(*strike)
             });
             if strikes.iter().any(|(strike, due)| strike.after > 0 && due.is_some()) {
                 view.net().hosts[rank].hold_up(now);
@@ -131,13 +136,15 @@ impl<W: Workload> World<W> {
         let mut turn = Turn::Idle;
         match *closing {
             None => {
-                let is_late = self.killed_at.is_some_and(|at| now > at.max(stopped_until) + LONGEST_WAIT);
+                let is_late =
+                    self.killed_at.is_some_and(|at| now > at.max(stopped_until) + LONGEST_WAIT);
                 assert!(!is_late, "rank {rank} has not noticed that another was killed");
                 turn = self.workload.turn(nic, *nap > MILLISECOND);
             }
             Some((deadline, abort)) => {
                 let is_calm = is_calm(&nic.net());
-                let drained = self.workload.linger(nic, abort) && (!is_calm || self.workload.has_let_go(nic));
+                let drained =
+                    self.workload.linger(nic, abort) && (!is_calm || self.workload.has_let_go(nic));
                 let mut network = nic.net();
                 if drained || now >= deadline + if is_calm { TIDYING } else { 0 } {
                     assert!(drained || !is_calm, "rank {rank} never lets go of its peers");
@@ -172,7 +179,8 @@ impl<W: Workload> World<W> {
     /// Returns false if it must wait.
     fn strike(&mut self, Strike { share, rank, fault, .. }: Strike) -> bool {
         let mut network = self.view.net();
-        let (now, rails, has_met) = (network.now, network.scenario.rails[rank], self.workload.has_met(&network));
+        let (now, rails, has_met) =
+            (network.now, network.scenario.rails[rank], self.workload.has_met(&network));
         if matches!(fault, Fault::RailDown { .. }) && share >= 0.0 && !has_met {
             return false;
         }
@@ -188,7 +196,11 @@ impl<W: Workload> World<W> {
         let name = match fault {
             Fault::RailDown { rail, lasts } => {
                 host.rails[rail].outages.push(now..now + lasts);
-                if rail == 0 && now <= 1 { "first rails failed before first contact" } else { "rails failed" }
+                if rail == 0 && now <= 1 {
+                    "first rails failed before first contact"
+                } else {
+                    "rails failed"
+                }
             }
             Fault::RailsInTurn { lasts, gap } => {
                 for (turn, start) in (now..).step_by((lasts + gap) as usize).take(12).enumerate() {
@@ -202,7 +214,7 @@ impl<W: Workload> World<W> {
             }
             Fault::Break { lasts } => {
                 host.lossy_until = host.lossy_until.max(now + lasts);
-host.hold_up(now + lasts);
+                host.hold_up(now + lasts);
                 "connections broken"
             }
             Fault::Cut => {
@@ -212,7 +224,7 @@ host.hold_up(now + lasts);
             }
             Fault::Stop { lasts } => {
                 host.stopped_until = host.stopped_until.max(now + lasts);
-host.hold_up(now + lasts);
+                host.hold_up(now + lasts);
                 "ranks stopped"
             }
             Fault::Kill | Fault::Restart => {

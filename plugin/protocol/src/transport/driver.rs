@@ -72,7 +72,9 @@ pub struct Transport {
     transfers: Slab<Transfer>,
     /// The uploads and flushes that have parts to post. Some may have ended since.
     local: VecDeque<TransferId>,
-    endings: VecDeque<(Instant, Ending)>,
+    /// Each with the number of watches that had begun when it was found.
+    endings: VecDeque<(u64, Ending)>,
+    watches: u64,
     /// A bit for each rail by which packets have come lately.
     active_inboxes: u8,
     polls: u8,
@@ -93,6 +95,7 @@ impl Transport {
             transfers: Slab::new(),
             local: VecDeque::new(),
             endings: VecDeque::new(),
+            watches: 0,
             active_inboxes: 1,
             polls: 0,
             next_watch: now,
@@ -224,7 +227,7 @@ impl Transport {
                 .for_each(|index| transfer.unload(index, &self.peers[peer], &mut self.load));
         }
         if parts != 0 && transfer.has_ended() {
-            self.endings.push_back((self.now, Ending::Transfer(id)));
+            self.endings.push_back((self.watches, Ending::Transfer(id)));
         }
     }
 
@@ -338,7 +341,7 @@ impl Transport {
         let has_events = self.poll(nic, client, true);
         if self.watching.is_none() && now >= self.next_watch {
             (self.next_watch, self.watching) = (now + WATCH_INTERVAL, Some(0));
-            self.active_inboxes = 1;
+            (self.active_inboxes, self.watches) = (1, self.watches + 1);
         }
         if let Some(first) = self.watching {
             self.watching = self.watch(nic, client, first);
@@ -387,7 +390,8 @@ impl Transport {
         }
     }
 
-    /// Reports all endings if the rails `are_read`, and else those that have waited for a whole watch.
+    /// Reports all endings if the rails `are_read`, and else those that have waited from one watch to the
+    /// next. The clock would not do, since this process may have been stopped.
     #[cold]
     #[inline(never)]
     fn report_endings<N: Nic>(
@@ -396,7 +400,7 @@ impl Transport {
         client: &mut impl Client<N>,
         are_read: bool,
     ) -> bool {
-        let is_due = |&&(at, _): &&(Instant, _)| are_read || self.now > at + WATCH_INTERVAL;
+        let is_due = |&&(at, _): &&(u64, _)| are_read || self.watches > at + 1;
         let count = self.endings.iter().take(TURNS).take_while(is_due).count();
         for _ in 0..count {
             match self.endings.pop_front().map(|(_, ending)| ending) {
@@ -508,7 +512,7 @@ impl Transport {
         }
         match (transfer.has_ended(), transfer.is_stopped()) {
             (true, false) => self.report_transfer(nic, client, op.id),
-            (true, true) => self.endings.push_back((self.now, Ending::Transfer(op.id))),
+            (true, true) => self.endings.push_back((self.watches, Ending::Transfer(op.id))),
             (false, _) => {}
         }
     }
@@ -592,7 +596,7 @@ impl Transport {
         } else {
             transfer.unload(index, &self.peers[peer], &mut self.load);
             if transfer.has_ended() {
-                self.endings.push_back((self.now, Ending::Transfer(id)));
+                self.endings.push_back((self.watches, Ending::Transfer(id)));
             }
         }
         true
@@ -605,7 +609,7 @@ impl Transport {
             self.peers[id].loss = Some(error.clone());
             self.peers.unlist(id);
             self.peers.hold(id);
-            self.endings.push_back((self.now, Ending::Peer(id, error.clone())));
+            self.endings.push_back((self.watches, Ending::Peer(id, error.clone())));
             let theirs = self.transfers.iter().filter(|(_, it)| it.peer() == Some(id));
             let theirs = theirs.map(|(transfer, _)| transfer as TransferId).collect();
             self.peers[id].transfers = theirs;

@@ -231,7 +231,8 @@ impl Connection {
     ) -> (TransferId, impl Iterator<Item = (u32, u32)> + use<N>) {
         let (config, peers, load) = transport.parts();
         let lanes = &mut peers[self.peer].lanes;
-        let (cut, ways) = stripe::plan(config, source.len() as u32, lanes, load, &mut self.turn);
+        let sizes = (config.min_stripe_bytes, config.threaded_bytes);
+        let (cut, ways) = stripe::plan(sizes, source.len() as u32, lanes, load, &mut self.turn);
         for (index, way) in (0..).zip(each_bit(ways)) {
             let (lane, len) = (lanes.get_mut(way), cut.stripe(index).1.into());
             lane.count_sent(load, len);

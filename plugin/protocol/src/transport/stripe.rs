@@ -1,6 +1,5 @@
 //! Cutting a message into stripes, and choosing the least loaded lanes for them.
 
-use super::config::Config;
 use super::lanes::{Lanes, each_bit, first_from};
 use super::load::Load;
 
@@ -8,6 +7,9 @@ use super::load::Load;
 const LINE_BYTES: u32 = 128;
 /// A rail keeps its turn until it is this far behind, so that chance does not skew the shares.
 const SLACK_STRIPES: u64 = 4;
+
+/// The `min_stripe_bytes` and the `threaded_bytes` of a [`Config`](super::Config).
+pub type Sizes = (u32, Option<u32>);
 
 /// How a message is cut.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,13 +38,14 @@ impl Cut {
 /// Cuts `len` bytes, at least one, and gives a bit for the lane of each stripe. Lanes of about equal
 /// load take turns, which `turn` remembers.
 #[inline(always)]
-pub fn plan(config: &Config, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> (Cut, u8) {
-    let usable = match config.threaded_bytes {
+pub fn plan(sizes: Sizes, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> (Cut, u8) {
+    let (min_stripe_bytes, threaded_bytes) = sizes;
+    let usable = match threaded_bytes {
         None => lanes.for_message(),
         Some(least) if len < least => 1,
         Some(_) => lanes.select(|lane| lane.local > 0),
     };
-    let most = len / config.min_stripe_bytes.max(LINE_BYTES);
+    let most = len / min_stripe_bytes.max(LINE_BYTES);
     if most <= 1 {
         return (Cut::new(len, 1), pick(len, lanes, load, usable, turn));
     }
@@ -71,4 +74,49 @@ fn pick(len: u32, lanes: &Lanes, load: &Load, usable: u8, turn: &mut u8) -> u8 {
 /// The least loaded of the `usable` lanes.
 pub fn lightest(lanes: &Lanes, load: &Load, usable: u8) -> u8 {
     each_bit(usable).min_by_key(|&lane| load.rail(lanes.get(lane).local).bytes).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Gives a function that plans a message of some length, on so many `rails` with that `load`.
+    fn planner(sizes: Sizes, rails: usize, load: Load) -> impl FnMut(u32) -> (Cut, u8) {
+        let (mut lanes, mut turn) = (Lanes::default(), 0);
+        lanes.extend(rails, (rails, rails), false);
+        move |len| plan(sizes, len, &mut lanes, &load, &mut turn)
+    }
+
+    #[test]
+    fn stripes_cover_the_message_on_line_bounds() {
+        for (least, rails) in
+            [0, 200, 128 << 10].into_iter().flat_map(|it| (1..=8).map(move |n| (it, n)))
+        {
+            let mut plan = planner((least, None), rails, Load::default());
+            for len in (1..3000).chain((12..=30).flat_map(|bits| [(1 << bits) - 1, 1 << bits])) {
+                let ((cut, lanes), mut end) = (plan(len), 0);
+                for (offset, len) in (0..cut.count).map(|index| cut.stripe(index)) {
+                    assert!(offset == end && offset % 128 == 0 && len > 0);
+                    assert!(cut.count == 1 || len >= least / 128 * 128);
+                    end += len;
+                }
+                assert_eq!((end, lanes.count_ones()), (len, cut.count.into()));
+            }
+        }
+    }
+
+    #[test]
+    fn idle_rails_take_turns_and_a_loaded_one_is_passed_over() {
+        let mut load = Load::default();
+        load.rail_mut(0).bytes = 1000;
+        let lanes = [100; 6].map(planner((1024, None), 4, load)).map(|(_, lanes)| lanes);
+        assert_eq!(lanes, [2, 4, 8, 2, 4, 8]);
+    }
+
+    #[test]
+    fn with_threads_the_first_rail_takes_the_small_messages_and_no_others() {
+        let plans =
+            [511, 511, 512, 512, 512, 1 << 20].map(planner((1024, Some(512)), 3, Load::default()));
+        assert_eq!(plans.map(|(_, lanes)| lanes), [1, 1, 2, 4, 2, 6]);
+    }
 }

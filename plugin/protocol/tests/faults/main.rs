@@ -29,6 +29,7 @@ mod memory;
 mod network;
 mod nic;
 mod scenario;
+mod scripted;
 mod streams;
 mod team;
 mod world;

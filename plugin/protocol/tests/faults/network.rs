@@ -81,7 +81,7 @@ struct Flight {
 }
 
 pub struct Report {
-    event: Event<'static>,
+    pub event: Event<'static>,
     flight: Rc<Flight>,
     /// A repeat is lost once its rank has taken this many events.
     expiry: Option<u64>,

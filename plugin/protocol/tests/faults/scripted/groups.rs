@@ -1,0 +1,184 @@
+//! GIN groups: joining, windows, and ranks that are late, dead or wrong.
+
+use std::time::Duration;
+
+use weft_protocol::gin::{Group, Options, Place, Signal};
+use weft_protocol::wire::{Action, Control};
+use weft_status::Awaited;
+
+use super::*;
+use crate::gpu::{Delivery, Gpu};
+
+struct Rank {
+    group: Group,
+    gpu: Gpu,
+    handle: Handle,
+}
+
+impl Node for Rank {
+    fn drive(&mut self, nic: &mut SimNic) {
+        self.gpu.work();
+        self.group.tick(nic, &mut self.gpu, nic.now());
+    }
+}
+
+impl Rig<Rank> {
+    fn join(seed: u64, scenario: Scenario, direct: bool) -> Self {
+        let mut rig = Self::build(seed, scenario, |nics| {
+            let handles: Vec<_> = nics.iter_mut().map(SimNic::handle).collect();
+            let rank = |nic: &mut SimNic| {
+                let (options, rank) = (Options { direct, flushes: true }, nic.rank);
+                let group = Group::new(nic, nic.config(), options, (&handles, rank), nic.now());
+                Rank { group: group.unwrap(), gpu: Gpu::new(nic), handle: handles[rank].clone() }
+            };
+            nics.iter_mut().map(rank).collect()
+        });
+        rig.gather();
+        rig
+    }
+
+    fn gather(&mut self) {
+        self.until(|rig| {
+            rig.nodes.iter().all(|it| !it.group.is_gathering().unwrap()).then_some(())
+        });
+    }
+
+    fn add_window(&mut self, rank: usize, own: Option<Buffer>) -> u32 {
+        self.on(rank, |it, nic| it.group.add_window(nic, own)).unwrap()
+    }
+
+    /// The start of a blank window of two ranks, and their parts of it.
+    fn window(&mut self, len: usize, on_host: bool) -> (Place, [Buffer; 2]) {
+        let parts = [0, 1].map(|rank| self.lend(rank, vec![0; len], on_host));
+        let [window, _] = [0, 1].map(|rank| self.add_window(rank, Some(parts[rank])));
+        self.gather();
+        (Place { window, offset: 0 }, parts)
+    }
+
+    /// Rank 0 writes to rank 1, and signals. The GPU checks that the data is flushed when that shows.
+    fn put_with_signal(&mut self, (at, parts): (Place, [Buffer; 2])) -> usize {
+        const BYTES: &[u8] = &[7; 9000];
+        let (data, len) = (Place { offset: 8, ..at }, BYTES.len() as u64);
+        self.host(0).memory.fill(parts[0].address() + 8, BYTES);
+        let delivery = Delivery { target: parts[1].slice(8, len), bytes: BYTES };
+        self.nodes[1].gpu.promises[0].push_back((delivery, Some(1)));
+        self.nodes[0].group.put(1, data, data, len, Some(Signal { at, value: 1 })).unwrap()
+    }
+}
+
+#[test]
+fn a_report_names_the_rank_that_does_not_answer() {
+    let mut rig = Rig::join(1, calm(2), true);
+    let (place, _) = rig.window(1000, true);
+    rig.nodes[0].group.get(1, place, place, 700).unwrap();
+    rig.add_window(0, None);
+    let then = rig.nics[0].now() + Duration::from_secs(3);
+    let report = rig.nics[0].collect(|nic, start| rig.nodes[0].group.report(nic, then, start));
+    let peer = &report.peers[report.stalls[0].peer];
+    assert_eq!((peer.gin_rank, &*peer.host), (Some(1), "høst1"));
+    let stalls = report.stalls.iter().map(|it| (it.awaits, it.bytes));
+    assert!(stalls.eq([(Awaited::Data, 700), (Awaited::Window, 0)]), "{report:?}");
+}
+
+#[test]
+fn a_dead_rank_ends_a_registration_on_all_others() {
+    for (ranks, dead) in (2..=6).flat_map(|ranks| (0..ranks).map(move |dead| (ranks, dead))) {
+        let mut rig = Rig::join(dead as u64, calm(ranks), false);
+        rig.host(dead).gone = true;
+        let mut living = (0..ranks).filter(|&rank| rank != dead);
+        living.clone().for_each(|rank| _ = rig.add_window(rank, None));
+        rig.pass(3 * SECOND);
+        assert!(living.all(|rank| rig.nodes[rank].group.is_gathering().is_err()));
+    }
+}
+
+/// A NIC has few address handles, and most ranks of a large group never talk.
+#[test]
+fn ranks_meet_in_logarithmically_many_packets_and_routes() {
+    for ranks in [1usize, 2, 3, 5, 8, 33, 100] {
+        let rig = Rig::join(1, Scenario { fails_over: true, ..calm(ranks) }, false);
+        // A round takes a packet for each 8 KiB, and has two partners on two rails.
+        let rounds = ranks.next_power_of_two().ilog2() as usize;
+        for host in &rig.net().hosts {
+            let routes: usize = host.rails.iter().map(|rail| rail.routes.len()).sum();
+            assert!(host.packets_sent <= rounds + 1 && routes <= rounds * 4, "{ranks} ranks");
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_is_an_hour_late_is_waited_for_and_one_that_cannot_register_spoils_only_that_window()
+{
+    let mut rig = Rig::join(1, calm(2), false);
+    rig.add_window(0, Some(Buffer::EMPTY));
+    rig.pass(3600 * SECOND);
+    assert_eq!(rig.nodes[0].group.is_gathering(), Ok(true));
+    rig.add_window(1, None);
+    rig.gather();
+    let failure = Failure::Rank { rank: 1, host: "høst1".into(), cause: Failure::NoWindow.into() };
+    assert_eq!(rig.nodes[0].group.window_outcome(), Err(failure));
+    rig.window(8, true);
+    assert_eq!(rig.nodes[0].group.window_outcome(), Ok(()));
+}
+
+#[test]
+fn where_the_gpu_needs_a_flush_a_signal_waits_for_one() {
+    let mut rig = Rig::join(1, Scenario { rails: vec![4; 2], ..calm(2) }, true);
+    let window = rig.window(10_000, false);
+    rig.put_with_signal(window);
+    rig.until(|rig| (rig.nodes[1].gpu.submitted == 1).then_some(()));
+    assert!(rig.host(1).memory.is_flushed(window.1[1]));
+}
+
+/// A flush reads the first GPU window, which here is one that is still being made.
+#[test]
+fn a_window_that_another_rank_could_not_register_is_not_removed_under_a_flush() {
+    let mut rig = Rig::join(1, calm(2), true);
+    let (window, own) = (rig.window(10_000, true), rig.lend(1, vec![0; 8], false));
+    let spoilt = rig.add_window(1, Some(own));
+    rig.settle();
+    rig.host(1).stopped_until = Micros::MAX;
+    let put = rig.put_with_signal(window);
+    rig.until(|rig| rig.nodes[0].group.test(put).unwrap().then_some(()));
+    rig.net().run_for(1000);
+    rig.host(1).rails.iter_mut().for_each(|rail| rail.slow_until = Micros::MAX);
+    (0..10).for_each(|_| rig.on(1, Node::drive));
+    rig.host(1).rails.iter_mut().for_each(|rail| rail.slow_until = 0);
+    rig.host(1).stopped_until = 0;
+
+    rig.add_window(0, None);
+    rig.gather();
+    assert!(rig.nodes[1].group.window_outcome().is_err());
+    assert!(!rig.nodes[1].group.try_remove_window(spoilt));
+    rig.until(|rig| rig.nodes[1].group.try_remove_window(spoilt).then_some(()));
+    rig.host(1).memory.take_back(own);
+    rig.settle();
+    assert!(rig.nodes[1].gpu.promises[0].is_empty(), "the signal never showed");
+}
+
+#[test]
+fn an_offset_outside_a_window_from_a_peer_is_an_error_and_writes_nothing() {
+    for (offset, kind) in
+        [57, 64, u64::MAX - 3].into_iter().flat_map(|it| [(it, 0), (it, 1), (it, 2)])
+    {
+        let mut rig = Rig::join(1, calm(2), false);
+        let (start, parts) = rig.window(64, true);
+        let (seq, at) = (rig.nodes[0].handle.listener.first_seq(), Place { offset, ..start });
+        let (action, data) = match kind {
+            0 => (Action::None, Some((at, 8))),
+            1 => (Action::Signal { at, value: 1 }, None),
+            _ => (Action::Get { request: 0, from: at, to: start, len: 8 }, None),
+        };
+        let mut packet = Vec::new();
+        Control::Operation { seq, ack: seq, action, data }
+            .encode(rig.nodes[1].handle.listener, &mut packet);
+        packet.extend(data.iter().flat_map(|_| [1; 8]));
+        rig.inject(1, Event::Packet(packet.into()));
+        rig.until(|rig| rig.nodes[0].group.check().err());
+        let Err(Failure::Rank { rank: 0, cause, .. }) = rig.nodes[1].group.check() else {
+            panic!("rank 0 was not blamed");
+        };
+        assert!(matches!(*cause, Failure::OutsideWindow { .. }), "{cause}");
+        assert!((0..2).all(|rank| rig.read(rank, parts[rank]) == [0; 64]));
+    }
+}

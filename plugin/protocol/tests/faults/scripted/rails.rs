@@ -1,0 +1,58 @@
+//! Orders of events on two rails that the seeded simulation meets only once in many thousand seeds.
+
+use weft_protocol::wire::PROBE;
+
+use super::*;
+
+/// Enough for a stripe on each rail.
+const LEN: usize = 600;
+
+/// A connection that fails over, with a receive into GPU memory that the sender has heard of.
+fn granted(seed: u64) -> (Rig, Pipe, Buffer, RequestId) {
+    let (mut rig, pipe) = Rig::pair(seed, Scenario { fails_over: true, ..calm(2) });
+    let (target, receive) = rig.expect(pipe, LEN, false);
+    rig.settle();
+    (rig, pipe, target, receive)
+}
+
+/// The stripe is written again by the other rail. The first write could still reach the GPU later,
+/// after the buffer has been given back, unless the flush reads through its rail too.
+#[test]
+fn a_flush_covers_a_write_that_was_taken_for_lost() {
+    for seed in 0..8 {
+        let (mut rig, pipe, target, receive) = granted(seed);
+        rig.host(0).rails[1].loses_next_write = true;
+        rig.deliver(pipe, vec![7; LEN]);
+        rig.until(|rig| rig.received(pipe, receive).unwrap());
+        assert_eq!(rig.report(0, 0).traffic.retries, 1, "no stripe was written again");
+        assert!(!rig.host(1).memory.is_flushed(target));
+
+        let flush = rig.on(1, |it, nic| it.flush(nic, pipe.receiver, target)).unwrap().unwrap();
+        rig.until(|rig| rig.received(pipe, flush).unwrap());
+        assert!(rig.host(1).memory.is_flushed(target));
+    }
+}
+
+/// The receiver learns on one rail that its sender has gone, before it has read the other.
+#[test]
+fn what_a_sender_wrote_before_it_left_is_received() {
+    for seed in 0..8 {
+        let (mut rig, pipe, target, receive) = granted(seed);
+        rig.host(1).stopped_until = Micros::MAX;
+        rig.deliver(pipe, vec![7; LEN]);
+        rig.net().run_for(1000);
+        rig.host(0).gone = true;
+        rig.host(1).stopped_until = 0;
+        // Each poll of rail 1 takes one of these, and leaves the stripe behind them.
+        rig.host(1).rails[1].injected.extend((0..200).map(|_| Event::Packet(PROBE.into())));
+        let before_the_probe = rig.host(1).packets_sent;
+        rig.until(|rig| {
+            assert_eq!(rig.received(pipe, receive), Ok(None));
+            rig.net().run_for(SECOND);
+            (rig.host(1).packets_sent > before_the_probe).then_some(())
+        });
+        let sizes = rig.until(|rig| rig.received(pipe, receive).unwrap());
+        assert_eq!((sizes, rig.read(1, target)), (vec![LEN as u32], vec![7; LEN]));
+        assert!(rig.report(1, 0).traffic.errors > 0, "the probe did not fail first");
+    }
+}

@@ -1,0 +1,49 @@
+//! How messages are matched, packed and spread.
+
+use super::*;
+
+#[test]
+fn grants_travel_together_and_ride_with_a_small_message() {
+    let (mut rig, there) = Rig::pair(1, calm(2));
+    let (back, reply) = (rig.connect(1, 0), rig.lend(1, vec![1; 8], true));
+    let before = rig.host(1).packets_sent;
+    (0..8).for_each(|_| _ = rig.expect(there, 8, true));
+    assert_eq!(rig.host(1).packets_sent, before);
+    rig.send(back, reply, 0).unwrap().unwrap();
+    rig.settle();
+    assert_eq!(rig.host(1).packets_sent, before + 1);
+}
+
+#[test]
+fn a_send_waits_until_its_tag_is_in_the_oldest_group() {
+    let (mut rig, pipe) = Rig::pair(2, calm(2));
+    let [first, second, message] = [1, 1, 0].map(|rank| rig.lend(rank, vec![1; 8], true));
+    rig.receive(pipe, first, 1).and(rig.receive(pipe, second, 2)).unwrap();
+    rig.settle();
+    let is_started = [2, 1, 2].map(|tag| rig.send(pipe, message, tag).unwrap().is_some());
+    assert_eq!(is_started, [false, true, true]);
+}
+
+#[test]
+fn large_messages_load_the_rails_evenly() {
+    let (mut rig, pipe) = Rig::pair(3, Scenario { rails: vec![4; 2], ..calm(2) });
+    rig.expect(pipe, 4096, true);
+    rig.deliver(pipe, vec![1; 4096]);
+    assert!(rig.report(0, 0).rails.iter().map(|rail| rail.sent_bytes).eq([1024; 4]));
+}
+
+/// The network panics if the completion queue is overrun.
+#[test]
+fn more_receives_than_the_completion_queue_holds_are_served_last_to_first() {
+    let mut rig = Rig::new(4, calm(2));
+    let pipes: Vec<_> = (0..300).map(|_| rig.connect(0, 1)).collect();
+    let receives: Vec<_> = pipes.iter().map(|&pipe| rig.expect(pipe, 1000, true).1).collect();
+    rig.settle();
+    // Every write lands before the receiver looks.
+    rig.host(1).stopped_until = Micros::MAX;
+    pipes.iter().rev().for_each(|&pipe| rig.deliver(pipe, vec![1; 1000]));
+    for (pipe, request) in pipes.into_iter().zip(receives) {
+        assert_eq!(rig.until(|rig| rig.received(pipe, request).unwrap()), [1000]);
+    }
+    assert!(rig.nodes[1].has_overflowed());
+}

@@ -255,7 +255,7 @@ impl Connection {
     ) -> TransferId {
         let lanes = &transport.peers()[self.peer].lanes;
         let rails = 1 << lanes.for_packet().map_or(0, |lane| lanes.get(lane).local);
-        let work = Work::Upload { from, rails };
+        let work = Work::Upload { from, rails, failures: 0 };
         transport.start(nic, Transfer::new(self.owner(item, seq), to, work, rails))
     }
 

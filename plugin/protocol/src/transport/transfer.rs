@@ -15,6 +15,9 @@ use crate::limits::MAX_RAILS;
 use crate::nic::{Nic, NicError, Op, Post, Purpose, Route, Write};
 use crate::wire::{Control, Cookie, Link, Question, Seq};
 
+/// Rails may fail in turn, so an upload goes round them more than once.
+const MAX_UPLOAD_FAILURES: u8 = 2 * MAX_RAILS as u8;
+
 /// It names its transfer until that has been reported to the client.
 pub type TransferId = u32;
 
@@ -66,7 +69,7 @@ pub enum Work {
     /// Its parts are stripes, and their ways are lanes.
     Write { peer: PeerId, to: Link, destination: Destination, cut: Cut, attempts: Attempts },
     /// It has one part, whose way is a rail.
-    Upload { from: Buffer, rails: u8 },
+    Upload { from: Buffer, rails: u8, failures: u8 },
     /// Its parts are reads, and their ways are rails.
     Flush,
 }
@@ -221,15 +224,12 @@ impl Transfer {
         self.waiting |= 1 << index;
     }
 
-    /// Has an upload posted again by the next of so many rails. Returns false if all have been tried.
+    /// Has an upload posted again by the next of so many rails. Returns false if it has failed too often.
     pub fn retry_upload(&mut self, rail_count: usize) -> bool {
-        let next = (self.ways[0] + 1) % rail_count as u8;
-        let Work::Upload { rails, .. } = &mut self.work else { return false };
-        let is_untried = *rails >> next & 1 == 0;
-        if is_untried {
-            (*rails, self.ways[0], self.waiting) = (*rails | 1 << next, next, 1);
-        }
-        is_untried
+        let Work::Upload { rails, failures, .. } = &mut self.work else { return false };
+        self.ways[0] = (self.ways[0] + 1) % rail_count as u8;
+        (*rails, *failures) = (*rails | 1 << self.ways[0], *failures + 1);
+        rail_count > 1 && *failures < MAX_UPLOAD_FAILURES
     }
 
     /// A stripe has timed out. Asks the target about it, unless it carried no cookie: the target then

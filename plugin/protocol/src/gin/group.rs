@@ -265,9 +265,10 @@ impl Group {
     pub fn is_drained(&self) -> bool {
         let is_served = |member: &Member| {
             let peer = &self.transport.peers()[member.connection.peer];
-            // A rank that has left may have closed, and then takes nothing that has yet to be posted.
+            // A rank that has left may have closed, and then the provider refuses packets for it.
             if member.is_absent() {
-                return peer.loss.is_some() || peer.lanes.is_silent();
+                let is_refused = peer.liveness.packets.was_refused && peer.lanes.is_silent();
+                return peer.is_silent() || is_refused;
             }
             let is_told =
                 member.acquaintance == Acquaintance::Stranger || !member.connection.is_open();

@@ -188,9 +188,6 @@ impl Scenario {
             scenario.receives = usize::MAX;
         }
         scenario.keepalive &= !scenario.fails_over;
-        // The NIC has room for the first packet and the probe on each lane to each stopped rank.
-        scenario.capacity +=
-            2 * lanes_per_rail * scenario.count(|it| matches!(it, Fault::Stop { .. }));
         // Probes show that all rails are down at once only if they can be posted at once.
         if scenario.count(|it| matches!(it, Fault::RailsInTurn { .. })) > 0 {
             (scenario.capacity, scenario.refusals) = (64 * lanes_per_rail, 0.0);
@@ -201,6 +198,9 @@ impl Scenario {
             let fault = pick(rng, &[fault, fault, fault, Fault::Restart, Fault::Firewall]);
             scenario.strikes.push(Strike { share: f64::min(share, 1.0), after: 0, rank, fault });
         }
+        // The NIC has room for the first operation and the probe on each lane to each stuck rank.
+        let stuck = scenario.count(|it| matches!(it, Fault::Stop { .. } | Fault::Firewall));
+        scenario.capacity += 2 * lanes_per_rail * stuck;
         // On tcp, closing a region does not stop a write that is under way.
         while !scenario.keepalive && !gin && rng.random_bool(0.25) {
             let (share, rank) = (rng.random_range(-0.1..1.0), rng.random_range(0..ranks));
@@ -224,9 +224,11 @@ impl Scenario {
         self.strikes.iter().any(|strike| strike.share == ALL_DONE)
     }
 
-    /// Whether nothing fails, comes twice or is late.
+    /// Whether nothing fails, is refused, comes twice or is late.
     pub fn is_calm(&self) -> bool {
-        self.strikes.is_empty() && self.repeats + self.lateness == 0.0 && self.reaction <= 3000
+        self.strikes.is_empty()
+            && self.refusals + self.repeats + self.lateness == 0.0
+            && self.reaction <= 3000
     }
 
     pub fn count(&self, is_counted: impl Fn(Fault) -> bool) -> usize {

@@ -187,6 +187,10 @@ impl<W: Workload> World<W> {
         trace!(network, "rank {rank}: {fault:?}");
         let host = &mut network.hosts[rank];
         if host.gone {
+            // The victim has failed by itself, perhaps before its new watcher had heard from it.
+            if share == ALL_DONE && matches!(fault, Fault::Kill) {
+                network.hosts.iter_mut().for_each(|host| host.gone = true);
+            }
             return true;
         }
         host.hold_up(now);

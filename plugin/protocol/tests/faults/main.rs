@@ -10,10 +10,13 @@
 //! | No completion queue is overrun | `network` |
 //! | A signal never shows before its data, and no add is lost or repeated | `gpu` |
 //! | The bytes that are reported are the application's, whatever went twice | `streams`, `team` |
-//! | Nothing hangs | `world` |
+//! | No wait is longer than `docs/reliability.md` allows, whatever happens to a third rank | `world` |
 //! | Only a kill, an abort, a broken connection or the loss of the last rail gives an error; a stop never does | `streams`, `team` |
+//! | The abort of a communicator harms no other | `streams` |
+//! | On a calm network nothing is dropped, and no route or memory is held at the end | `streams`, `team`, `world` |
 //!
-//! `PROTOCOL_SIM_SEEDS` is a range such as `0..1000000`, or one seed, which is then traced.
+//! `PROTOCOL_SIM_SEEDS` is a range such as `0..1000000`, or one seed, which is then traced. The
+//! tests in `scripted` use the same network.
 
 /// Prints a line of the trace, if there is one.
 macro_rules! trace {
@@ -40,6 +43,24 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{panic, thread};
 
 const SEEDS: &str = "PROTOCOL_SIM_SEEDS";
+
+/// What any thousand seeds must bring about, for the invariants to mean much.
+const KINDS: [&str; 14] = [
+    "communicators evicted beside others",
+    "first rails failed before first contact",
+    "operations completed, and lost",
+    "operations held up by their targets",
+    "operations on closed regions",
+    "operations timed out, and landed",
+    "ranks cut off",
+    "ranks restarted",
+    "ranks that left before another was killed",
+    "ranks that took no data connection",
+    "ranks whose rails failed in turn",
+    "senders that waited for their turn",
+    "writes handed back",
+    "writes with no cookie",
+];
 
 /// How often each thing happened.
 type Counters = BTreeMap<&'static str, u64>;
@@ -96,6 +117,9 @@ fn the_invariants_hold_under_random_faults() {
     });
     println!("seeds {seeds:?} pass");
     counters.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
+    if seeds.end - seeds.start >= 1000 {
+        KINDS.iter().for_each(|kind| assert!(counters.contains_key(kind), "there were no {kind}"));
+    }
 }
 
 #[test]

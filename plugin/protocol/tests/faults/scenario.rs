@@ -45,6 +45,8 @@ pub enum Style {
     Long,
     /// Writes large enough for a rail to be judged slow.
     Heavy,
+    /// Rank 0 sends to all others, and rank 1 is stopped for long.
+    Fan,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -141,6 +143,7 @@ impl Scenario {
             0..4 => (Style::Wide, rng.random_range(7..=24)),
             4..9 => (Style::Long, 2),
             9..11 => (Style::Heavy, 2),
+            11..15 => (Style::Fan, rng.random_range(3..=4)),
             _ => (Style::Plain, rng.random_range(2..=6)),
         };
         let usual = if style == Style::Heavy { 2 } else { pick(rng, &[1, 2, 2, 3, 4, 4, 4, 8]) };
@@ -148,7 +151,7 @@ impl Scenario {
         let rails: Vec<usize> =
             (0..ranks).map(|_| if mixed { rng.random_range(1..=5) } else { usual }).collect();
         let mut strikes = strikes(rng, &rails, style);
-        let (gin, widest) = (rng.random_bool(0.4), pick(rng, &[1, 1, 3, 8]));
+        let (gin, widest) = (style != Style::Fan && rng.random_bool(0.4), pick(rng, &[1, 1, 3, 8]));
         let most_rails = *rails.iter().max().unwrap();
         let lanes_per_rail = most_rails.div_ceil(*rails.iter().min().unwrap());
         if gin && rng.random_bool(if style == Style::Wide { 0.5 } else { 0.1 }) {
@@ -192,10 +195,13 @@ impl Scenario {
         if scenario.count(|it| matches!(it, Fault::RailsInTurn { .. })) > 0 {
             (scenario.capacity, scenario.refusals) = (64 * lanes_per_rail, 0.0);
         }
-        while scenario.keepalive && !scenario.has_epilogue() && rng.random_bool(0.5) {
+        let lasts = up_to(rng, 4 * SECOND);
+        let fault = pick(
+            rng,
+            &[Fault::Break { lasts }, Fault::Break { lasts }, Fault::Restart, Fault::Firewall],
+        );
+        while scenario.keepalive && !scenario.has_epilogue() && rng.random_bool(0.6) {
             let (share, rank) = (rng.random_range(-0.1..1.1), rng.random_range(0..ranks));
-            let fault = Fault::Break { lasts: up_to(rng, 4 * SECOND) };
-            let fault = pick(rng, &[fault, fault, fault, Fault::Restart, Fault::Firewall]);
             scenario.strikes.push(Strike { share: f64::min(share, 1.0), after: 0, rank, fault });
         }
         // The NIC has room for the first operation and the probe on each lane to each stuck rank.
@@ -238,12 +244,15 @@ impl Scenario {
 
 /// Once a GIN group is idle, some of its ranks leave or one is stopped, and then another is killed.
 fn epilogue(rng: &mut SmallRng, ranks: usize) -> Vec<Strike> {
-    let (victim, leavers) = (rng.random_range(0..ranks), pick(rng, &[0.0, 0.5, 0.9]));
+    let (victim, leavers) = (rng.random_range(0..ranks), pick(rng, &[0.0, 0.1, 0.8]));
+    // Where few leave, all neighbours of the victim are among them.
     let strike = |after, rank, fault| Strike { share: ALL_DONE, after, rank, fault };
     // By then, each rank has been hailed by the one that now watches it.
     let mut strikes = vec![strike(15 * SECOND, victim, Fault::Kill)];
     for rank in (1..ranks).map(|step| (victim + step) % ranks) {
-        if rng.random_bool(leavers) {
+        let distances = [(rank + ranks - victim) % ranks, (victim + ranks - rank) % ranks];
+        let is_neighbour = distances.into_iter().any(usize::is_power_of_two);
+        if rng.random_bool(leavers) || (is_neighbour && leavers == 0.1) {
             strikes.push(strike(up_to(rng, 2 * SECOND), rank, Fault::Leave));
         } else if leavers == 0.0 && (rank + 1) % ranks == victim {
             strikes.push(strike(14 * SECOND, rank, Fault::Stop { lasts: 2 * PEER_TIMEOUT }));
@@ -256,6 +265,10 @@ fn epilogue(rng: &mut SmallRng, ranks: usize) -> Vec<Strike> {
 fn strikes(rng: &mut SmallRng, rails: &[usize], style: Style) -> Vec<Strike> {
     let fewest = *rails.iter().min().unwrap();
     let spared = rng.random_range(0..fewest);
+    if style == Style::Fan {
+        let (share, fault) = (rng.random_range(0.0..0.5), Fault::Stop { lasts: 2 * PEER_TIMEOUT });
+        return vec![Strike { share, after: 0, rank: 1, fault }];
+    }
     if fewest > 1 && rng.random_bool(0.08) {
         let fault = Fault::RailsInTurn { lasts: up_to(rng, SECOND), gap: up_to(rng, SECOND) + 300 };
         let (share, rank) = (rng.random_range(-0.1..0.8), rng.random_range(0..rails.len()));

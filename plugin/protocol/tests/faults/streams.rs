@@ -98,13 +98,14 @@ impl Streams {
         let (count, messages, largest) = match style {
             Style::Plain if rng.random_bool(0.2) => (rng.random_range(6..20), 8, 2000),
             Style::Plain => (rng.random_range(1..=ranks + 1), 20, 2000),
+            Style::Fan => (2 * ranks, 30, 2000),
             Style::Wide => (ranks, 6, 2000),
             Style::Long => (rng.random_range(1..=2), 300, 700),
             Style::Heavy => (1, 120, 200_000),
         };
-        let funnel = rng.random_bool(0.3);
+        let funnel = style != Style::Fan && rng.random_bool(0.3);
         for _ in 0..count {
-            let from = rng.random_range(0..ranks);
+            let from = if style == Style::Fan { 0 } else { rng.random_range(0..ranks) };
             let to = if funnel { 0 } else { (from + rng.random_range(1..ranks)) % ranks };
             let messages = rng.random_range(messages / 4..=messages);
             let owner = rng.random_range(COMMUNICATORS);

@@ -55,7 +55,9 @@ pub struct Team {
 fn script(rng: &mut SmallRng, style: Style, ranks: usize) -> Vec<(VecDeque<Operation>, Vec<u8>)> {
     let mut scripts = vec![(VecDeque::new(), vec![0]); ranks];
     let (count, sizes): (_, &[usize]) = match style {
-        Style::Plain | Style::Wide => (50, &[0, 100, 100, 1500, 1500, 1500, 1500, 20_000]),
+        Style::Plain | Style::Wide | Style::Fan => {
+            (50, &[0, 100, 100, 1500, 1500, 1500, 1500, 20_000])
+        }
         Style::Long => (500, &[0, 100, 700]),
         Style::Heavy => (80, &[200_000]),
     };

@@ -1,19 +1,12 @@
-//! A write's cookie, read as a message's or as a put's, can be made again from its fields.
+//! A write's cookie can be made again from its fields.
 
 #![no_main]
 
-use weft_protocol::{Cookie, MAX_RAILS, wire::Ticket};
+use weft_protocol::wire::{Cookie, Seq};
 
-libfuzzer_sys::fuzz_target!(|bits: u32| {
-    let cookie = Cookie(bits);
-    let retried = |first: Cookie| (0..cookie.attempt()).fold(first, |last, _| last.retry());
-    if let Some((ticket, index, count)) = cookie.as_stripe() {
-        assert!(index < count && usize::from(count) <= MAX_RAILS);
-        assert!((ticket.slot() as usize) < Ticket::SLOTS);
-        assert_eq!(retried(Cookie::stripe(ticket, index, count)), cookie);
-    }
-    if let Some((rank, seq, index, count)) = cookie.as_put() {
-        assert!(index < count && usize::from(count) <= MAX_RAILS);
-        assert_eq!(retried(Cookie::put(rank, seq, index, count)), cookie);
-    }
+libfuzzer_sys::fuzz_target!(|input: (u32, u32)| {
+    let (cookie, first) = (Cookie(input.0), Seq(input.1));
+    assert!(cookie.seq(first).since(first).is_some_and(|steps| steps < 256));
+    let again = Cookie::new(cookie.connection(), cookie.seq(first), cookie.count());
+    assert_eq!(again.stripe(cookie.index(), cookie.attempt()), cookie);
 });

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use weft_protocol::Handle;
+use weft_protocol::wire::Handle;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut padded = [0; Handle::BYTES];

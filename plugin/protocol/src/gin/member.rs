@@ -13,6 +13,9 @@ use crate::nic::{Landing, Nic};
 use crate::transport::{Arrival, Connection, Counts, Finished, Kind, Transport};
 use crate::wire::{Action, Close, Control, Place, Question, Reason, Seq};
 
+/// The bytes that came with an operation, and where they go.
+type Data<'a> = (Place, &'a [u8]);
+
 /// What has passed between two ranks. A rank that leaves tells all that are not strangers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Acquaintance {
@@ -226,7 +229,7 @@ impl Member {
         nic: &mut impl Nic,
         memory: &mut impl Memory,
         local: &Local,
-        (rail, seq, action, data): (u8, Seq, Action, Option<(Place, &[u8])>),
+        (rail, seq, action, data): (u8, Seq, Action, Option<Data<'_>>),
     ) -> Result<bool, Failure> {
         let (rank, depth) = (self.rank(), local.mode.depth);
         let Some(operation) = self.inbound.expect(seq, depth) else { return Ok(false) };

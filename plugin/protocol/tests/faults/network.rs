@@ -259,10 +259,8 @@ impl Network {
         if is_returned {
             self.count("writes handed back");
             let report = Report { event: Event::Returned(op), flight, expiry: None };
-            self.schedule(
-                delay + (self.now - self.hosts[to.0].active_at.min(self.now)).min(SECOND / 10),
-                Step::Report(from, report),
-            );
+            let backoff = if self.hosts[to.0].refuses_writes { SECOND / 10 } else { 0 };
+            self.schedule(delay + backoff, Step::Report(from, report));
         } else {
             self.schedule(delay, Step::Arrive(flight));
         }

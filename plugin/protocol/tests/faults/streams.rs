@@ -61,6 +61,8 @@ struct End {
     unstarted: VecDeque<Awaited>,
     started: VecDeque<(RequestId, Awaited)>,
     depth: usize,
+    /// It makes no call before then, so it may get the index of a comm that has been forgotten.
+    begins_at: Micros,
     /// The chance that it makes its calls in a turn.
     zeal: f64,
     /// It closes, with requests in flight, when only this many are left to start.
@@ -148,6 +150,7 @@ impl Streams {
             self.ranks[to].script +=
                 Traffic { received_messages: 1, received_bytes: bytes, ..Traffic::default() };
         }
+        let begins_at = if rng.random_bool(0.04) { up_to(rng, 12 * SECOND) } else { 0 };
         let receives = groups.into_iter().map(Awaited::Receive).collect();
         let (listener, handle) =
             self.ranks[to].endpoint.listen(&mut nics[to], Communicator(owner)).unwrap();
@@ -156,12 +159,14 @@ impl Streams {
             (to, from, Phase::Accepting(listener), receives),
         ] {
             self.operations += unstarted.len();
+            nics[rank].net().hosts[rank].hold_up(begins_at);
             self.ranks[rank].ends.push(End {
                 stream: self.abandoned.len(),
                 owner,
                 peer,
                 phase,
                 started: VecDeque::new(),
+                begins_at,
                 depth: pick(rng, &[1, 2, 8, 32]),
                 zeal: pick(rng, &[0.2, 1.0, 1.0]),
                 quits_at: rng.random_bool(0.02).then(|| rng.random_range(0..unstarted.len())),
@@ -367,7 +372,7 @@ impl Workload for Streams {
             *has_closed_any || !nic.net().scenario.is_calm() || self.abandoned.contains(&true);
         assert!(may_drop || endpoint.dropped() == 0, "rank {rank} has dropped something");
         let (is_serial, mut has_sender) = (nic.net().scenario.is_serial, false);
-        for end in ends.iter_mut() {
+        for end in ends.iter_mut().filter(|end| end.begins_at <= now) {
             let is_open = matches!(end.phase, Phase::Open(_));
             check_wait(&nic.net(), rank, (!is_serial).then_some(end.peer), is_open);
             if is_serial && end.is_sending() && std::mem::replace(&mut has_sender, true) {

@@ -233,7 +233,7 @@ impl<W: Workload> World<W> {
             }
             Fault::Kill | Fault::Restart => {
                 host.is_replaced = matches!(fault, Fault::Restart);
-                (host.gone, host.doomed, host.active_at) = (true, true, now);
+                (host.gone, host.doomed) = (true, true);
                 self.killed_at = (share == ALL_DONE).then_some(now);
                 if host.is_replaced { "ranks restarted" } else { "ranks killed" }
             }

@@ -90,7 +90,6 @@ fn run(seeds: Range<u64>) -> Result<Counters, u64> {
         {
             match panic::catch_unwind(|| world::simulate(seed, seeds.end - seeds.start == 1)) {
                 Ok(more) => merge(&mut counters, more),
-                Err(_) if std::env::var_os("ALL").is_some() => println!("FAILED {seed}"),
                 Err(_) => _ = end.fetch_min(seed, Relaxed),
             }
         }

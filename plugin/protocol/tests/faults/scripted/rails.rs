@@ -56,3 +56,20 @@ fn what_a_sender_wrote_before_it_left_is_received() {
         assert!(rig.report(1, 0).traffic.errors > 0, "the probe did not fail first");
     }
 }
+
+/// A rank's write to itself has no probe to tell it that a rail is back.
+#[test]
+fn an_eager_message_reaches_the_gpu_after_each_rail_has_failed_in_turn() {
+    let (mut rig, pipe) = Rig::pair(1, Scenario { fails_over: true, ..calm(2) });
+    rig.deliver(pipe, vec![7; 8]);
+    rig.settle();
+    let (target, receive) = rig.expect(pipe, 8, false);
+    let timeouts = |rig: &Rig| rig.net().counters.get("operations timed out").copied();
+    rig.host(1).rails.iter_mut().for_each(|rail| rail.outages.push(0..Micros::MAX));
+    // Only the upload is under way, since the grant waits for a call that drives the network.
+    rig.net().run_for(1000);
+    rig.host(1).rails[0].outages.clear();
+    let before = timeouts(&rig);
+    assert_eq!(rig.until(|rig| rig.received(pipe, receive).unwrap()), [8]);
+    assert!(before == Some(1) && timeouts(&rig) > before && rig.read(1, target) == [7; 8]);
+}

@@ -57,7 +57,7 @@ pub fn events(mut input: &[u8]) -> impl Iterator<Item = Event<'static>> {
             (0, &[a, b, c, d, e, f]) => {
                 let (cookie, len) =
                     (Cookie(u32::from_le_bytes([a, b, c, d])), u16::from_le_bytes([e, f]));
-                Event::Landed(Landing { from: None, cookie, len: len.into() })
+                Event::Landed(Landing { rail: 0, from: None, cookie, len: len.into() })
             }
             _ => Event::Packet(bytes.to_vec().into()),
         })

@@ -5,6 +5,9 @@ use std::time::Duration;
 use crate::nic::NicError;
 use crate::wire::Reason;
 
+/// The outcome of a call that can fail a connection.
+pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
+
 /// Why a connection, or the making of one, failed. The first failure stays.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs)]
@@ -65,7 +68,7 @@ impl Failure {
     /// What the peer is told.
     pub(crate) fn reason(&self) -> Reason {
         match *self {
-            Self::Oversized { len, capacity } => Reason::Oversized { len, capacity },
+            Self::Oversized { len, capacity } => Reason::Oversized(len, capacity),
             Self::PeerClosed => Reason::Done,
             Self::Lost => Reason::Lost,
             _ => Reason::Aborted,
@@ -78,7 +81,7 @@ impl Failure {
             Reason::Done => None,
             Reason::Lost => Some(Self::Lost),
             Reason::Aborted | Reason::RankFailed(_) => Some(Self::PeerAborted),
-            Reason::Oversized { len, capacity } => Some(Self::Oversized { len, capacity }),
+            Reason::Oversized(len, capacity) => Some(Self::Oversized { len, capacity }),
         }
     }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::limits::MAX_EAGER_BYTES;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Gather {
     pub number: u32,
     ranks: usize,
@@ -31,15 +31,7 @@ pub struct Chunk<'a> {
 
 impl Gather {
     pub fn new(number: u32, ranks: usize, record_bytes: usize) -> Self {
-        Self {
-            number,
-            ranks,
-            record_bytes,
-            records: Vec::new(),
-            begun: false,
-            received: BTreeSet::new(),
-            next_to_send: (0, 0),
-        }
+        Self { number, ranks, record_bytes, ..Self::default() }
     }
 
     /// Gives our record, which is padded with zeros or cut to size.
@@ -60,7 +52,7 @@ impl Gather {
     }
 
     /// Returns false for a chunk that is not expected.
-    pub fn receive(&mut self, round: u8, number: u32, bytes: &[u8]) -> bool {
+    pub fn receive(&mut self, Chunk { round, number, bytes }: Chunk) -> bool {
         let range = self.span(round, number).filter(|range| range.len() == bytes.len());
         let Some(range) = range.filter(|_| self.received.insert((round, number))) else {
             return false;
@@ -81,19 +73,15 @@ impl Gather {
     /// The next chunk to send, if what it holds has come.
     pub fn next_chunk(&self) -> Option<Chunk<'_>> {
         let (round, number) = self.next_to_send;
-        let range = self
-            .span(round, number)
-            .filter(|_| self.awaited_round().is_none_or(|awaited| round <= awaited))?;
+        let has_come = self.awaited_round().is_none_or(|awaited| round <= awaited);
+        let range = self.span(round, number).filter(|_| has_come)?;
         Some(Chunk { round, number, bytes: &self.records[range] })
     }
 
     pub fn on_sent(&mut self) {
         let (round, number) = self.next_to_send;
-        self.next_to_send = if self.span(round, number + 1).is_some() {
-            (round, number + 1)
-        } else {
-            (round + 1, 0)
-        };
+        let has_more = self.span(round, number + 1).is_some();
+        self.next_to_send = if has_more { (round, number + 1) } else { (round + 1, 0) };
     }
 
     pub fn records_by_rank(&self, own_rank: usize) -> impl Iterator<Item = &[u8]> {
@@ -105,10 +93,8 @@ impl Gather {
     /// Where a chunk lies in its round's message.
     fn span(&self, round: u8, number: u32) -> Option<Range<usize>> {
         let distance = self.distances().nth(round.into())?;
-        let (len, start) = (
-            distance.min(self.ranks - distance) * self.record_bytes,
-            number as usize * MAX_EAGER_BYTES,
-        );
+        let len = distance.min(self.ranks - distance) * self.record_bytes;
+        let start = number as usize * MAX_EAGER_BYTES;
         (start < len).then(|| start..len.min(start + MAX_EAGER_BYTES))
     }
 

@@ -12,6 +12,8 @@ pub const MAX_EAGER_BYTES: usize = 8192;
 pub const MAX_PACKET_BYTES: usize = MAX_EAGER_BYTES + 512;
 /// The most unfinished requests on a comm. NCCL may have 32 sends for each buffer of a receive.
 pub const MAX_REQUESTS: usize = 32 * MAX_GROUP;
+/// The most credits of one comm: the depth of NCCL's pipeline.
+pub(crate) const MAX_CREDITS: u8 = 8;
 /// The most comms, and the most listeners, of one endpoint.
 pub const MAX_CONNECTIONS: usize = 1 << 20;
 /// The most ranks in a GIN group, by the bits that a write's cookie has for them.

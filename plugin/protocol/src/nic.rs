@@ -158,6 +158,8 @@ pub enum Event<'a> {
 /// The completion of a peer's write.
 #[derive(Clone, Copy, Debug)]
 pub struct Landing {
+    /// The rail that it came by.
+    pub rail: u8,
     /// The writer, if the provider can tell. If not, its key alone vouches for it.
     pub from: Option<Route>,
     /// What the write is a part of.

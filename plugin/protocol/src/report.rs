@@ -14,12 +14,16 @@ const SLICE_LEN: usize = 32;
 /// A slice ends early once it has so many stalls.
 const SLICE_STALLS: usize = 256;
 
+/// Adds to a slice what is known at one index.
+pub(crate) type Visit<'a> = &'a mut dyn FnMut(&mut ReportSlice, usize);
+type Wait = (Direction, Awaited);
+
 /// What was read in one hold of the lock. Its stalls name peers by their ids.
 #[derive(Debug)]
 pub struct ReportSlice {
     now: Instant,
-    indices: Range<usize>,
-    is_last: bool,
+    /// The index at which the next slice starts, unless this is the last.
+    next: Option<usize>,
     pub(crate) traffic: Traffic,
     pub(crate) rails: Vec<Traffic>,
     pub(crate) peers: Vec<(usize, Peer)>,
@@ -27,37 +31,24 @@ pub struct ReportSlice {
 }
 
 impl ReportSlice {
-    /// Calls `visit` for a few indices from `start` on, up to `len`.
-    pub(crate) fn read(
-        now: Instant,
-        start: usize,
-        len: usize,
-        mut visit: impl FnMut(&mut Self, usize),
-    ) -> Self {
-        let (traffic, rails, peers, stalls) = Default::default();
-        let indices = start..start;
-        let mut slice = Self { now, indices, is_last: false, traffic, rails, peers, stalls };
-        for index in start..len.min(start + SLICE_LEN) {
-            if slice.stalls.len() < SLICE_STALLS {
-                visit(&mut slice, index);
-                slice.indices.end += 1;
+    /// Calls `visit` for the first few of these `indices`.
+    pub(crate) fn read(now: Instant, indices: Range<usize>, visit: Visit) -> Self {
+        let (next, traffic, rails, peers, stalls) = Default::default();
+        let mut slice = Self { now, next, traffic, rails, peers, stalls };
+        for (count, index) in indices.enumerate() {
+            if count == SLICE_LEN || slice.stalls.len() >= SLICE_STALLS {
+                return Self { next: Some(index), ..slice };
             }
+            visit(&mut slice, index);
         }
-        slice.is_last = slice.indices.end >= len;
         slice
     }
 
     /// Records that `bytes` to or from `peer` have waited `since` then, if that is long enough.
-    pub(crate) fn add_wait(
-        &mut self,
-        peer: usize,
-        (direction, awaits): (Direction, Awaited),
-        bytes: u64,
-        since: Instant,
-    ) {
+    pub(crate) fn add_wait(&mut self, peer: usize, wait: Wait, bytes: u64, since: Instant) {
         let age = self.now.saturating_duration_since(since);
         if age >= STALLED_AFTER {
-            let age_ms = age.as_millis() as u64;
+            let ((direction, awaits), age_ms) = (wait, age.as_millis() as u64);
             self.stalls.push(Stall { peer, direction, awaits, bytes, age_ms });
         }
     }
@@ -78,8 +69,7 @@ impl Report {
     pub fn collect<E>(mut read: impl FnMut(usize) -> Result<ReportSlice, E>) -> Result<Self, E> {
         let (mut report, mut places, mut start) = (Self::default(), BTreeMap::new(), Some(0));
         while let Some(slice) = start.map(&mut read).transpose()? {
-            start = (!slice.is_last).then_some(slice.indices.end);
-            (report.traffic, report.rails) = (slice.traffic, slice.rails);
+            (start, report.traffic, report.rails) = (slice.next, slice.traffic, slice.rails);
             report.stalls.extend(slice.stalls);
             for (id, peer) in slice.peers {
                 places.insert(id, report.peers.len());
@@ -87,9 +77,7 @@ impl Report {
             }
         }
         // A peer may have come or gone between two slices.
-        report
-            .stalls
-            .retain_mut(|stall| places.get(&stall.peer).map(|&at| stall.peer = at).is_some());
+        report.stalls.retain_mut(|it| places.get(&it.peer).map(|&at| it.peer = at).is_some());
         report.stalls.sort_by_key(|stall| std::cmp::Reverse(stall.age_ms));
         Ok(report)
     }

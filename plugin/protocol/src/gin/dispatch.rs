@@ -3,9 +3,10 @@
 use super::member::Acquaintance;
 use super::memory::Memory;
 use super::ranks::{Phase, Ranks};
-use crate::failure::Failure;
+use crate::failure::Result;
+use crate::gather::Chunk;
 use crate::nic::{Fault, Landing, Nic, NicError};
-use crate::transport::{Client, Finished, PeerId, Transport};
+use crate::transport::{Client, Finished, Io, PeerId, Transport};
 use crate::wire::{Control, Link};
 
 /// The transport's client for a group, for the time of one tick.
@@ -18,104 +19,89 @@ impl<M: Memory> Dispatch<'_, M> {
     /// Like each handler of what peers send, gives false if it has ignored the frame.
     fn on_frame(
         &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
+        io: &mut Io<impl Nic>,
         rail: u8,
         (to, frame, rest): (Link, Control<'_>, &[u8]),
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool> {
         let (ranks, rank) = (&mut *self.ranks, to.index());
         ranks.activate(rank);
         let (is_running, has_failed) = (*ranks.phase() == Phase::Running, ranks.has_failed());
-        let (member, depth) = (&mut ranks.members[rank], ranks.local.mode.depth);
-        member.connection.on_frame(transport);
+        let member = &mut ranks.members[rank];
+
         Ok(match frame {
-            Control::Close(close) => ranks.on_close(transport, rank, close)?,
+            Control::Close(close) => ranks.on_close(io.transport, rank, close)?,
             Control::CountRequest { count, .. } => {
-                member.connection.on_count(transport, count);
-                member.acknowledge(transport);
+                member.connection.on_count(io.transport, count);
+                member.acknowledge(io.transport);
                 // A rank that is closing answers a stranger with the `Close` that it now owes it.
-                let answer = member.connection.answer_count_request(member.counts(), None);
+                let answer = member.connection.answer_count(member.counts(), &None);
                 if is_running || !member.connection.is_open() {
-                    transport.reply(rank, member.connection.remote(), &answer);
+                    io.transport.reply(rank, member.connection.remote(), &answer);
                 }
                 true
             }
             _ if has_failed => false,
             Control::Operation { seq, ack, action, data } => {
                 member.outbound.on_ack(ack);
-                let operation = (rail, seq, action, data.map(|(place, _)| (place, rest)));
-                member.on_operation(transport, nic, self.memory, &ranks.local, operation)?
+                let data = data.map(|(place, _)| (rail, place, rest));
+                member.on_operation(io, self.memory, &ranks.local, (seq, action), data)?
             }
             Control::Ack(ack) => {
                 member.outbound.on_ack(ack);
                 true
             }
             Control::Count(count) => {
-                member.connection.on_count(transport, count);
+                member.connection.on_count(io.transport, count);
                 true
             }
-            Control::Written { seq, len } => member.on_written(transport, depth, (rail, seq, len)),
-            Control::Ask(question) => member.on_ask(transport, depth, question),
-            Control::Answer { question, missing } => {
-                member.connection.on_answer(transport, question, missing)
-            }
+            Control::Written { seq, len } => member.on_written(io.transport, rail, seq, len),
+            Control::Ask(question) => member.on_ask(io.transport, question),
+            Control::Answer(answer) => member.connection.on_answer(io.transport, answer),
             Control::Chunk { gather, round, number, bytes } => {
-                ranks.on_chunk(rank, (gather, round, number), bytes)
+                ranks.on_chunk(rank, gather, Chunk { round, number, bytes })
             }
             _ => false,
         })
     }
 }
 
-impl<N: Nic, M: Memory> Client<N> for Dispatch<'_, M> {
-    fn on_packet(&mut self, transport: &mut Transport, nic: &mut N, rail: u8, mut bytes: &[u8]) {
+impl<M: Memory> Client for Dispatch<'_, M> {
+    fn on_packet(&mut self, io: &mut Io<impl Nic>, rail: u8, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            let is_ours = |to: Link| {
-                self.ranks.members.get(to.index()).is_some_and(|it| it.connection.link == to)
-            };
-            let Some((to, frame, rest)) = Control::decode(bytes).filter(|&(to, ..)| is_ours(to))
-            else {
-                return transport.dropped += 1;
-            };
-            bytes =
-                if matches!(frame, Control::Operation { data: Some(_), .. }) { &[] } else { rest };
-            let outcome = self.on_frame(transport, nic, rail, (to, frame, rest));
-            transport.dropped += u64::from(!self.ranks.check(transport, to.index(), outcome));
+            let frame = Control::decode(bytes).filter(|&(to, ..)| {
+                let member = self.ranks.members.get(to.index());
+                member.is_some_and(|it| it.connection.hear(io.transport, to))
+            });
+            let Some((to, frame, rest)) = frame else { return io.transport.dropped += 1 };
+            let has_data = matches!(frame, Control::Operation { data: Some(_), .. });
+            bytes = if has_data { &[] } else { rest };
+            let outcome = self.on_frame(io, rail, (to, frame, rest));
+            io.transport.dropped += u64::from(!self.ranks.check(io.transport, to.index(), outcome));
         }
     }
 
-    fn on_landing(&mut self, transport: &mut Transport, _: &mut N, rail: u8, landing: Landing) {
-        let (rank, depth) = (landing.cookie.connection(), self.ranks.local.mode.depth);
-        match self
-            .ranks
-            .members
-            .get_mut(rank)
-            .is_some_and(|it| it.on_landing(transport, depth, rail, landing))
-        {
+    fn on_landing(&mut self, io: &mut Io<impl Nic>, landing: Landing) {
+        let rank = landing.cookie.connection();
+        let member = self.ranks.members.get_mut(rank);
+        match member.is_some_and(|it| it.on_landing(io.transport, landing)) {
             true => self.ranks.activate(rank),
-            false => transport.dropped += 1,
+            false => io.transport.dropped += 1,
         }
     }
 
-    fn on_finished(&mut self, transport: &mut Transport, _: &mut N, finished: Finished) {
+    fn on_finished(&mut self, io: &mut Io<impl Nic>, finished: Finished) {
         let (ranks, rank) = (&mut *self.ranks, finished.owner.connection as usize);
-        let outcome = ranks.members[rank].on_finished(transport, &mut ranks.local, finished);
-        ranks.check(transport, rank, outcome);
+        let outcome = ranks.members[rank].on_finished(io.transport, &mut ranks.local, finished);
+        ranks.check(io.transport, rank, outcome);
     }
 
     /// That is no failure if either rank is closing, or if the peer has never known of this rank.
-    fn on_peer_lost(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut N,
-        rank: PeerId,
-        error: NicError,
-    ) {
+    fn on_peer_lost(&mut self, io: &mut Io<impl Nic>, rank: PeerId, error: NicError) {
         let Some(member) = self.ranks.members.get_mut(rank) else { return };
         let is_failure = member.acquaintance == Acquaintance::Met && !member.is_absent();
-        member.connection.on_peer_lost(transport, nic, error.clone());
+        member.connection.on_peer_lost(io, error.clone());
         if (is_failure || error.fault == Fault::Local) && *self.ranks.phase() == Phase::Running {
-            self.ranks.fail(transport, self.ranks.blame(transport, rank, error.into()));
+            self.ranks.fail(io.transport, self.ranks.blame(io.transport, rank, error.into()));
         }
     }
 
@@ -132,7 +118,7 @@ impl<N: Nic, M: Memory> Client<N> for Dispatch<'_, M> {
         self.ranks.members.len()
     }
 
-    fn watch(&mut self, transport: &mut Transport, _: &mut N, rank: usize) {
-        self.ranks.watch(transport, rank);
+    fn watch(&mut self, io: &mut Io<impl Nic>, rank: usize) {
+        self.ranks.watch(io.transport, rank);
     }
 }

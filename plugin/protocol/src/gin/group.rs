@@ -3,18 +3,18 @@
 use std::time::Instant;
 
 use weft_buffer::Buffer;
-use weft_status::{Awaited, Direction};
+use weft_status::{Awaited, Direction, Peer};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::dispatch::Dispatch;
 use super::local::{Local, Options};
 use super::member::{Acquaintance, Member};
 use super::memory::Memory;
-use super::outbound::Put;
+use super::outbound::Move;
 use super::ranks::{Phase, Ranks};
-use super::records::{RankRecord, WindowRecord};
+use super::records::{Part, RankRecord};
 use super::requests::{Kind, Request};
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::limits::MAX_RANKS;
 use crate::nic::{Host, Nic};
 use crate::report::ReportSlice;
@@ -44,7 +44,7 @@ impl Group {
         options: Options,
         (handles, rank): (&[Handle], usize),
         now: Instant,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self> {
         if handles.len() > MAX_RANKS {
             return Err(Failure::TooManyRanks(MAX_RANKS));
         }
@@ -55,32 +55,30 @@ impl Group {
         if handles.iter().any(|handle| handle.fabric != config.fabric) {
             return Err(Failure::OtherFabric);
         }
-        let mut transport = Transport::new(config, now);
+        let mut transport = Transport::new(config, Buffer::EMPTY, now);
         // A link has the secret of the rank that it leads to, and the number of the rank that uses it.
         let member = |(other, handle): (usize, &Handle)| {
-            let peer = transport.add_peer(nic, handle.contact.clone());
+            let peer = transport.with(nic).add_peer(handle.contact.clone());
             let (link, remote) = (own.listener.with_index(other), handle.listener.with_index(rank));
             Member::new(Connection::new(&mut transport, peer, link, Some(remote)))
         };
         let members = handles.iter().enumerate().map(member).collect();
+        let Config { introduction, max_landings, .. } = transport.config.clone();
         let record = RankRecord {
             is_direct: options.direct,
-            max_landings: transport.config.max_landings.try_into().unwrap_or(u32::MAX),
-            introduction: Introduction {
-                settings: String::new(),
-                ..transport.config.introduction.clone()
-            },
+            max_landings: max_landings.try_into().unwrap_or(u32::MAX),
+            introduction: Introduction { settings: String::new(), ..introduction },
         };
         Ok(Self { transport, ranks: Ranks::new(Local::new(rank, options), members, &record, now) })
     }
 
     /// The group's failure, if it has one.
-    pub fn check(&self) -> Result<(), Failure> {
+    pub fn check(&self) -> Result {
         if let Phase::Failed(failure) = self.ranks.phase() { Err(failure.clone()) } else { Ok(()) }
     }
 
     /// Whether the joining, or the last [`Self::add_window`], still waits for other ranks.
-    pub fn is_gathering(&self) -> Result<bool, Failure> {
+    pub fn is_gathering(&self) -> Result<bool> {
         self.check().map(|()| self.ranks.is_gathering())
     }
 
@@ -101,22 +99,18 @@ impl Group {
 
     /// Starts to make a window of `own` and each other rank's part, and gives its number. A rank
     /// that could not register its part takes part with `None`, so that none waits for ever.
-    pub fn add_window(&mut self, nic: &impl Nic, own: Option<Buffer>) -> Result<u32, Failure> {
+    pub fn add_window(&mut self, nic: &impl Nic, own: Option<Buffer>) -> Result<u32> {
         if self.is_gathering()? {
             return Err(Failure::Misuse("another window is being registered"));
         }
-        let (number, mut record) = (self.ranks.gather().number, WindowRecord::new_zeroed());
+        let (number, mut record) = (self.ranks.gather().number, Part::new_zeroed());
         if let Some(own) = own {
             (record.is_registered, record.on_host) = (1, own.on_host().into());
             (record.len, record.address) = (own.len().into(), (own.address() % 8).into());
             if self.is_direct() && !own.is_empty() {
                 let target = nic.target(own);
                 record.address = target.address.into();
-                record
-                    .keys
-                    .iter_mut()
-                    .zip(target.keys)
-                    .for_each(|(place, &key)| *place = key.into());
+                record.keys.iter_mut().zip(target.keys).for_each(|(to, &key)| *to = key.into());
             }
             self.ranks.local.windows.begin(number, own);
         }
@@ -126,7 +120,7 @@ impl Group {
     }
 
     /// Whether the last window was made. If not, the group goes on, and that window must be removed.
-    pub fn window_outcome(&self) -> Result<(), Failure> {
+    pub fn window_outcome(&self) -> Result {
         let blame = |rank| Err(self.ranks.blame(&self.transport, rank, Failure::NoWindow));
         self.ranks.unregistered_rank.map_or(Ok(()), blame)
     }
@@ -154,7 +148,7 @@ impl Group {
         to: Place,
         len: u64,
         signal: Option<Signal>,
-    ) -> Result<usize, Failure> {
+    ) -> Result<usize> {
         self.check_rank(rank)?;
         let mut action = Action::None;
         if let Some(Signal { at, value }) = signal {
@@ -164,8 +158,7 @@ impl Group {
             }
             action = Action::Signal { at, value };
         }
-        let (Ranks { members, local, .. }, put) =
-            (&mut self.ranks, Put { kind: Kind::Put, from, to, len, action });
+        let (Ranks { members, local, .. }, put) = (&mut self.ranks, Move { from, to, len, action });
         let request = members[rank].outbound.put(local, rank, put, self.transport.now)?;
         if members[rank].has_work() {
             self.ranks.activate(rank);
@@ -174,27 +167,25 @@ impl Group {
     }
 
     /// Gets `len` bytes `from` the window of `rank` `to` ours, where the GPU sees them once it is done.
-    pub fn get(&mut self, rank: usize, from: Place, to: Place, len: u64) -> Result<usize, Failure> {
+    pub fn get(&mut self, rank: usize, from: Place, to: Place, len: u64) -> Result<usize> {
         if len == 0 {
             return self.put(rank, to, from, 0, None);
         }
         self.check_rank(rank)?;
         let Ranks { members, local, .. } = &mut self.ranks;
-        let request =
-            members[rank].outbound.get(local, rank, (from, to, len), self.transport.now)?;
+        let get = Move { from, to, len, action: Action::None };
+        let request = members[rank].outbound.get(local, rank, get, self.transport.now)?;
         self.ranks.activate(rank);
         Ok(request)
     }
 
-    fn check_rank(&self, rank: usize) -> Result<(), Failure> {
+    fn check_rank(&self, rank: usize) -> Result {
         self.check()?;
-        (rank < self.ranks.members.len())
-            .then_some(())
-            .ok_or(Failure::Misuse("there is no such rank"))
+        self.ranks.members.get(rank).map(drop).ok_or(Failure::Misuse("there is no such rank"))
     }
 
     /// Whether `request` is done. Once it is, it is forgotten.
-    pub fn test(&mut self, request: usize) -> Result<bool, Failure> {
+    pub fn test(&mut self, request: usize) -> Result<bool> {
         self.check()?;
         let found = self.ranks.local.requests.0.get(request).filter(|it| it.kind != Kind::Reply);
         let found = found.ok_or(Failure::Misuse("the request was already reported done"))?;
@@ -203,9 +194,8 @@ impl Group {
             return Ok(true);
         }
         // A rank that has left may have gone with our packet on its way.
-        if found.parts == 0
-            && matches!(self.ranks.members[found.rank].connection.state(), State::Lost(_))
-        {
+        let state = self.ranks.members[found.rank].connection.state();
+        if found.parts == 0 && matches!(state, State::Lost(_)) {
             let failure = self.ranks.blame(&self.transport, found.rank, Failure::PeerClosed);
             self.ranks.fail(&mut self.transport, failure);
         }
@@ -216,12 +206,12 @@ impl Group {
         let Member { connection, outbound, .. } = &self.ranks.members[request.rank];
         request.parts == 0
             && (connection.is_delivered(&self.transport, request.last_packet)
-                || outbound.is_acked(request.last_operation))
+                || outbound.is_acked(request.last_seq))
     }
 
     /// Starts what is queued for `rank` now, and not at the next tick.
     pub fn transmit(&mut self, nic: &mut impl Nic, memory: &mut impl Memory, rank: usize) {
-        self.ranks.serve(&mut self.transport, nic, memory, rank);
+        self.ranks.serve(&mut self.transport.with(nic), memory, rank);
         self.transport.transmit(nic);
     }
 
@@ -232,10 +222,10 @@ impl Group {
             Ok(ticket) => ranks.local.completed = ticket,
             Err(error) => ranks.fail(transport, error.into()),
         }
-        ranks.serve_all(transport, nic, memory);
+        ranks.serve_all(&mut transport.with(nic), memory);
         let has_events = transport.tick(nic, &mut Dispatch { ranks, memory }, now);
         if has_events {
-            ranks.serve_all(transport, nic, memory);
+            ranks.serve_all(&mut transport.with(nic), memory);
         }
         transport.transmit(nic);
         has_events
@@ -274,11 +264,8 @@ impl Group {
                 member.acquaintance == Acquaintance::Stranger || !member.connection.is_open();
             is_told && peer.is_silent() && member.has_sent_all() && member.outbound.in_flight() == 0
         };
-        if self.ranks.has_failed() {
-            self.is_silent()
-        } else {
-            self.ranks.members.iter().all(is_served)
-        }
+        let Self { ranks, transport } = self;
+        if ranks.has_failed() { transport.is_silent() } else { ranks.members.iter().all(is_served) }
     }
 
     /// How many packets and writes were ignored: malformed, repeated, late, or from a stranger.
@@ -288,43 +275,28 @@ impl Group {
 
     /// A slice of what it has carried and of what is stalled at `now`, for [`crate::Report::collect`].
     pub fn report(&self, nic: &impl Host, now: Instant, start: usize) -> ReportSlice {
-        let Ranks { members, local: Local { requests, mode, .. }, gathering_since, .. } =
-            &self.ranks;
-        let awaited = self.ranks.awaited_rank().filter(|_| !self.ranks.has_failed());
-        let mut slice = ReportSlice::read(
-            now,
-            start,
-            members.len().max(requests.0.capacity()),
-            |slice, index| {
-                if awaited == Some(index) {
-                    let awaits = if mode.depth == 0 { Awaited::Connect } else { Awaited::Window };
-                    slice.add_wait(index, (Direction::Receive, awaits), 0, *gathering_since);
-                }
-                if awaited == Some(index)
-                    || members.get(index).is_some_and(|it| it.acquaintance == Acquaintance::Met)
-                {
-                    let peer = self.transport.peers()[index].report(nic);
-                    slice
-                        .peers
-                        .push((index, weft_status::Peer { gin_rank: Some(index as u32), ..peer }));
-                }
-                let request = requests
-                    .0
-                    .get(index)
-                    .filter(|it| !self.is_done(it) && !self.ranks.has_failed());
-                if let Some(&Request { kind, rank, len, since, .. }) = request {
-                    let what = match kind {
-                        Kind::Get => (Direction::Receive, Awaited::Data),
-                        _ if members[rank].outbound.in_flight() >= mode.depth => {
-                            (Direction::Send, Awaited::Acknowledgement)
-                        }
-                        Kind::Put | Kind::Reply => (Direction::Send, Awaited::Nic),
-                    };
-                    slice.add_wait(rank, what, len, since);
-                }
-            },
-        );
-        self.transport.report_totals(&mut slice);
-        slice
+        let (Ranks { members, local, .. }, is_well) = (&self.ranks, !self.ranks.has_failed());
+        let awaited = self.ranks.awaited_rank().filter(|_| is_well);
+        let indices = start..members.len().max(local.requests.0.capacity());
+        self.transport.report(now, indices, &mut |slice, index| {
+            if awaited == Some(index) {
+                let awaits = if local.mode.depth == 0 { Awaited::Connect } else { Awaited::Window };
+                slice.add_wait(index, (Direction::Receive, awaits), 0, self.ranks.gathering_since);
+            }
+            let is_met = members.get(index).is_some_and(|it| it.acquaintance == Acquaintance::Met);
+            if is_met || awaited == Some(index) {
+                let peer = self.transport.peers()[index].report(nic);
+                slice.peers.push((index, Peer { gin_rank: Some(index as u32), ..peer }));
+            }
+            let request = local.requests.0.get(index).filter(|it| is_well && !self.is_done(it));
+            let Some(&Request { kind, rank, len, since, .. }) = request else { return };
+            let is_full = members[rank].outbound.in_flight() >= local.mode.depth;
+            let wait = match kind {
+                Kind::Get => (Direction::Receive, Awaited::Data),
+                _ if is_full => (Direction::Send, Awaited::Acknowledgement),
+                Kind::Put | Kind::Reply => (Direction::Send, Awaited::Nic),
+            };
+            slice.add_wait(rank, wait, len, since);
+        })
     }
 }

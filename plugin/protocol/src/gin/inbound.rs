@@ -19,11 +19,13 @@ pub struct Inbound {
     applied: Seq,
     /// The latest ticket among those.
     ticket: u64,
+    /// How many operations the peer may have in flight. It is 0 until the group has agreed.
+    pub depth: usize,
 }
 
 impl Inbound {
     pub fn new(first: Seq) -> Self {
-        Self { ring: Ring::new(first), applied: first, ticket: 0 }
+        Self { ring: Ring::new(first), applied: first, ticket: 0, depth: 0 }
     }
 
     /// The number of the first operation that has not taken effect.
@@ -42,8 +44,8 @@ impl Inbound {
     }
 
     /// Operation `seq`, if the peer may use that number and the operation has not arrived.
-    pub fn expect(&mut self, seq: Seq, depth: usize) -> Option<&mut Operation> {
-        self.ring.reach(seq, depth).filter(|operation| !operation.arrival.is_whole())
+    pub fn expect(&mut self, seq: Seq) -> Option<&mut Operation> {
+        self.ring.reach(seq, self.depth).filter(|operation| !operation.arrival.is_whole())
     }
 
     /// The next action in order, if it has arrived: its number, and the ticket that must come first.

@@ -1,20 +1,21 @@
 //! This rank's dealings with one rank of the group, which may be itself.
 
-use weft_buffer::Buffer;
-
 use super::inbound::{Inbound, Operation};
 use super::local::Local;
 use super::memory::Memory;
-use super::outbound::{Outbound, Put};
-use super::requests::Kind as RequestKind;
-use crate::failure::Failure;
+use super::outbound::{Move, Outbound};
+
+use crate::failure::{Failure, Result};
 use crate::limits::MAX_EAGER_BYTES;
 use crate::nic::{Landing, Nic};
-use crate::transport::{Arrival, Connection, Counts, Finished, Kind, Transport};
+use crate::transport::{Arrival, Connection, Counts, Finished, Io, Kind, Transport};
 use crate::wire::{Action, Close, Control, Place, Question, Reason, Seq};
 
-/// The bytes that came with an operation, and where they go.
-type Data<'a> = (Place, &'a [u8]);
+/// What an error calls a range of ours that a peer has named.
+const NAMED: &str = "range that it named";
+
+/// The rail by which an operation's bytes came, where they go, and the bytes.
+type Data<'a> = (u8, Place, &'a [u8]);
 
 /// What has passed between two ranks. A rank that leaves tells all that are not strangers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,8 +30,8 @@ pub enum Acquaintance {
 /// The last flush of a peer's writes, with the number of the first operation that it does not cover.
 #[derive(Clone, Copy, Debug)]
 enum Flush {
-    Reading { until: Seq },
-    Done { until: Seq },
+    Reading(Seq),
+    Done(Seq),
 }
 
 #[derive(Debug)]
@@ -40,12 +41,11 @@ pub struct Member {
     /// Whether it is on the list of members that have something to do.
     pub is_active: bool,
     pub outbound: Outbound,
-    inbound: Inbound,
+    pub inbound: Inbound,
     flush: Flush,
     /// The last acknowledgement that it was sent.
     acked: Seq,
-    /// Our writes to it that have not ended.
-    writes: usize,
+
     /// The chunks of all-gathers, which are counted together with the operations.
     pub chunks_sent: usize,
     pub chunks_received: usize,
@@ -60,9 +60,9 @@ impl Member {
             is_active: false,
             outbound: Outbound::new(ours),
             inbound: Inbound::new(theirs),
-            flush: Flush::Done { until: theirs },
+            flush: Flush::Done(theirs),
             acked: theirs,
-            writes: 0,
+
             chunks_sent: 0,
             chunks_received: 0,
         }
@@ -89,7 +89,7 @@ impl Member {
 
     /// Frames are delivered in turn, but a write may take any time.
     pub fn counts(&self) -> Counts {
-        let sent = (self.writes == 0).then(|| self.outbound.next().plus(self.chunks_sent));
+        let sent = (self.outbound.writes == 0).then(|| self.outbound.next().plus(self.chunks_sent));
         Counts { arrived: self.inbound.arrived().plus(self.chunks_received), sent }
     }
 
@@ -99,7 +99,7 @@ impl Member {
 
     /// Whether all of our operations have been sent and have left this rank.
     pub fn has_sent_all(&self) -> bool {
-        self.outbound.is_idle() && self.writes == 0
+        self.outbound.is_idle() && self.outbound.writes == 0
     }
 
     /// Tells it how far its operations have taken effect.
@@ -119,14 +119,13 @@ impl Member {
     /// Carries out the actions that are due, and starts the operations that can start.
     pub fn serve(
         &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
+        io: &mut Io<impl Nic>,
         memory: &mut impl Memory,
         local: &mut Local,
-    ) -> Result<(), Failure> {
+    ) -> Result {
         while let Some((seq, action, before)) = self.inbound.next_action()
-            && (action == Action::None || self.is_flushed(transport, nic, local, seq))
-            && let Some(ticket) = self.act(transport, memory, local, action, before)?
+            && (action == Action::None || self.is_flushed(io, local, seq))
+            && let Some(ticket) = self.act(io.transport, memory, local, action, before)?
         {
             self.inbound.on_applied(ticket);
         }
@@ -137,43 +136,32 @@ impl Member {
         {
             return Err(Failure::PeerClosed);
         }
-        let (ack, link) = (self.inbound.first(), (&mut *transport, &mut self.connection));
-        let (has_acked, writes) = self.outbound.issue(link, nic, memory, local, ack)?;
-        self.writes += writes;
-        if has_acked {
+        let ack = self.inbound.first();
+        if self.outbound.issue(io, &mut self.connection, memory, local, ack)? {
             self.acked = ack;
         }
         // A rank that is leaving waits for every acknowledgement.
         let due = if self.is_absent() { 1 } else { (local.mode.depth / 4).max(1) };
         if ack.since(self.acked).is_some_and(|untold| untold >= due) {
-            self.acknowledge(transport);
+            self.acknowledge(io.transport);
         }
         Ok(())
     }
 
     /// Pushes its writes through to the GPU. Returns whether those before operation `seq` are there.
-    fn is_flushed(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        local: &Local,
-        seq: Seq,
-    ) -> bool {
+    fn is_flushed(&mut self, io: &mut Io<impl Nic>, local: &Local, seq: Seq) -> bool {
+        // Only what is still in the ring can be covered, however the numbers have wrapped since.
+        let covers =
+            |until: Seq| until.since(seq).is_some_and(|it| (1..=local.mode.depth).contains(&it));
         match self.flush {
             _ if !local.options.flushes => true,
-            Flush::Reading { .. } => false,
-            // Only what is still in the ring can be covered, however the numbers have wrapped since.
-            Flush::Done { until }
-                if until.since(seq).is_some_and(|it| (1..=local.mode.depth).contains(&it)) =>
-            {
-                true
-            }
-            Flush::Done { .. } => {
+            Flush::Reading(..) => false,
+            Flush::Done(until) if covers(until) => true,
+            Flush::Done(..) => {
                 let (until, target) = (self.inbound.arrived(), local.windows.flush_target());
-                let read =
-                    target.and_then(|target| self.connection.flush(transport, nic, 0, target));
+                let read = target.and_then(|target| self.connection.flush(io, 0, target));
                 self.flush =
-                    if read.is_some() { Flush::Reading { until } } else { Flush::Done { until } };
+                    if read.is_some() { Flush::Reading(until) } else { Flush::Done(until) };
                 read.is_none()
             }
         }
@@ -187,11 +175,11 @@ impl Member {
         local: &mut Local,
         action: Action,
         before: u64,
-    ) -> Result<Option<u64>, Failure> {
+    ) -> Result<Option<u64>> {
         let (rank, is_ready) = (self.rank(), before <= local.completed);
         match action {
             Action::None => {}
-            Action::Signal { at, value } => match named_range(local, at, 8)? {
+            Action::Signal { at, value } => match local.windows.own(at, 8, NAMED)? {
                 None => transport.dropped += 1,
                 Some(word) if !word.address().is_multiple_of(8) => {
                     return Err(Failure::Violation("it signalled an unaligned word"));
@@ -201,19 +189,13 @@ impl Member {
                 Some(_) => return Ok(None),
             },
             Action::Get { .. } | Action::Got { .. } if !is_ready => return Ok(None),
-            Action::Get { from, to, .. }
-                if [from, to].iter().any(|it| local.windows.is_incomplete(it.window)) =>
-            {
-                return Ok(None);
-            }
             Action::Get { request, from, to, len } => {
-                let reply = Put {
-                    kind: RequestKind::Reply,
-                    from,
-                    to,
-                    len,
-                    action: Action::Got { request },
-                };
+                if local.windows.is_incomplete(from.window)
+                    || local.windows.is_incomplete(to.window)
+                {
+                    return Ok(None);
+                }
+                let reply = Move { from, to, len, action: Action::Got { request } };
                 self.outbound.put(local, rank, reply, transport.now)?;
             }
             Action::Got { request } => self.outbound.on_got(local, rank, request as usize)?,
@@ -221,25 +203,25 @@ impl Member {
         Ok(Some(before))
     }
 
-    /// Operation `seq` has come by `rail` in a packet, perhaps with `data`. Like each handler of what
+    /// Operation `seq` has come in a packet, perhaps with `data`. Like each handler of what
     /// peers send, it gives false if it has ignored that.
     pub fn on_operation(
         &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
+        io: &mut Io<impl Nic>,
         memory: &mut impl Memory,
         local: &Local,
-        (rail, seq, action, data): (u8, Seq, Action, Option<Data<'_>>),
-    ) -> Result<bool, Failure> {
+        (seq, action): (Seq, Action),
+        data: Option<Data>,
+    ) -> Result<bool> {
         let (rank, depth) = (self.rank(), local.mode.depth);
-        let Some(operation) = self.inbound.expect(seq, depth) else { return Ok(false) };
+        let Some(operation) = self.inbound.expect(seq) else { return Ok(false) };
         *operation = Operation { arrival: Arrival::whole(0), action, ticket: 0 };
-        self.connection.count_received(transport);
-        let Some((place, bytes)) = data else { return Ok(true) };
-        self.connection.count_bytes(transport, rail, bytes.len());
-        match named_range(local, place, bytes.len() as u64)? {
+        self.connection.count_received(io.transport);
+        let Some((rail, place, bytes)) = data else { return Ok(true) };
+        self.connection.count_bytes(io.transport, rail, bytes.len());
+        match local.windows.own(place, bytes.len() as u64, NAMED)? {
             None => return Ok(false),
-            Some(to) if to.on_host() => nic.place(bytes, to),
+            Some(to) if to.on_host() => io.nic.place(bytes, to),
             Some(_) if local.mode.is_direct || bytes.len() > MAX_EAGER_BYTES => {
                 return Err(Failure::Violation("it sent data that cannot be staged"));
             }
@@ -251,16 +233,10 @@ impl Member {
         Ok(true)
     }
 
-    pub fn on_landing(
-        &mut self,
-        transport: &mut Transport,
-        depth: usize,
-        rail: u8,
-        landing: Landing,
-    ) -> bool {
+    pub fn on_landing(&mut self, transport: &mut Transport, landing: Landing) -> bool {
         let seq = landing.cookie.seq(self.inbound.first());
-        let Some(Operation { arrival, .. }) = self.inbound.expect(seq, depth) else { return false };
-        let is_new = self.connection.on_landing(transport, (rail, landing), seq, arrival);
+        let Some(Operation { arrival, .. }) = self.inbound.expect(seq) else { return false };
+        let is_new = self.connection.on_landing(transport, landing, seq, arrival);
         if arrival.is_whole() {
             self.connection.count_received(transport);
         }
@@ -268,22 +244,17 @@ impl Member {
     }
 
     /// It says by `rail` that it has written the `len` bytes of operation `seq`, with no cookies.
-    pub fn on_written(
-        &mut self,
-        transport: &mut Transport,
-        depth: usize,
-        (rail, seq, len): (u8, Seq, u32),
-    ) -> bool {
-        let Some(operation) = self.inbound.expect(seq, depth) else { return false };
+    pub fn on_written(&mut self, transport: &mut Transport, rail: u8, seq: Seq, len: u32) -> bool {
+        let Some(operation) = self.inbound.expect(seq) else { return false };
         operation.arrival = self.connection.on_written(transport, rail, len);
         self.connection.count_received(transport);
         true
     }
 
-    pub fn on_ask(&mut self, transport: &mut Transport, depth: usize, question: Question) -> bool {
-        let is_sound = question.seq.is_before(self.inbound.first().plus(depth));
+    pub fn on_ask(&mut self, transport: &mut Transport, question: Question) -> bool {
+        let is_sound = question.seq.is_before(self.inbound.first().plus(self.inbound.depth));
         if is_sound {
-            let arrival = self.inbound.expect(question.seq, depth).map(|it| it.arrival);
+            let arrival = self.inbound.expect(question.seq).map(|it| it.arrival);
             self.connection.on_ask(transport, question, arrival);
         }
         is_sound
@@ -295,16 +266,15 @@ impl Member {
         transport: &mut Transport,
         local: &mut Local,
         finished: Finished,
-    ) -> Result<(), Failure> {
+    ) -> Result {
         let Finished { owner, kind, len, error } = finished;
-        let Kind::Write { with_cookies } = kind else {
+        let Kind::Write(with_cookies) = kind else {
             self.connection.on_flushed();
-            if let Flush::Reading { until } = self.flush {
-                self.flush = Flush::Done { until };
-            }
+            let (Flush::Reading(until) | Flush::Done(until)) = self.flush;
+            self.flush = Flush::Done(until);
             return error.map_or(Ok(()), |error| Err(error.into()));
         };
-        self.writes -= 1;
+        self.outbound.writes -= 1;
         // A rank that has acknowledged the operation may have gone before its NIC said so.
         if let Some(error) = error.filter(|_| !self.outbound.is_acked(owner.seq)) {
             return Err(error.into());
@@ -317,9 +287,4 @@ impl Member {
         local.requests.end_part(request);
         Ok(())
     }
-}
-
-/// The bytes of our own that a peer has named. `None` if their window has gone.
-fn named_range(local: &Local, place: Place, len: u64) -> Result<Option<Buffer>, Failure> {
-    local.windows.own(place, len, "range that it named")
 }

@@ -7,11 +7,12 @@ use weft_buffer::Buffer;
 
 use super::local::Local;
 use super::memory::{BLOCK_BYTES, Memory};
-use super::requests::Kind;
-use crate::failure::Failure;
+use super::requests::{Kind, Request};
+use super::windows::NO_SUCH_WINDOW;
+use crate::failure::{Failure, Result};
 use crate::limits::{MAX_EAGER_BYTES, MAX_MESSAGE_BYTES};
 use crate::nic::Nic;
-use crate::transport::{Connection, Destination, Transport};
+use crate::transport::{Connection, Destination, Io};
 use crate::wire::{Action, Control, Place, Seq};
 
 /// How the bytes of a piece travel.
@@ -23,10 +24,7 @@ enum Way {
     /// They are GPU memory that has yet to be downloaded.
     Staged,
     /// They are enclosed from this block, once the GPU has completed that ticket.
-    Downloaded {
-        block: u16,
-        ticket: u64,
-    },
+    Downloaded(u16, u64),
 }
 
 /// What is left of a request, or of one block of it. It takes one operation or more.
@@ -50,17 +48,16 @@ impl Piece {
     }
 }
 
-/// A put, or the reply to a get.
+/// A put, a get, or the reply to a get.
 #[derive(Clone, Copy, Debug)]
-pub struct Put {
-    pub kind: Kind,
+pub struct Move {
     pub from: Place,
     pub to: Place,
     pub len: u64,
     pub action: Action,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Outbound {
     queue: VecDeque<Piece>,
     /// Gets wait here for their turn, so that they never hold up our replies to the peer's.
@@ -68,14 +65,15 @@ pub struct Outbound {
     unanswered_gets: usize,
     /// The peer's gets whose replies are in the queue.
     replies: usize,
+    /// Our writes that have not ended.
+    pub writes: usize,
     next: Seq,
     acked: Seq,
 }
 
 impl Outbound {
     pub fn new(first: Seq) -> Self {
-        let (queue, gets, unanswered_gets, replies) = Default::default();
-        Self { queue, gets, unanswered_gets, replies, next: first, acked: first }
+        Self { next: first, acked: first, ..Self::default() }
     }
 
     /// The number that the next operation gets.
@@ -114,14 +112,15 @@ impl Outbound {
         &mut self,
         local: &mut Local,
         rank: usize,
-        put: Put,
+        put: Move,
         now: Instant,
-    ) -> Result<usize, Failure> {
-        let Put { kind, from, to, len, action } = put;
+    ) -> Result<usize> {
+        let Move { from, to, len, action } = put;
+        let kind = if matches!(action, Action::Got { .. }) { Kind::Reply } else { Kind::Put };
         let (mut piece, mut windows) = (Piece::without_data(action, 0), [0; 2]);
         if len > 0 {
             local.windows.part(local.rank, from, len, "source")?;
-            let source = local.windows.expect_own(from, len, "source")?;
+            let source = local.windows.own(from, len, "source")?.ok_or(NO_SUCH_WINDOW)?;
             let to_host = local.windows.part(rank, to, len, "destination")?.on_host != 0;
             // A small put between hosts is one packet with its signal, instead of a write and a packet.
             let is_small = source.on_host() && to_host && len <= MAX_EAGER_BYTES as u64;
@@ -136,7 +135,7 @@ impl Outbound {
         if self.replies > local.mode.depth {
             return Err(Failure::Violation("it has too many gets in flight"));
         }
-        piece.request = local.requests.open(kind, rank, len, windows, now);
+        piece.request = local.requests.0.insert(Request::new(kind, rank, len, windows, now));
         if len == 0 && action == Action::None {
             local.requests.end_part(piece.request);
         } else {
@@ -145,64 +144,56 @@ impl Outbound {
         Ok(piece.request)
     }
 
-    /// Queues a get of `len` bytes, at least one, from `rank`, and gives its request.
+    /// Queues a get of at least one byte from `rank`, and gives its request.
     pub fn get(
         &mut self,
         local: &mut Local,
         rank: usize,
-        (from, to, len): (Place, Place, u64),
+        get: Move,
         now: Instant,
-    ) -> Result<usize, Failure> {
+    ) -> Result<usize> {
+        let Move { from, to, len, .. } = get;
         local.windows.part(rank, from, len, "source")?;
         local.windows.part(local.rank, to, len, "destination")?;
-        let request = local.requests.open(Kind::Get, rank, len, [to.window, 0], now);
+        let request =
+            local.requests.0.insert(Request::new(Kind::Get, rank, len, [to.window, 0], now));
         let action = Action::Get { request: request as u32, from, to, len };
         self.gets.push_back(Piece::without_data(action, request));
         Ok(request)
     }
 
-    /// The reply from `rank` to the get `request` has taken effect.
-    pub fn on_got(
-        &mut self,
-        local: &mut Local,
-        rank: usize,
-        request: usize,
-    ) -> Result<(), Failure> {
-        let asked = local.requests.0.get(request);
-        if self.unanswered_gets == 0
-            || !asked.is_some_and(|it| (it.kind, it.rank) == (Kind::Get, rank) && it.parts > 0)
-        {
+    /// The reply from `rank` to the request `get` has taken effect.
+    pub fn on_got(&mut self, local: &mut Local, rank: usize, get: usize) -> Result {
+        let asked = local.requests.0.get(get).filter(|it| it.kind == Kind::Get && it.parts > 0);
+        if self.unanswered_gets == 0 || asked.is_none_or(|it| it.rank != rank) {
             return Err(Failure::Violation("it answered a get that was not made"));
         }
         self.unanswered_gets -= 1;
-        local.requests.end_part(request);
+        local.requests.end_part(get);
         Ok(())
     }
 
     /// Starts as many operations as the peer's acknowledgements and the NIC allow. Each that goes in a
-    /// frame carries `ack`. Returns whether any has, and how many were writes.
+    /// frame carries `ack`. Returns whether any has.
     pub fn issue(
         &mut self,
-        (transport, connection): (&mut Transport, &mut Connection),
-        nic: &mut impl Nic,
+        io: &mut Io<impl Nic>,
+        connection: &mut Connection,
         memory: &mut impl Memory,
         local: &mut Local,
         ack: Seq,
-    ) -> Result<(bool, usize), Failure> {
+    ) -> Result<bool> {
         while self.unanswered_gets < local.mode.depth
             && let Some(get) = self.gets.pop_front()
         {
             self.unanswered_gets += 1;
             self.queue.push_back(get);
         }
-        let (mut has_acked, mut writes) = (false, 0);
+        let mut has_acked = false;
         while let Some(piece) = self.next_piece(memory, local) {
             let is_written = piece.way == Way::Written && !piece.source.is_empty();
-            let len = piece.source.len().min(if is_written {
-                MAX_MESSAGE_BYTES.into()
-            } else {
-                MAX_EAGER_BYTES as u64
-            });
+            let most = if is_written { MAX_MESSAGE_BYTES.into() } else { MAX_EAGER_BYTES as u64 };
+            let len = piece.source.len().min(most);
             // A write carries no action, which then needs an operation of its own.
             let is_last =
                 len == piece.source.len() && !(is_written && piece.action != Action::None);
@@ -210,39 +201,30 @@ impl Outbound {
             let request = &mut local.requests.0[piece.request];
             if is_written {
                 let part = local.windows.part(request.rank, piece.to, len, "destination")?;
-                let (address, keys) = (
-                    part.address.get().wrapping_add(piece.to.offset),
-                    part.keys.map(|key| key.get()),
-                );
-                let destination =
-                    Destination { address, keys, takes_cookies: local.mode.takes_cookies };
-                let _ = connection.write(
-                    transport,
-                    nic,
-                    (piece.request as u32, seq),
-                    source,
-                    destination,
-                );
-                (request.parts, writes) = (request.parts + 1, writes + 1);
+                let address = part.address.get().wrapping_add(piece.to.offset);
+                let (keys, takes_cookies) =
+                    (part.keys.map(|key| key.get()), local.mode.takes_cookies);
+                let destination = Destination { address, keys, takes_cookies };
+                _ = connection.write(io, (piece.request as u32, seq), source, destination);
+                (request.parts, self.writes) = (request.parts + 1, self.writes + 1);
             } else {
                 let action = if is_last { piece.action } else { Action::None };
                 let data = (len > 0).then_some((piece.to, len as u16));
-                let encode = |out: &mut _| {
-                    Control::Operation { seq, ack, action, data }.encode(connection.remote(), out)
-                };
+                let frame = Control::Operation { seq, ack, action, data };
+                let encode = |out: &mut _| frame.encode(connection.remote(), out);
                 let mark = match data {
-                    None => Some(transport.queue(connection.peer, encode)),
-                    Some(_) => transport.send_now(nic, connection.peer, encode, source),
+                    None => Some(connection.queue(io.transport, &frame)),
+                    Some(_) => io.transport.send_now(io.nic, connection.peer, encode, source),
                 };
                 let Some(mark) = mark else { break };
                 (request.last_packet, has_acked) = (mark, true);
             }
-            request.last_operation = seq;
+            request.last_seq = seq;
             self.next.increment();
-            connection.count_sent(transport);
+            connection.count_sent(io.transport);
             if is_last { self.pop(local, piece) } else { self.queue[0].skip(len) }
         }
-        Ok((has_acked, writes))
+        Ok(has_acked)
     }
 
     /// The piece at the front, if it can go now.
@@ -254,7 +236,7 @@ impl Outbound {
         let is_ready = match piece.way {
             Way::Written | Way::Enclosed => true,
             Way::Staged => false,
-            Way::Downloaded { ticket, .. } => ticket <= local.completed,
+            Way::Downloaded(_, ticket) => ticket <= local.completed,
         };
         is_ready.then_some(*piece)
     }
@@ -262,7 +244,7 @@ impl Outbound {
     fn pop(&mut self, local: &mut Local, piece: Piece) {
         self.queue.pop_front();
         self.replies -= usize::from(matches!(piece.action, Action::Got { .. }));
-        if let Way::Downloaded { block, .. } = piece.way {
+        if let Way::Downloaded(block, _) = piece.way {
             local.free_blocks.push(block);
         }
         if !matches!(piece.action, Action::Get { .. }) {
@@ -279,10 +261,7 @@ impl Outbound {
             }
             let Some(block) = local.free_blocks.pop() else { break };
             let len = piece.source.len().min(BLOCK_BYTES as u64);
-            let way = Way::Downloaded {
-                block,
-                ticket: memory.download(piece.source.slice(0, len), block),
-            };
+            let way = Way::Downloaded(block, memory.download(piece.source.slice(0, len), block));
             let head = Piece { way, source: memory.block(block).slice(0, len), ..*piece };
             if len == piece.source.len() {
                 *piece = head;

@@ -12,11 +12,11 @@ use zerocopy::FromBytes;
 use super::local::{Local, Mode};
 use super::member::{Acquaintance, Member};
 use super::memory::{BLOCKS, Memory};
-use super::records::{RankRecord, WindowRecord};
-use crate::failure::Failure;
-use crate::gather::Gather;
+use super::records::{Part, RankRecord};
+use crate::failure::{Failure, Result};
+use crate::gather::{Chunk, Gather};
 use crate::nic::{Fault, Nic, NicError};
-use crate::transport::Transport;
+use crate::transport::{Io, Transport};
 use crate::wire::{Close, Control, Reason};
 
 /// The most blocks that one rank's queue holds.
@@ -56,7 +56,7 @@ impl Ranks {
         let mut first = Gather::new(0, members.len(), RankRecord::bytes(&record.introduction));
         first.begin(&record.encode());
         Self {
-            gathers: [first, Gather::new(1, members.len(), size_of::<WindowRecord>())],
+            gathers: [first, Gather::new(1, members.len(), size_of::<Part>())],
             local,
             members,
             phase: Phase::Running,
@@ -133,7 +133,7 @@ impl Ranks {
         &mut self,
         transport: &mut Transport,
         rank: usize,
-        outcome: Result<T, Failure>,
+        outcome: Result<T>,
     ) -> T {
         outcome.unwrap_or_else(|cause| {
             let is_ours = matches!(cause, Failure::Nic(NicError { fault: Fault::Local, .. }));
@@ -144,21 +144,16 @@ impl Ranks {
     }
 
     /// Gives the all-gather and each active member a turn.
-    pub fn serve_all(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        memory: &mut impl Memory,
-    ) {
+    pub fn serve_all(&mut self, io: &mut Io<impl Nic>, memory: &mut impl Memory) {
         if self.is_gathering()
             && !self.has_failed()
-            && let Err(failure) = self.advance_gather(transport, nic)
+            && let Err(failure) = self.advance_gather(io)
         {
-            self.fail(transport, failure);
+            self.fail(io.transport, failure);
         }
         for _ in 0..self.active.len() {
             let Some(rank) = self.active.pop_front() else { break };
-            self.serve(transport, nic, memory, rank);
+            self.serve(io, memory, rank);
             let member = &mut self.members[rank];
             let is_untold = self.phase == Phase::Leaving && member.connection.is_open();
             member.is_active =
@@ -169,74 +164,54 @@ impl Ranks {
         }
     }
 
-    pub fn serve(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        memory: &mut impl Memory,
-        rank: usize,
-    ) {
+    pub fn serve(&mut self, io: &mut Io<impl Nic>, memory: &mut impl Memory, rank: usize) {
         if let Phase::Failed(failure) = &self.phase {
-            return self.members[rank].close(transport, reason_for(failure));
+            return self.members[rank].close(io.transport, reason_for(failure));
         }
         self.local.block_share =
             (usize::from(BLOCKS) / (self.active.len() + 1)).clamp(1, MAX_BLOCK_SHARE);
-        let outcome = self.members[rank].serve(transport, nic, memory, &mut self.local);
-        self.check(transport, rank, outcome);
+        let outcome = self.members[rank].serve(io, memory, &mut self.local);
+        self.check(io.transport, rank, outcome);
         if self.phase == Phase::Leaving && self.members[rank].has_sent_all() {
-            self.members[rank].close(transport, Reason::Done);
+            self.members[rank].close(io.transport, Reason::Done);
         }
     }
 
-    fn advance_gather(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-    ) -> Result<(), Failure> {
+    fn advance_gather(&mut self, io: &mut Io<impl Nic>) -> Result {
         let (ranks, gather) = (self.members.len(), self.gathers[0].number);
-        while let Some(chunk) = self.gathers[0].next_chunk() {
-            let to = (self.local.rank + ranks - (1 << chunk.round)) % ranks;
+        while let Some(Chunk { round, number, bytes }) = self.gathers[0].next_chunk() {
+            let to = (self.local.rank + ranks - (1 << round)) % ranks;
             if self.members[to].is_absent() {
-                return Err(self.blame(transport, to, Failure::PeerClosed));
+                return Err(self.blame(io.transport, to, Failure::PeerClosed));
             }
-            let frame = Control::Chunk {
-                gather,
-                round: chunk.round,
-                number: chunk.number,
-                bytes: chunk.bytes,
-            };
-            self.members[to].connection.queue(transport, &frame);
+            let frame = Control::Chunk { gather, round, number, bytes };
+            self.members[to].connection.queue(io.transport, &frame);
             self.members[to].chunks_sent += 1;
             self.gathers[0].on_sent();
             self.activate(to);
         }
         if let Some(rank) = self.awaited_rank() {
             self.members[rank].acquaintance = Acquaintance::Met;
-            let is_hopeless = self.members[rank].has_nothing_more();
-            return if is_hopeless {
-                Err(self.blame(transport, rank, Failure::PeerClosed))
-            } else {
-                Ok(())
-            };
+            if self.members[rank].has_nothing_more() {
+                return Err(self.blame(io.transport, rank, Failure::PeerClosed));
+            }
+            return Ok(());
         }
         // It is over only once our chunks have left, since no later call need drive the network.
-        if self.neighbours().any(|rank| !transport.peers()[rank].has_posted_all()) {
+        if self.neighbours().any(|rank| !io.transport.peers()[rank].has_posted_all()) {
             return Ok(());
         }
         self.gathers.swap(0, 1);
-        let next = Gather::new(gather.wrapping_add(2), ranks, size_of::<WindowRecord>());
+        let next = Gather::new(gather.wrapping_add(2), ranks, size_of::<Part>());
         let finished = std::mem::replace(&mut self.gathers[1], next);
         let records = finished.records_by_rank(self.local.rank);
         if self.local.mode.depth == 0 {
             let records = records.map(RankRecord::decode).collect::<Option<Vec<_>>>();
-            return self.meet(
-                transport,
-                nic,
-                &records.ok_or(Failure::Violation("an introduction is malformed"))?,
-            );
+            let records = records.ok_or(Failure::Violation("an introduction is malformed"))?;
+            return self.meet(io, &records);
         }
         let parts: Vec<_> =
-            records.filter_map(|record| WindowRecord::read_from_bytes(record).ok()).collect();
+            records.filter_map(|record| Part::read_from_bytes(record).ok()).collect();
         self.unregistered_rank = parts.iter().position(|part| part.is_registered == 0);
         match self.unregistered_rank {
             None => self.local.windows.complete(gather, parts),
@@ -246,19 +221,11 @@ impl Ranks {
         Ok(())
     }
 
-    fn meet(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        records: &[RankRecord],
-    ) -> Result<(), Failure> {
-        let mode = Mode::agree(records, transport.config.fails_over);
+    fn meet(&mut self, io: &mut Io<impl Nic>, records: &[RankRecord]) -> Result {
+        let mode = Mode::agree(records, io.transport.config.fails_over);
         for (rank, RankRecord { introduction, .. }) in records.iter().enumerate() {
-            // By this choice of lane, each rank both sends and gets its packets by all rails.
-            transport.introduce(rank, introduction, self.distance_to(rank).saturating_sub(1));
-            if mode.is_direct {
-                transport.open_for_writes(nic, rank, introduction)?;
-            }
+            io.meet(rank, introduction, mode.is_direct)?;
+            self.members[rank].inbound.depth = mode.depth;
         }
         self.local.mode = mode;
         Ok(())
@@ -339,35 +306,26 @@ impl Ranks {
         transport: &mut Transport,
         rank: usize,
         close: Close,
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool> {
         let is_new = self.members[rank].connection.on_close(close);
+        let is_other = |other| other != self.local.rank && other < self.members.len();
         match close.reason {
             _ if self.phase != Phase::Running => {}
             Reason::Done => {}
-            Reason::RankFailed(other)
-                if other as usize != self.local.rank && (other as usize) < self.members.len() =>
-            {
-                self.fail(
-                    transport,
-                    self.blame(transport, other as usize, Failure::ReportedBy(rank)),
-                )
+            Reason::RankFailed(other) if is_other(other as usize) => {
+                let failure = self.blame(transport, other as usize, Failure::ReportedBy(rank));
+                self.fail(transport, failure);
             }
             _ => return Err(Failure::PeerAborted),
         }
         Ok(is_new)
     }
 
-    pub fn on_chunk(
-        &mut self,
-        rank: usize,
-        (gather, round, number): (u32, u8, u32),
-        bytes: &[u8],
-    ) -> bool {
-        let distance = self.distance_to(rank);
+    pub fn on_chunk(&mut self, rank: usize, gather: u32, chunk: Chunk) -> bool {
+        let distance = Some(self.distance_to(rank));
         let gather = self.gathers.iter_mut().find(|it| it.number == gather);
-        let is_new = gather
-            .filter(|it| it.distances().nth(round.into()) == Some(distance))
-            .is_some_and(|gather| gather.receive(round, number, bytes));
+        let gather = gather.filter(|it| it.distances().nth(chunk.round.into()) == distance);
+        let is_new = gather.is_some_and(|gather| gather.receive(chunk));
         self.members[rank].chunks_received += usize::from(is_new);
         is_new
     }
@@ -375,15 +333,8 @@ impl Ranks {
 
 /// What the other ranks are told of a `failure`.
 fn reason_for(failure: &Failure) -> Reason {
-    match failure {
-        Failure::Rank { rank, cause, .. }
-            if matches!(
-                **cause,
-                Failure::Nic(_) | Failure::PeerAborted | Failure::ReportedBy(_)
-            ) =>
-        {
-            Reason::RankFailed(*rank as u32)
-        }
-        _ => Reason::Aborted,
-    }
+    let Failure::Rank { rank, cause, .. } = failure else { return Reason::Aborted };
+    let is_gone =
+        matches!(**cause, Failure::Nic(_) | Failure::PeerAborted | Failure::ReportedBy(_));
+    if is_gone { Reason::RankFailed(*rank as u32) } else { Reason::Aborted }
 }

@@ -36,7 +36,7 @@ impl RankRecord {
 /// A rank's part of a window, in the all-gather of that window's number.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct WindowRecord {
+pub struct Part {
     /// 0 if it could not register it.
     pub is_registered: u8,
     /// 0 for GPU memory.

@@ -27,35 +27,21 @@ pub struct Request {
     pub windows: [u32; 2],
     /// The last packet that it needs delivered, and the last operation that it has been given.
     pub last_packet: Mark,
-    pub last_operation: Seq,
+    pub last_seq: Seq,
+}
+
+impl Request {
+    /// It has one part.
+    pub fn new(kind: Kind, rank: usize, len: u64, windows: [u32; 2], since: Instant) -> Self {
+        let (parts, last_packet, last_seq) = (1, Mark::default(), Seq::default());
+        Self { kind, rank, len, since, parts, windows, last_packet, last_seq }
+    }
 }
 
 #[derive(Debug, Default)]
 pub struct Requests(pub Slab<Request>);
 
 impl Requests {
-    /// Opens a request that has one part.
-    pub fn open(
-        &mut self,
-        kind: Kind,
-        rank: usize,
-        len: u64,
-        windows: [u32; 2],
-        since: Instant,
-    ) -> usize {
-        let (last_packet, last_operation) = Default::default();
-        self.0.insert(Request {
-            kind,
-            rank,
-            len,
-            since,
-            parts: 1,
-            windows,
-            last_packet,
-            last_operation,
-        })
-    }
-
     pub fn end_part(&mut self, index: usize) {
         let request = &mut self.0[index];
         request.parts -= 1;

@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 
 use weft_buffer::Buffer;
 
-use super::records::WindowRecord;
-use crate::failure::Failure;
+use super::records::Part;
+use crate::failure::{Failure, Result};
 use crate::wire::Place;
 
-const NO_SUCH_WINDOW: Failure =
+/// What a range is for, as an error names it.
+type Role = &'static str;
+
+pub const NO_SUCH_WINDOW: Failure =
     Failure::Misuse("a window's handle is NULL, deregistered, or from another comm");
 
 #[derive(Debug)]
 struct Window {
     own: Buffer,
     /// By rank. Empty until all have told.
-    parts: Vec<WindowRecord>,
+    parts: Vec<Part>,
     /// It is about to be removed, so no flush should start on it.
     is_retiring: bool,
 }
@@ -29,7 +32,7 @@ impl Windows {
         self.0.insert(number, Window { own, parts: Vec::new(), is_retiring: false });
     }
 
-    pub fn complete(&mut self, number: u32, parts: Vec<WindowRecord>) {
+    pub fn complete(&mut self, number: u32, parts: Vec<Part>) {
         self.0.entry(number).and_modify(|window| window.parts = parts);
     }
 
@@ -55,38 +58,17 @@ impl Windows {
         self.0.values().find(|it| !it.own.on_host() && !it.is_retiring)?.own.get(0, 1)
     }
 
-    /// The `len` bytes at `place` in our own part, which have this `role`. `None` if the window has gone.
-    pub fn own(
-        &self,
-        place: Place,
-        len: u64,
-        role: &'static str,
-    ) -> Result<Option<Buffer>, Failure> {
-        let Some(own) = self.whole(place.window) else { return Ok(None) };
-        let outside = Failure::OutsideWindow { role, offset: place.offset, len, size: own.len() };
-        own.get(place.offset, len).map(Some).ok_or(outside)
+    /// The `len` bytes `at` that place in our own part. `None` if the window has gone.
+    pub fn own(&self, at: Place, len: u64, role: Role) -> Result<Option<Buffer>> {
+        let Some(own) = self.whole(at.window) else { return Ok(None) };
+        let outside = Failure::OutsideWindow { role, offset: at.offset, len, size: own.len() };
+        own.get(at.offset, len).map(Some).ok_or(outside)
     }
 
-    /// Like [`Self::own`], for a window that must be there.
-    pub fn expect_own(
-        &self,
-        place: Place,
-        len: u64,
-        role: &'static str,
-    ) -> Result<Buffer, Failure> {
-        self.own(place, len, role)?.ok_or(NO_SUCH_WINDOW)
-    }
-
-    /// The part that `rank` has, if it holds `len` bytes at `place`.
-    pub fn part(
-        &self,
-        rank: usize,
-        place: Place,
-        len: u64,
-        role: &'static str,
-    ) -> Result<&WindowRecord, Failure> {
-        let part = self.0.get(&place.window).and_then(|window| window.parts.get(rank));
-        let (part, offset) = (part.ok_or(NO_SUCH_WINDOW)?, place.offset);
+    /// The part that `rank` has, if it holds `len` bytes `at` that place.
+    pub fn part(&self, rank: usize, at: Place, len: u64, role: Role) -> Result<&Part> {
+        let part = self.0.get(&at.window).and_then(|window| window.parts.get(rank));
+        let (part, offset) = (part.ok_or(NO_SUCH_WINDOW)?, at.offset);
         let size = part.len.get();
         let fits = offset.checked_add(len).is_some_and(|end| end <= size);
         fits.then_some(part).ok_or(Failure::OutsideWindow { role, offset, len, size })

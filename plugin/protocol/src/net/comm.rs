@@ -5,19 +5,18 @@ use std::time::Instant;
 use arrayvec::ArrayVec;
 use weft_buffer::Buffer;
 
-use super::budget::Budget;
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::limits::MAX_GROUP;
-use crate::nic::{Fault, NicError};
+use crate::nic::{Fault, Nic, NicError};
 use crate::report::ReportSlice;
-use crate::transport::{Connection, Counts, Transport};
-use crate::wire::{Close, Reason, Seq};
+use crate::transport::{Connection, Counts, Io, PeerId, Transport};
+use crate::wire::{Close, Link, Reason, Seq};
 
 /// The most buffers between a receive comm's oldest unfilled one and its newest.
 pub const WINDOW: usize = 512;
 
 /// How the comms of an endpoint behave.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     /// A message up to this size is cheaper to copy into a packet than a second packet is to send.
     pub small_bytes: u32,
@@ -73,6 +72,9 @@ pub struct RequestId(pub u16);
 /// The bytes moved: one number for a send, one for each buffer of a receive, none for a flush.
 pub type Sizes = ArrayVec<u32, MAX_GROUP>;
 
+/// The outcome of a call that may have to be made again: `Ok(None)` means "not yet".
+pub type Polled<T> = Result<Option<T>>;
+
 pub const NO_SUCH_REQUEST: Failure = Failure::Misuse("the request was already reported done");
 
 /// The part of a comm that does not depend on its direction.
@@ -88,11 +90,25 @@ pub struct Base {
 }
 
 impl Base {
-    pub fn new(connection: Connection, communicator: Communicator, opened_at: Instant) -> Self {
-        Self { connection, communicator, failure: None, opened_at, released_at: None }
+    pub fn new(
+        io: &mut Io<impl Nic>,
+        id: CommId,
+        communicator: Communicator,
+        peer: PeerId,
+        remote: Option<Link>,
+    ) -> Self {
+        let link = Link::new(id.link_index(), io.nic.random() as u32);
+        let connection = Connection::new(io.transport, peer, link, remote);
+        Self {
+            connection,
+            communicator,
+            failure: None,
+            opened_at: io.transport.now,
+            released_at: None,
+        }
     }
 
-    pub fn check(&self) -> Result<(), Failure> {
+    pub fn check(&self) -> Result {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
@@ -122,7 +138,7 @@ pub trait Comm {
     fn base_mut(&mut self) -> &mut Base;
 
     /// Does all that follows from a failure, a release, or a change in the state of its connection.
-    fn settle(&mut self, transport: &mut Transport, budget: &mut Budget);
+    fn settle(&mut self, transport: &mut Transport);
 
     fn counts(&self, transport: &Transport) -> Counts;
     /// Whether the application waits for something that only the peer can bring about.
@@ -133,8 +149,8 @@ pub trait Comm {
     fn report(&self, transport: &Transport, slice: &mut ReportSlice);
 
     #[cold]
-    fn fail(&mut self, transport: &mut Transport, budget: &mut Budget, failure: Failure) {
+    fn fail(&mut self, transport: &mut Transport, failure: Failure) {
         self.base_mut().failure.get_or_insert(failure);
-        self.settle(transport, budget);
+        self.settle(transport);
     }
 }

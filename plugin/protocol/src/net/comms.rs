@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::budget::Budget;
-use super::comm::{Base, Comm, CommId, Communicator, RecvId, SendId};
+use super::comm::{Base, Comm, CommId, Communicator, Options, RecvId, SendId};
 use super::receive::RecvComm;
 use super::send::SendComm;
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::limits::MAX_CONNECTIONS;
-use crate::nic::Host;
-use crate::transport::{Connection, PeerId, Transport};
+use crate::nic::Nic;
+use crate::transport::{Io, PeerId, Transport};
 use crate::wire::Link;
 
 /// How long a comm that the application has closed waits for its peer's `Close`.
@@ -20,72 +19,56 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long its index stays out of use if a completion that names it may still come.
 const QUARANTINE: Duration = Duration::from_secs(2);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Comms {
     pub sends: Slab<SendComm>,
     pub receives: Slab<RecvComm>,
-    pub budget: Budget,
+
     by_peer: BTreeSet<(PeerId, CommId)>,
+    pub options: Options,
 }
 
 impl Comms {
-    pub fn new(budget: Budget) -> Self {
-        Self { sends: Slab::new(), receives: Slab::new(), budget, by_peer: BTreeSet::new() }
-    }
-
-    pub fn check_room(&self) -> Result<(), Failure> {
+    pub fn check_room(&self) -> Result {
         let has_room = self.by_peer.len() < MAX_CONNECTIONS;
         has_room.then_some(()).ok_or(Failure::TooManyConnections(MAX_CONNECTIONS))
     }
 
-    pub fn add_send(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Host,
-        owner: Communicator,
-        peer: PeerId,
-    ) -> SendId {
+    pub fn add_send(&mut self, io: &mut Io<impl Nic>, owner: Communicator, peer: PeerId) -> SendId {
         let id = SendId(self.sends.vacant_key());
-        let connection = self.connect(transport, nic, CommId::Send(id), peer, None);
-        self.sends.insert(SendComm::new(Base::new(connection, owner, transport.now)));
+        self.by_peer.insert((peer, CommId::Send(id)));
+        let base = Base::new(io, CommId::Send(id), owner, peer, None);
+        self.sends.insert(SendComm::new(base, self.options));
         id
     }
 
     /// Adds a receive comm for the send comm `remote` of a `peer` that has been introduced.
     pub fn add_receive(
         &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Host,
-        (owner, checksums): (Communicator, bool),
+        io: &mut Io<impl Nic>,
+        owner: Communicator,
         peer: PeerId,
         remote: Link,
     ) -> RecvId {
         let id = RecvId(self.receives.vacant_key());
-        let connection = self.connect(transport, nic, CommId::Recv(id), peer, Some(remote));
-        self.receives.insert(RecvComm::new(
-            Base::new(connection, owner, transport.now),
-            transport,
-            checksums,
-        ));
+        self.by_peer.insert((peer, CommId::Recv(id)));
+        let base = Base::new(io, CommId::Recv(id), owner, peer, Some(remote));
+        self.receives.insert(RecvComm::new(base, io.transport, self.options.checksums));
         id
-    }
-
-    fn connect(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Host,
-        id: CommId,
-        peer: PeerId,
-        remote: Option<Link>,
-    ) -> Connection {
-        self.by_peer.insert((peer, id));
-        Connection::new(transport, peer, Link::new(id.link_index(), nic.random() as u32), remote)
     }
 
     pub fn get(&self, id: CommId) -> Option<&dyn Comm> {
         match id {
             CommId::Send(SendId(index)) => self.sends.get(index).map(|comm| comm as _),
             CommId::Recv(RecvId(index)) => self.receives.get(index).map(|comm| comm as _),
+        }
+    }
+
+    /// The caller must [`Self::update`] it after any change.
+    pub fn get_mut(&mut self, id: CommId) -> &mut dyn Comm {
+        match id {
+            CommId::Send(SendId(index)) => &mut self.sends[index],
+            CommId::Recv(RecvId(index)) => &mut self.receives[index],
         }
     }
 
@@ -124,12 +107,9 @@ impl Comms {
         id: CommId,
         change: impl FnOnce(&mut dyn Comm, &mut Transport) -> T,
     ) -> T {
-        let comm: &mut dyn Comm = match id {
-            CommId::Send(SendId(index)) => &mut self.sends[index],
-            CommId::Recv(RecvId(index)) => &mut self.receives[index],
-        };
+        let comm = self.get_mut(id);
         let outcome = change(comm, transport);
-        comm.settle(transport, &mut self.budget);
+        comm.settle(transport);
         self.forget_if_ended(transport, id);
         outcome
     }
@@ -160,9 +140,7 @@ impl Comms {
         let Base { connection, released_at: Some(released_at), .. } = comm.base() else { return };
         let wait = match id {
             _ if !connection.has_ended() => CLOSE_TIMEOUT,
-            CommId::Recv(RecvId(index)) if self.receives[index].may_get_late_completions() => {
-                QUARANTINE
-            }
+            CommId::Recv(id) if self.receives[id.0].may_get_late_completions() => QUARANTINE,
             _ => Duration::ZERO,
         };
         if transport.now < *released_at + wait || comm.is_using(None) {
@@ -172,7 +150,9 @@ impl Comms {
         self.by_peer.remove(&(connection.peer, id));
         match id {
             CommId::Send(SendId(index)) => drop(self.sends.remove(index)),
-            CommId::Recv(RecvId(index)) => self.receives.remove(index).release(&mut self.budget),
+            CommId::Recv(RecvId(index)) => {
+                self.receives.remove(index).release(&mut transport.budget)
+            }
         }
     }
 }

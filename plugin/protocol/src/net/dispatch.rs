@@ -1,19 +1,18 @@
 //! Passing what the transport reports to the comm or the listener that it concerns.
 
-use super::comm::{CommId, Options, RecvId, SendId};
+use super::comm::{CommId, RecvId};
 use super::comms::Comms;
 use super::eager::Eager;
-use super::handshake::{Handshakes, Hello};
+use super::handshake::Handshakes;
 use super::unattributed::Unattributed;
 use crate::failure::Failure;
 use crate::nic::{Fault, Landing, Nic, NicError};
-use crate::transport::{Client, Finished, PeerId, State, Transport};
-use crate::wire::{Control, Flow, Introduction, Link, Reason};
+use crate::transport::{Client, Finished, Io, PeerId, State, Transport};
+use crate::wire::{Control, Flow, Link, Reason};
 
 /// The transport's client for sends and receives.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Dispatch {
-    pub options: Options,
     pub comms: Comms,
     pub handshakes: Handshakes,
     /// Why nothing works any more, if so.
@@ -22,11 +21,6 @@ pub struct Dispatch {
 }
 
 impl Dispatch {
-    pub fn new(options: Options, comms: Comms) -> Self {
-        let (handshakes, broken, unattributed) = Default::default();
-        Self { options, comms, handshakes, broken, unattributed }
-    }
-
     pub fn fail_all(&mut self, transport: &mut Transport, failure: Failure) {
         for id in self.comms.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             self.comms.fail(transport, id, failure.clone());
@@ -38,177 +32,105 @@ impl Dispatch {
     #[inline(always)]
     fn on_flow(
         &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
+        io: &mut Io<impl Nic>,
         rail: u8,
-        (to, flow, payload): (Link, Flow<'_>, &[u8]),
+        (to, flow, payload): (Link, Flow, &[u8]),
     ) -> bool {
-        let Comms { sends, receives, budget, .. } = &mut self.comms;
+        let Comms { sends, receives, .. } = &mut self.comms;
         match (CommId::at_link_index(to.index()), flow) {
-            (CommId::Send(SendId(index)), Flow::Grant { seq, grant, keys }) => {
-                let Some(comm) = sends.get_mut(index).filter(|it| it.base.connection.link == to)
-                else {
-                    return false;
-                };
-                comm.base.connection.on_frame(transport);
-                comm.grants.on_grant(seq, grant, keys)
+            (CommId::Send(id), Flow::Grant { seq, grant, keys }) => {
+                let Some(comm) = sends.get_mut(id.0) else { return false };
+                comm.base.connection.hear(io.transport, to)
+                    && comm.grants.on_grant(seq, grant, keys)
             }
-            (CommId::Recv(RecvId(index)), flow) => {
-                let Some(comm) = receives.get_mut(index).filter(|it| it.base.connection.link == to)
-                else {
-                    return false;
-                };
-                comm.base.connection.on_frame(transport);
-                match flow {
-                    Flow::Eager { seq, seen, tag, .. } => comm.on_eager(
-                        transport,
-                        nic,
-                        budget,
-                        (rail, Eager { seq, seen, tag }, payload),
-                    ),
-                    Flow::Deliver { seq, .. } => {
-                        comm.on_deliver(transport, nic, budget, (rail, seq, payload))
-                    }
-                    Flow::Grant { .. } => false,
-                }
+            (CommId::Recv(id), Flow::Eager { seq, seen, tag, .. }) => {
+                let Some(comm) = receives.get_mut(id.0) else { return false };
+                comm.base.connection.hear(io.transport, to)
+                    && comm.on_eager(io, rail, Eager { seq, seen, tag }, payload)
             }
-            (CommId::Send(_), _) => false,
+            (CommId::Recv(id), Flow::Deliver { seq, .. }) => {
+                let Some(comm) = receives.get_mut(id.0) else { return false };
+                comm.base.connection.hear(io.transport, to)
+                    && comm.on_deliver(io, rail, seq, payload)
+            }
+            _ => false,
         }
     }
 
     /// Handles the control frame at the start of `bytes`, and gives what follows it.
     #[cold]
     #[inline(never)]
-    fn on_control_frame<'a>(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        rail: u8,
-        bytes: &'a [u8],
-    ) -> &'a [u8] {
+    fn on_frame<'a>(&mut self, io: &mut Io<impl Nic>, rail: u8, bytes: &'a [u8]) -> &'a [u8] {
         let (is_heeded, rest) = match Control::decode(bytes) {
-            Some((to, control, rest)) => (self.on_control(transport, nic, rail, to, control), rest),
+            Some((to, control, rest)) => (self.on_control(io, rail, to, control), rest),
             None => (false, &[][..]),
         };
-        transport.dropped += u64::from(!is_heeded);
+        io.transport.dropped += u64::from(!is_heeded);
         rest
     }
 
-    fn on_control(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        rail: u8,
-        to: Link,
-        control: Control<'_>,
-    ) -> bool {
+    fn on_control(&mut self, io: &mut Io<impl Nic>, rail: u8, to: Link, frame: Control) -> bool {
         // Only someone who was given one of our handles knows our identity, and gets an answer.
-        let us = transport.config.introduction.endpoint;
-        match (control, self.comms.resolve(to)) {
-            (Control::Hello { endpoint, from, lane, sender }, _) if endpoint == us => {
-                let hello = Hello { listener: to, from, lane, sender: &sender };
-                let (comms, checksums) = (&mut self.comms, self.options.checksums);
-                self.broken.is_none()
-                    && self.handshakes.on_hello(transport, nic, comms, checksums, &hello)
+        let us = io.transport.config.introduction.endpoint;
+        match (frame, self.comms.resolve(to)) {
+            (Control::Hello { endpoint, from, sender }, _) if endpoint == us => {
+                let Self { handshakes, comms, broken, .. } = self;
+                broken.is_none() && handshakes.on_hello(io, comms, (to, from), &sender)
             }
             (Control::CountRequest { endpoint, from, asker, .. }, id) if endpoint == us => {
                 let answer = id.map_or(Control::Refuse, |id| {
-                    self.comms.update(transport, id, |comm, transport| {
+                    self.comms.update(io.transport, id, |comm, transport| {
                         let (counts, base) = (comm.counts(transport), comm.base_mut());
-                        base.connection.on_frame(transport);
-                        base.connection.answer_count_request(counts, base.failure.as_ref())
+                        base.connection.hear(transport, to);
+                        base.connection.answer_count(counts, &base.failure)
                     })
                 });
-                let peer = transport.peer_at(nic, *asker);
-                transport.reply(peer, from, &answer);
+                let peer = io.peer_at(*asker);
+                io.transport.reply(peer, from, &answer);
                 true
             }
-            (control, Some(id)) => {
-                let is_heeded = self.on_comm_control(transport, nic, rail, id, control);
-                self.comms.update(transport, id, |comm, transport| {
-                    comm.base().connection.on_frame(transport)
-                });
+            (frame, Some(id)) => {
+                let is_heeded = self.on_comm(io, rail, id, frame);
+                self.comms.update(io.transport, id, |it, tr| it.base().connection.hear(tr, to));
                 is_heeded
             }
             (_, None) => false,
         }
     }
 
-    fn on_comm_control(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        rail: u8,
-        id: CommId,
-        control: Control<'_>,
-    ) -> bool {
-        let Some(counts) = self.comms.get(id).map(|comm| comm.counts(transport)) else {
-            return false;
-        };
-        let Comms { sends, receives, budget, .. } = &mut self.comms;
-        let base = match id {
-            CommId::Send(SendId(index)) => &mut sends[index].base,
-            CommId::Recv(RecvId(index)) => &mut receives[index].base,
-        };
-        let is_connecting = matches!(base.connection.state(), State::Connecting { .. });
-        match (control, id) {
-            (Control::Welcome { from, lane, credits, receiver }, CommId::Send(id))
-                if is_connecting =>
-            {
-                self.on_welcome(transport, nic, id, (from, lane, credits), &receiver)
+    fn on_comm(&mut self, io: &mut Io<impl Nic>, rail: u8, id: CommId, frame: Control) -> bool {
+        let comm = self.comms.get_mut(id);
+        let (counts, base) = (comm.counts(io.transport), comm.base_mut());
+        let is_connecting = matches!(base.connection.state(), State::Connecting(_));
+        let settings = &io.transport.config.introduction.settings;
+        match (frame, id) {
+            (Control::Welcome { from, credits, receiver }, CommId::Send(id)) if is_connecting => {
+                self.comms.sends[id.0].on_welcome(io, from, credits, &receiver)
             }
-            (Control::Disagree { settings }, _) if is_connecting => base
-                .refuse(Failure::disagreement(&transport.config.introduction.settings, settings)),
+            (Control::Disagree { settings: theirs }, _) if is_connecting => {
+                base.refuse(Failure::disagreement(settings, theirs))
+            }
             (Control::Refuse, _) if is_connecting => base.refuse(Failure::Refused),
             // The peer has forgotten this connection, and so has sent its `Close`.
             (Control::Refuse, _) => base.connection.on_missed_frame(counts),
-            (Control::Count(count), _) => base.connection.on_count(transport, count),
+            (Control::Count(count), _) => base.connection.on_count(io.transport, count),
             (Control::Close(close), _) => {
                 if close.reason != Reason::Done {
-                    self.unattributed.on_peer_failed(transport.now);
+                    self.unattributed.on_peer_failed(io.transport.now);
                 }
                 return base.connection.on_close(close);
             }
-            (Control::Answer { question, missing }, _) => {
-                return base.connection.on_answer(transport, question, missing);
-            }
-            (Control::Ask(question), CommId::Recv(id)) => {
-                return receives[id.0].on_ask(transport, question);
-            }
-            (Control::Written { seq, len }, CommId::Recv(id)) => {
-                return receives[id.0].on_written(transport, nic, budget, (rail, seq, len));
-            }
-            (Control::Sums { seq, sums }, CommId::Recv(id)) => {
-                return receives[id.0].on_sums(transport, nic, budget, (seq, sums));
+            (Control::Answer(answer), _) => return base.connection.on_answer(io.transport, answer),
+            (frame, CommId::Recv(id)) => {
+                return self.comms.receives[id.0].on_frame(io, rail, frame);
             }
             _ => return false,
         }
         true
     }
 
-    fn on_welcome(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        id: SendId,
-        (from, lane, credits): (Link, u8, u8),
-        them: &Introduction,
-    ) {
-        let comm = &mut self.comms.sends[id.0];
-        let peer = comm.base.connection.peer;
-        comm.on_welcome(
-            from,
-            credits,
-            them.eager_bytes.min(transport.config.introduction.eager_bytes),
-        );
-        transport.introduce(peer, them, lane.into());
-        if let Err(error) = transport.open_for_writes(nic, peer, them) {
-            comm.base.failure.get_or_insert(error.into());
-        }
-    }
-
     fn watch_unattributed(&mut self, transport: &mut Transport) {
-        match self.unattributed.take_due(transport.now, transport.config.peer_timeout) {
+        match self.unattributed.due(transport.now, transport.config.peer_timeout) {
             None => {}
             Some((error, None)) => self.fail_all(transport, error.into()),
             Some((error, Some(suspects))) => {
@@ -224,54 +146,45 @@ impl Dispatch {
     }
 }
 
-impl<N: Nic> Client<N> for Dispatch {
+impl Client for Dispatch {
     #[inline(always)]
-    fn on_packet(&mut self, transport: &mut Transport, nic: &mut N, rail: u8, mut bytes: &[u8]) {
+    fn on_packet(&mut self, io: &mut Io<impl Nic>, rail: u8, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             bytes = match Flow::decode(bytes) {
                 Some(frame @ (_, flow, rest)) => {
-                    if !self.on_flow(transport, nic, rail, frame) {
-                        transport.dropped += 1;
+                    if !self.on_flow(io, rail, frame) {
+                        io.transport.dropped += 1;
                     }
                     if matches!(flow, Flow::Grant { .. }) { rest } else { &[] }
                 }
-                None => self.on_control_frame(transport, nic, rail, bytes),
+                None => self.on_frame(io, rail, bytes),
             };
         }
     }
 
     #[inline(always)]
-    fn on_landing(&mut self, transport: &mut Transport, nic: &mut N, rail: u8, landing: Landing) {
-        let Comms { receives, budget, .. } = &mut self.comms;
-        let comm = receives.get_mut(landing.cookie.connection());
-        if !comm.is_some_and(|comm| comm.on_landing(transport, nic, budget, (rail, landing))) {
-            transport.dropped += 1;
+    fn on_landing(&mut self, io: &mut Io<impl Nic>, landing: Landing) {
+        let comm = self.comms.receives.get_mut(landing.cookie.connection());
+        if !comm.is_some_and(|comm| comm.on_landing(io, landing)) {
+            io.transport.dropped += 1;
         }
     }
 
     #[inline(always)]
-    fn on_finished(&mut self, transport: &mut Transport, _: &mut N, finished: Finished) {
+    fn on_finished(&mut self, io: &mut Io<impl Nic>, finished: Finished) {
         match CommId::at_link_index(finished.owner.connection as usize) {
-            CommId::Send(SendId(index)) => self.comms.sends[index].on_written(transport, finished),
-            CommId::Recv(RecvId(index)) => {
-                self.comms.receives[index].on_finished(transport, &mut self.comms.budget, finished)
-            }
+            CommId::Send(id) => self.comms.sends[id.0].on_written(io.transport, finished),
+            CommId::Recv(id) => self.comms.receives[id.0].on_finished(io.transport, finished),
         }
     }
 
-    fn on_peer_lost(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut N,
-        peer: PeerId,
-        error: NicError,
-    ) {
+    fn on_peer_lost(&mut self, io: &mut Io<impl Nic>, peer: PeerId, error: NicError) {
         if error.fault != Fault::Local {
-            self.unattributed.on_peer_failed(transport.now);
+            self.unattributed.on_peer_failed(io.transport.now);
         }
         for id in self.comms.of_peer(peer).collect::<Vec<_>>() {
-            self.comms.update(transport, id, |comm, transport| {
-                comm.base_mut().connection.on_peer_lost(transport, nic, error.clone())
+            self.comms.update(io.transport, id, |comm, transport| {
+                comm.base_mut().connection.on_peer_lost(&mut transport.with(io.nic), error.clone())
             });
         }
     }
@@ -293,13 +206,13 @@ impl<N: Nic> Client<N> for Dispatch {
         self.comms.index_limit()
     }
 
-    fn watch(&mut self, transport: &mut Transport, _: &mut N, index: usize) {
+    fn watch(&mut self, io: &mut Io<impl Nic>, index: usize) {
         if index == 0 {
-            self.watch_unattributed(transport);
+            self.watch_unattributed(io.transport);
         }
         let Some((id, comm)) = self.comms.at(index) else { return };
-        let (counts, is_waiting) = (comm.counts(transport), comm.is_waiting());
-        self.comms.update(transport, id, |comm, transport| {
+        let (counts, is_waiting) = (comm.counts(io.transport), comm.is_waiting());
+        self.comms.update(io.transport, id, |comm, transport| {
             let base = comm.base_mut();
             if base.failure.is_none() && base.released_at.is_none() {
                 let awaited = is_waiting.then_some(counts.arrived);

@@ -1,6 +1,7 @@
 //! A receive comm's credits, and the eager messages that wait in bounce buffers.
 
-use super::budget::{Budget, MAX_CREDITS};
+use crate::limits::MAX_CREDITS;
+use crate::transport::Budget;
 use crate::wire::Seq;
 
 /// What an eager message says of itself. See [`crate::wire::Flow::Eager`].

@@ -4,12 +4,11 @@ use std::time::Instant;
 
 use weft_buffer::Buffer;
 
-use super::budget::Budget;
-use super::comm::{CommId, Communicator, Options, RecvId, RequestId, SendId, Sizes};
+use super::comm::{CommId, Communicator, Options, Polled, RecvId, RequestId, SendId, Sizes};
 use super::comms::Comms;
 use super::dispatch::Dispatch;
 use super::handshake::ListenerId;
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::nic::{Host, Nic};
 use crate::report::ReportSlice;
 use crate::transport::{Config, Transport};
@@ -17,7 +16,7 @@ use crate::wire::Handle;
 
 /// The listeners and comms of one port, which may serve several communicators.
 ///
-/// Nothing here waits. "Not yet" is `Ok(None)`, and a call that answers so has driven the network.
+/// Nothing here waits. A call that answers "not yet" has driven the network.
 /// Hellos and grants leave with the next such call, so that they travel together; [`Self::tick`]
 /// stands in when the application makes none.
 #[derive(Debug)]
@@ -29,8 +28,9 @@ pub struct Endpoint {
 impl Endpoint {
     /// An endpoint with no comms.
     pub fn new(config: Config, options: Options, now: Instant) -> Self {
-        let comms = Comms::new(Budget::new(config.max_landings, options.bounces));
-        Self { transport: Transport::new(config, now), dispatch: Dispatch::new(options, comms) }
+        let mut dispatch = Dispatch::default();
+        dispatch.comms.options = options;
+        Self { transport: Transport::new(config, options.bounces, now), dispatch }
     }
 
     /// Opens a listener, which takes any number of connections.
@@ -38,9 +38,11 @@ impl Endpoint {
         &mut self,
         nic: &mut impl Host,
         owner: Communicator,
-    ) -> Result<(ListenerId, Handle), Failure> {
+    ) -> Result<(ListenerId, Handle)> {
         self.check()?;
-        self.dispatch.handshakes.listen(&self.transport, nic, owner)
+        let (id, listener) = self.dispatch.handshakes.listen(owner, nic.random() as u32)?;
+        let Config { fabric, introduction, .. } = &self.transport.config;
+        Ok((id, Handle { fabric: *fabric, contact: introduction.contact(), listener }))
     }
 
     /// Starts or continues the connect to `handle`.
@@ -50,21 +52,21 @@ impl Endpoint {
         owner: Communicator,
         handle: &Handle,
         now: Instant,
-    ) -> Result<Option<SendId>, Failure> {
+    ) -> Polled<SendId> {
         self.transport.now = now;
         if let Some(outcome) = self.finish_dial(handle) {
             return outcome.map(Some);
         }
         self.check()?;
         let Dispatch { handshakes, comms, .. } = &mut self.dispatch;
-        if handshakes.dial(&mut self.transport, nic, comms, owner, handle)? {
+        if handshakes.dial(&mut self.transport.with(nic), comms, owner, handle)? {
             return Ok(None);
         }
         self.poll_without_inlining(nic);
         self.finish_dial(handle).transpose()
     }
 
-    fn finish_dial(&mut self, handle: &Handle) -> Option<Result<SendId, Failure>> {
+    fn finish_dial(&mut self, handle: &Handle) -> Option<Result<SendId>> {
         self.dispatch.handshakes.finish_dial(&mut self.transport, &mut self.dispatch.comms, handle)
     }
 
@@ -75,12 +77,7 @@ impl Endpoint {
     }
 
     /// The listener's next connection, once the sender is sure to learn of it with no more calls.
-    pub fn accept(
-        &mut self,
-        nic: &mut impl Nic,
-        id: ListenerId,
-        now: Instant,
-    ) -> Result<Option<RecvId>, Failure> {
+    pub fn accept(&mut self, nic: &mut impl Nic, id: ListenerId, now: Instant) -> Polled<RecvId> {
         self.transport.now = now;
         let take = |Self { transport, dispatch }: &mut Self| {
             dispatch.handshakes.accept(transport, &mut dispatch.comms, id)
@@ -108,11 +105,11 @@ impl Endpoint {
         id: SendId,
         buffer: Buffer,
         tag: i32,
-    ) -> Result<Option<RequestId>, Failure> {
+    ) -> Polled<RequestId> {
         let mut has_polled = false;
         loop {
-            let Dispatch { comms, options, .. } = &mut self.dispatch;
-            let request = comms.sends[id.0].send(&mut self.transport, nic, options, buffer, tag)?;
+            let comm = &mut self.dispatch.comms.sends[id.0];
+            let request = comm.send(&mut self.transport.with(nic), buffer, tag)?;
             if request.is_some() || has_polled || !self.poll(nic) {
                 return Ok(request);
             }
@@ -127,9 +124,9 @@ impl Endpoint {
         nic: &mut impl Nic,
         id: RecvId,
         group: &[(Buffer, i32)],
-    ) -> Result<Option<RequestId>, Failure> {
-        let Comms { receives, budget, .. } = &mut self.dispatch.comms;
-        let request = receives[id.0].receive(&mut self.transport, nic, budget, group)?;
+    ) -> Polled<RequestId> {
+        let comm = &mut self.dispatch.comms.receives[id.0];
+        let request = comm.receive(&mut self.transport.with(nic), group)?;
         if request.is_none() {
             self.poll_without_inlining(nic);
         }
@@ -138,33 +135,21 @@ impl Endpoint {
 
     /// Makes what has been received visible to the GPU, by reading `buffer` through each rail that
     /// carried some of it. `Ok(None)` means that there is nothing to wait for.
-    pub fn flush(
-        &mut self,
-        nic: &mut impl Nic,
-        id: RecvId,
-        buffer: Buffer,
-    ) -> Result<Option<RequestId>, Failure> {
-        self.dispatch.comms.receives[id.0].flush(&mut self.transport, nic, buffer)
+    pub fn flush(&mut self, nic: &mut impl Nic, id: RecvId, buffer: Buffer) -> Polled<RequestId> {
+        self.dispatch.comms.receives[id.0].flush(&mut self.transport.with(nic), buffer)
     }
 
     /// The sizes of `request` if it is done, in which case it is forgotten.
     #[inline(always)]
-    pub fn test(
-        &mut self,
-        nic: &mut impl Nic,
-        id: CommId,
-        request: RequestId,
-    ) -> Result<Option<Sizes>, Failure> {
+    pub fn test(&mut self, nic: &mut impl Nic, id: CommId, request: RequestId) -> Polled<Sizes> {
         let mut has_polled = false;
         loop {
             let Comms { sends, receives, .. } = &mut self.dispatch.comms;
             let (sizes, base) = match id {
-                CommId::Send(SendId(index)) => {
-                    (sends[index].test(&self.transport, request)?, &sends[index].base)
+                CommId::Send(id) => {
+                    (sends[id.0].test(&self.transport, request)?, &sends[id.0].base)
                 }
-                CommId::Recv(RecvId(index)) => {
-                    (receives[index].test(request)?, &receives[index].base)
-                }
+                CommId::Recv(id) => (receives[id.0].test(request)?, &receives[id.0].base),
             };
             if sizes.is_some() || has_polled {
                 return Ok(sizes);
@@ -194,20 +179,16 @@ impl Endpoint {
     /// The caller must close that communicator's receive regions before the next call, on a network
     /// where that stops peers' writes. Its sources stay in use until [`Self::is_transferring`] says no.
     pub fn evict(&mut self, nic: &mut impl Nic, owner: Communicator) {
-        let (transport, Dispatch { comms, handshakes, .. }) =
-            (&mut self.transport, &mut self.dispatch);
+        let Self { transport, dispatch: Dispatch { comms, handshakes, .. } } = self;
         handshakes.evict(transport, comms, owner);
         let theirs = comms.iter().filter(|(_, comm)| comm.base().communicator == owner);
-        for (id, is_held) in
-            theirs.map(|(id, it)| (id, it.base().released_at.is_none())).collect::<Vec<_>>()
-        {
-            if let CommId::Recv(RecvId(index)) = id {
-                comms.receives[index].on_fenced();
+        for id in theirs.map(|(id, _)| id).collect::<Vec<_>>() {
+            if let CommId::Recv(id) = id {
+                comms.receives[id.0].on_fenced();
             }
-            if is_held {
-                comms.discard(transport, id)
-            } else {
-                comms.forget_if_ended(transport, id)
+            match comms.get_mut(id).base().released_at {
+                None => comms.discard(transport, id),
+                Some(_) => comms.forget_if_ended(transport, id),
             }
         }
         transport.transmit(nic);
@@ -251,7 +232,7 @@ impl Endpoint {
     }
 
     /// Fails if a rail has, so that no comm works.
-    pub fn check(&self) -> Result<(), Failure> {
+    pub fn check(&self) -> Result {
         self.dispatch.broken.clone().map_or(Ok(()), Err)
     }
 
@@ -262,7 +243,7 @@ impl Endpoint {
 
     /// Whether a buffer has ever been granted for which the completion queues had no room.
     pub fn has_overflowed(&self) -> bool {
-        self.dispatch.comms.budget.has_overflowed()
+        self.transport.budget.has_overflowed
     }
 
     /// The name of the host at the other end.
@@ -278,27 +259,19 @@ impl Endpoint {
     /// A slice of what it has carried and of what is stalled at `now`, for [`crate::Report::collect`].
     pub fn report(&self, nic: &impl Host, now: Instant, start: usize) -> ReportSlice {
         let (peers, comms) = (self.transport.peers(), &self.dispatch.comms);
-        let mut slice = ReportSlice::read(
-            now,
-            start,
-            peers.id_limit().max(comms.index_limit()),
-            |slice, index| {
-                slice.peers.extend(peers.get(index).map(|peer| (index, peer.report(nic))));
-                if let Some((_, comm)) = comms.at(index)
-                    && comm.base().failure.is_none()
-                {
-                    comm.report(&self.transport, slice);
-                }
-            },
-        );
-        self.transport.report_totals(&mut slice);
-        slice
+        let indices = start..peers.id_limit().max(comms.index_limit());
+        self.transport.report(now, indices, &mut |slice, index| {
+            slice.peers.extend(peers.get(index).map(|peer| (index, peer.report(nic))));
+            if let Some((_, comm)) = comms.at(index).filter(|it| it.1.base().failure.is_none()) {
+                comm.report(&self.transport, slice);
+            }
+        })
     }
 
     /// Drives the network for a call that has to wait. Returns whether anything happened.
     #[inline(always)]
     fn poll(&mut self, nic: &mut impl Nic) -> bool {
-        let expects_writes = self.dispatch.comms.budget.expects_landings();
+        let expects_writes = self.transport.budget.expects_landings();
         let has_events = self.transport.poll(nic, &mut self.dispatch, expects_writes);
         if has_events {
             self.transport.transmit(nic);

@@ -6,9 +6,8 @@
 
 use zerocopy::little_endian::U64;
 
-use super::budget::MAX_CREDITS;
 use super::comm::WINDOW;
-use crate::limits::MAX_RAILS;
+use crate::limits::{MAX_CREDITS, MAX_RAILS};
 use crate::ring::Ring;
 use crate::wire::{Grant, Seq};
 
@@ -22,10 +21,8 @@ pub type Keys = [u64; MAX_RAILS];
 enum Stage {
     #[default]
     Missing,
-    /// It has come before an earlier one, with or without keys of its own.
-    Early {
-        has_keys: bool,
-    },
+    /// It has come before an earlier one, and has keys of its own or not.
+    Early(bool),
     Unused,
     Used,
 }
@@ -40,16 +37,10 @@ struct Entry {
 /// Where the next message with some tag can go.
 #[derive(Debug)]
 pub enum Match<'a> {
-    /// Into buffer number `seq`.
-    Buffer {
-        seq: Seq,
-        grant: &'a Grant,
-        keys: &'a Keys,
-    },
-    /// No buffer is known, but there is credit for eager message number `seq`.
-    Credit {
-        seq: Seq,
-    },
+    /// Into the buffer with this number.
+    Buffer(Seq, &'a Grant, &'a Keys),
+    /// No buffer is known, but there is credit for the eager message with this number.
+    Credit(Seq),
     Wait,
 }
 
@@ -85,21 +76,16 @@ impl Grants {
         // Eager messages can move the receiver's window past grants that are still on their way.
         let entry = self.ring.reach(seq, WINDOW + MAX_DEBTS);
         let Some(entry) = entry.filter(|entry| entry.stage == Stage::Missing) else { return false };
-        (entry.stage, entry.grant) = (Stage::Early { has_keys: !keys.is_empty() }, grant);
+        (entry.stage, entry.grant) = (Stage::Early(!keys.is_empty()), grant);
         entry.keys.iter_mut().zip(keys).for_each(|(place, key)| *place = key.get());
 
         while let Some(entry) = self.ring.get_mut(self.seen)
-            && let Stage::Early { has_keys } = entry.stage
+            && let Stage::Early(has_keys) = entry.stage
         {
-            if has_keys {
-                self.keys = entry.keys
-            } else {
-                entry.keys = self.keys
-            }
+            self.keys = if has_keys { entry.keys } else { self.keys };
             let debt = self.debts.iter().position(|&tag| tag == entry.grant.tag);
-            entry.stage = debt
-                .map(|debt| self.debts.swap_remove(debt))
-                .map_or(Stage::Unused, |_| Stage::Used);
+            let paid = debt.map(|debt| self.debts.swap_remove(debt));
+            (entry.keys, entry.stage) = (self.keys, paid.map_or(Stage::Unused, |_| Stage::Used));
             let credits = entry.grant.credits;
             self.add_credits(credits);
             self.seen.increment();
@@ -111,21 +97,16 @@ impl Grants {
     /// A message whose tag is only in a later receive than the oldest must wait, as NCCL expects.
     #[inline(always)]
     pub fn find(&self, tag: i32) -> Match<'_> {
-        let mut in_oldest_group = true;
-        for (seq, Entry { stage, grant, keys }) in
-            self.ring.iter().take_while(|it| it.0 != self.seen)
-        {
+        let mut in_oldest = true;
+        let in_effect = self.ring.iter().take_while(|it| it.0 != self.seen);
+        for (seq, Entry { stage, grant, keys }) in in_effect {
             if grant.tag == tag && *stage == Stage::Unused {
-                return if in_oldest_group {
-                    Match::Buffer { seq, grant, keys }
-                } else {
-                    Match::Wait
-                };
+                return if in_oldest { Match::Buffer(seq, grant, keys) } else { Match::Wait };
             }
-            in_oldest_group &= !grant.ends_group;
+            in_oldest &= !grant.ends_group;
         }
         let has_credit = self.credits > 0 && self.debts.len() < MAX_DEBTS;
-        if has_credit { Match::Credit { seq: self.next_eager } } else { Match::Wait }
+        if has_credit { Match::Credit(self.next_eager) } else { Match::Wait }
     }
 
     #[inline(always)]

@@ -6,10 +6,10 @@ use slab::Slab;
 
 use super::comm::{CommId, Communicator, RecvId, SendId};
 use super::comms::Comms;
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::limits::MAX_CONNECTIONS;
-use crate::nic::{Host, Nic};
-use crate::transport::{Mark, PeerId, State, Transport};
+use crate::nic::Nic;
+use crate::transport::{Io, Mark, PeerId, State, Transport};
 use crate::wire::{Control, Handle, Introduction, Link};
 
 /// The most connections that wait at one listener to be accepted.
@@ -28,21 +28,13 @@ struct Listener {
     /// The senders that it has answered, whose hellos may come again.
     callers: BTreeSet<(u64, Link)>,
     /// What `accept` will give.
-    backlog: VecDeque<Result<Welcomed, Failure>>,
+    backlog: VecDeque<Result<Welcomed>>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Welcomed {
     comm: RecvId,
     welcome: Mark,
-}
-
-/// A hello, with the listener that it is for.
-pub struct Hello<'a> {
-    pub listener: Link,
-    pub from: Link,
-    pub lane: u8,
-    pub sender: &'a Introduction,
 }
 
 #[derive(Debug, Default)]
@@ -53,20 +45,15 @@ pub struct Handshakes {
 }
 
 impl Handshakes {
-    pub fn listen(
-        &mut self,
-        transport: &Transport,
-        nic: &mut impl Host,
-        owner: Communicator,
-    ) -> Result<(ListenerId, Handle), Failure> {
+    /// Opens a listener, which only those who know its `secret` can reach.
+    pub fn listen(&mut self, owner: Communicator, secret: u32) -> Result<(ListenerId, Link)> {
         if self.listeners.len() >= MAX_CONNECTIONS {
             return Err(Failure::TooManyConnections(MAX_CONNECTIONS));
         }
-        let link = Link::new(self.listeners.vacant_key(), nic.random() as u32);
+        let link = Link::new(self.listeners.vacant_key(), secret);
         let (has_been_asked, callers, backlog) = Default::default();
         let id = self.listeners.insert(Listener { link, owner, has_been_asked, callers, backlog });
-        let (fabric, contact) = (transport.config.fabric, transport.config.introduction.contact());
-        Ok((ListenerId(id), Handle { fabric, contact, listener: link }))
+        Ok((ListenerId(id), link))
     }
 
     /// Closes a listener, with the connections that it has not given to `accept`.
@@ -88,28 +75,25 @@ impl Handshakes {
     /// Queues a hello to `handle`, unless a connect to it is under way. Returns whether it has.
     pub fn dial(
         &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
+        io: &mut Io<impl Nic>,
         comms: &mut Comms,
         owner: Communicator,
         handle: &Handle,
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool> {
         let (endpoint, listener) = (handle.contact.endpoint, handle.listener);
         if self.dials.contains_key(&(endpoint, listener)) {
             return Ok(false);
         }
-        if handle.fabric != transport.config.fabric {
+        if handle.fabric != io.transport.config.fabric {
             return Err(Failure::OtherFabric);
         }
         comms.check_room()?;
-        let peer = transport.peer_at(nic, handle.contact.clone());
-        let comm = comms.add_send(transport, nic, owner, peer);
-        let (from, sender) = (
-            comms.sends[comm.0].base.connection.link,
-            transport.config.introduction.clone().into(),
-        );
-        let hello = Control::Hello { endpoint, from, lane: lane_for(peer), sender };
-        transport.queue(peer, |out| hello.encode(listener, out));
+        let peer = io.peer_at(handle.contact.clone());
+        let comm = comms.add_send(io, owner, peer);
+        let sender = io.transport.config.introduction.clone().into();
+        let hello =
+            Control::Hello { endpoint, from: comms.sends[comm.0].base.connection.link, sender };
+        io.transport.queue(peer, |out| hello.encode(listener, out));
         self.dials.insert((endpoint, listener), comm);
         Ok(true)
     }
@@ -120,11 +104,11 @@ impl Handshakes {
         transport: &mut Transport,
         comms: &mut Comms,
         handle: &Handle,
-    ) -> Option<Result<SendId, Failure>> {
+    ) -> Option<Result<SendId>> {
         let key = (handle.contact.endpoint, handle.listener);
         let comm = *self.dials.get(&key)?;
         let is_welcomed =
-            !matches!(comms.sends[comm.0].base.connection.state(), State::Connecting { .. });
+            !matches!(comms.sends[comm.0].base.connection.state(), State::Connecting(..));
         let outcome = conclude(transport, comms, CommId::Send(comm), is_welcomed)?;
         self.dials.remove(&key);
         Some(outcome.map(|()| comm))
@@ -148,21 +132,19 @@ impl Handshakes {
         transport: &mut Transport,
         comms: &mut Comms,
         id: ListenerId,
-    ) -> Option<Result<RecvId, Failure>> {
+    ) -> Option<Result<RecvId>> {
         let backlog = &mut self.listeners[id.0].backlog;
+        let mut outcome_of = |entry: &Result<Welcomed>| match *entry {
+            Ok(Welcomed { comm, welcome }) => {
+                let connection = &comms.receives[comm.0].base.connection;
+                let is_known = connection.is_delivered(transport, welcome)
+                    || connection.peer_close().is_some();
+                Some(conclude(transport, comms, CommId::Recv(comm), is_known)?.map(|()| comm))
+            }
+            Err(ref failure) => Some(Err(failure.clone())),
+        };
         let (place, outcome) =
-            backlog.iter().enumerate().find_map(|(place, entry)| match *entry {
-                Ok(Welcomed { comm, welcome }) => {
-                    let connection = &comms.receives[comm.0].base.connection;
-                    let is_known = connection.is_delivered(transport, welcome)
-                        || connection.peer_close().is_some();
-                    Some((
-                        place,
-                        conclude(transport, comms, CommId::Recv(comm), is_known)?.map(|()| comm),
-                    ))
-                }
-                Err(ref failure) => Some((place, Err(failure.clone()))),
-            })?;
+            (0..).zip(&*backlog).find_map(|(at, it)| Some((at, outcome_of(it)?)))?;
         backlog.remove(place);
         Some(outcome)
     }
@@ -170,69 +152,51 @@ impl Handshakes {
     /// Returns false if it has ignored or refused the hello.
     pub fn on_hello(
         &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
+        io: &mut Io<impl Nic>,
         comms: &mut Comms,
-        checksums: bool,
-        hello: &Hello<'_>,
+        (to, from): (Link, Link),
+        sender: &Introduction,
     ) -> bool {
-        let &Hello { listener, from, sender, .. } = hello;
-        let listener = self.listeners.get_mut(listener.index()).filter(|it| it.link == listener);
+        let listener = self.listeners.get_mut(to.index()).filter(|it| it.link == to);
         if listener.as_ref().is_some_and(|it| it.callers.contains(&(sender.endpoint, from))) {
             return false;
         }
-        let peer = transport.peer_at(nic, sender.contact());
+        let peer = io.peer_at(sender.contact());
         let Some(listener) = listener.filter(|it| it.backlog.len() < BACKLOG) else {
             // It may be a repeat of a hello that was welcomed. A refusal could overtake that welcome.
             let is_repeat =
                 |id| comms.get(id).is_some_and(|it| it.base().connection.remote() == from);
             if !comms.of_peer(peer).any(is_repeat) {
-                transport.reply(peer, from, &Control::Refuse);
+                io.transport.reply(peer, from, &Control::Refuse);
             }
             return false;
         };
         listener.callers.insert((sender.endpoint, from));
-        listener.backlog.push_back(welcome(
-            transport,
-            nic,
-            comms,
-            (listener.owner, checksums),
-            peer,
-            hello,
-        ));
+        listener.backlog.push_back(welcome(io, comms, listener.owner, (peer, from), sender));
         true
     }
 }
 
-/// The lane by which `peer` is asked to send its packets, so that all peers' are spread over the rails.
-fn lane_for(peer: PeerId) -> u8 {
-    peer as u8
-}
-
 fn welcome(
-    transport: &mut Transport,
-    nic: &mut impl Nic,
+    io: &mut Io<impl Nic>,
     comms: &mut Comms,
-    options: (Communicator, bool),
-    peer: PeerId,
-    &Hello { from: to, lane, sender, .. }: &Hello<'_>,
-) -> Result<Welcomed, Failure> {
-    let us = transport.config.introduction.clone();
-    transport.introduce(peer, sender, lane.into());
+    owner: Communicator,
+    (peer, to): (PeerId, Link),
+    sender: &Introduction,
+) -> Result<Welcomed> {
+    let us = io.transport.config.introduction.clone();
     if us.settings != sender.settings {
-        transport.reply(peer, to, &Control::Disagree { settings: &us.settings });
+        io.transport.reply(peer, to, &Control::Disagree { settings: &us.settings });
         return Err(Failure::disagreement(&us.settings, &sender.settings));
     }
-    let opened =
-        comms.check_room().and_then(|()| Ok(transport.open_for_writes(nic, peer, sender)?));
-    opened.inspect_err(|_| transport.reply(peer, to, &Control::Refuse))?;
+    let opened = comms.check_room().and_then(|()| Ok(io.meet(peer, sender, true)?));
+    opened.inspect_err(|_| io.transport.reply(peer, to, &Control::Refuse))?;
 
-    let id = comms.add_receive(transport, nic, options, peer, to);
-    let (comm, budget) = (&mut comms.receives[id.0], &mut comms.budget);
+    let id = comms.add_receive(io, owner, peer, to);
+    let (comm, budget) = (&mut comms.receives[id.0], &mut io.transport.budget);
     let credits = if budget.has_plenty_of_credits() { comm.eager.top_up(budget) } else { 0 };
-    let from = comm.base.connection.link;
-    let frame = Control::Welcome { from, lane: lane_for(peer), credits, receiver: us.into() };
-    Ok(Welcomed { comm: id, welcome: comm.base.connection.queue(transport, &frame) })
+    let frame = Control::Welcome { from: comm.base.connection.link, credits, receiver: us.into() };
+    Ok(Welcomed { comm: id, welcome: comm.base.connection.queue(io.transport, &frame) })
 }
 
 /// Whether a new comm is handed over or has failed, in which case it is closed. `None` is neither.
@@ -241,7 +205,7 @@ fn conclude(
     comms: &mut Comms,
     id: CommId,
     is_ready: bool,
-) -> Option<Result<(), Failure>> {
+) -> Option<Result> {
     let (base, timeout) = (comms.get(id)?.base(), transport.config.connect_timeout);
     let failure = match (&base.failure, base.connection.state()) {
         (Some(failure), _) => failure.clone(),

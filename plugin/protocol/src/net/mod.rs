@@ -7,7 +7,6 @@
 //! - **Eager.** A small message with no grant yet spends a *credit*, which stands for a bounce
 //!   buffer at the receiver.
 
-mod budget;
 mod comm;
 mod comms;
 mod dispatch;
@@ -19,6 +18,6 @@ mod receive;
 mod send;
 mod unattributed;
 
-pub use comm::{CommId, Communicator, Options, RecvId, RequestId, SendId, Sizes};
+pub use comm::{CommId, Communicator, Options, Polled, RecvId, RequestId, SendId, Sizes};
 pub use endpoint::Endpoint;
 pub use handshake::ListenerId;

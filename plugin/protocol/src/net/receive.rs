@@ -10,16 +10,15 @@ use weft_buffer::Buffer;
 use weft_status::{Awaited, Direction};
 use zerocopy::little_endian::U64;
 
-use super::budget::Budget;
-use super::comm::{Base, Comm, NO_SUCH_REQUEST, RequestId, Sizes, WINDOW};
+use super::comm::{Base, Comm, NO_SUCH_REQUEST, Polled, RequestId, Sizes, WINDOW};
 use super::eager::{Eager, EagerQueue, Stashed};
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::limits::{MAX_GROUP, MAX_RAILS, MAX_REQUESTS};
 use crate::nic::{Landing, Nic, Target};
 use crate::report::ReportSlice;
 use crate::ring::Ring;
-use crate::transport::{Arrival, Counts, Finished, Kind, State, TransferId, Transport};
-use crate::wire::{Cookie, Flow, Grant, Question, Seq, Sums};
+use crate::transport::{Arrival, Budget, Counts, Finished, Io, Kind, State, TransferId, Transport};
+use crate::wire::{Control, Cookie, Flow, Grant, Question, Seq, Sums};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Stage {
@@ -33,6 +32,8 @@ enum Stage {
     #[default]
     Over,
 }
+
+const WITH_COOKIES: Stage = Stage::Granted { takes_cookies: true };
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Slot {
@@ -122,13 +123,7 @@ impl RecvComm {
 
     /// Posts a group of buffers, each with the tag of the message that it awaits, if there is room.
     #[inline(always)]
-    pub fn receive(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        group: &[(Buffer, i32)],
-    ) -> Result<Option<RequestId>, Failure> {
+    pub fn receive(&mut self, io: &mut Io<impl Nic>, group: &[(Buffer, i32)]) -> Polled<RequestId> {
         self.base.check()?;
         if !(1..=MAX_GROUP).contains(&group.len()) {
             return Err(Failure::Misuse("a receive takes 1 to 8 buffers"));
@@ -138,37 +133,31 @@ impl RecvComm {
         }
         let sizes = group.iter().map(|(buffer, _)| buffer.len() as u32).collect();
         let request =
-            Request { unfinished: group.len() as u8, sizes, since: transport.now, flush: None };
+            Request { unfinished: group.len() as u8, sizes, since: io.transport.now, flush: None };
         let request = self.requests.insert(request) as u8;
         for (position, &(buffer, tag)) in (0..).zip(group) {
             let (seq, arrival) = (self.slots.end(), Arrival::default());
             self.slots.push(Slot { stage: Stage::Posted, buffer, tag, arrival, request, position });
             if let Some(stashed) = self.eager.take_unmatched(tag) {
-                self.unstash(transport, nic, budget, seq, stashed);
+                self.unstash(io, seq, stashed);
             }
             // A buffer that is already filled is granted too, since that settles the sender's debt.
             if self.base.connection.is_open() {
                 let ends_group = usize::from(position) + 1 == group.len();
-                self.grant(transport, nic, budget, seq, ends_group);
+                self.grant(io, seq, ends_group);
             }
         }
-        self.advance(transport, budget);
+        self.advance(io.transport);
         Ok(Some(RequestId(request.into())))
     }
 
     #[inline(always)]
-    fn grant(
-        &mut self,
-        transport: &mut Transport,
-        nic: &impl Nic,
-        budget: &mut Budget,
-        seq: Seq,
-        ends_group: bool,
-    ) {
+    fn grant(&mut self, io: &mut Io<impl Nic>, seq: Seq, ends_group: bool) {
         let connection = &self.base.connection;
         let has_cookie =
             self.slots.len() <= Cookie::SPAN && connection.link.index() < Cookie::CONNECTIONS;
-        let credits = if self.wants_credits { self.eager.top_up(budget) } else { 0 };
+        let credits =
+            if self.wants_credits { self.eager.top_up(&mut io.transport.budget) } else { 0 };
         let Some(Slot { stage, buffer, tag, .. }) = self.slots.get_mut(seq) else { return };
         let (capacity, on_host) = (buffer.len() as u32, buffer.on_host());
         let mut grant =
@@ -176,9 +165,10 @@ impl RecvComm {
         let mut keys = &[][..];
         if *stage == Stage::Posted {
             if !buffer.is_empty() {
-                let Target { address, keys: wanted } = nic.target(*buffer);
+                let Target { address, keys: wanted } = io.nic.target(*buffer);
                 grant.address = address;
-                grant.takes_cookies = has_cookie && budget.reserve_landings(self.weight);
+                grant.takes_cookies =
+                    has_cookie && io.transport.budget.reserve_landings(self.weight);
                 if !self.keys.iter().eq(wanted) {
                     self.keys = wanted.iter().copied().map(U64::new).collect();
                     keys = &self.keys;
@@ -186,34 +176,28 @@ impl RecvComm {
             }
             *stage = Stage::Granted { takes_cookies: grant.takes_cookies };
         }
-        transport.queue(connection.peer, |out| {
+        io.transport.queue(connection.peer, |out| {
             Flow::Grant { seq, grant, keys }.encode(connection.remote(), out)
         });
     }
 
-    /// Makes what has been received visible to the GPU, by reading `buffer` through each rail that
-    /// carried some of it. `Ok(None)` means that there is nothing to wait for.
-    pub fn flush(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        buffer: Buffer,
-    ) -> Result<Option<RequestId>, Failure> {
+    /// See [`Endpoint::flush`](super::Endpoint::flush).
+    pub fn flush(&mut self, io: &mut Io<impl Nic>, buffer: Buffer) -> Polled<RequestId> {
         self.base.check()?;
         if self.requests.len() == MAX_REQUESTS {
             return Err(Failure::Misuse("too many unfinished requests to flush"));
         }
         let item = self.requests.vacant_key() as u32;
-        Ok(self.base.connection.flush(transport, nic, item, buffer).map(|transfer| {
+        Ok(self.base.connection.flush(io, item, buffer).map(|transfer| {
             let (sizes, flush) = (Sizes::new(), Some((transfer, buffer)));
-            let request = Request { unfinished: 1, sizes, since: transport.now, flush };
+            let request = Request { unfinished: 1, sizes, since: io.transport.now, flush };
             RequestId(self.requests.insert(request) as u16)
         }))
     }
 
     /// The sizes of `request` if it is done, in which case it is forgotten.
     #[inline(always)]
-    pub fn test(&mut self, request: RequestId) -> Result<Option<Sizes>, Failure> {
+    pub fn test(&mut self, request: RequestId) -> Polled<Sizes> {
         let index = usize::from(request.0);
         if self.requests.get(index).ok_or(NO_SUCH_REQUEST)?.unfinished > 0 {
             return self.base.check().map(|()| None);
@@ -221,77 +205,59 @@ impl RecvComm {
         Ok(Some(self.requests.remove(index).sizes))
     }
 
-    /// A stripe has come by `rail`. Like each handler of what peers send, it returns false if it has
-    /// ignored that.
+    /// Like each handler of what peers send, it returns false if it has ignored the stripe.
     #[inline(always)]
-    pub fn on_landing(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        (rail, landing): (u8, Landing),
-    ) -> bool {
-        let seq = landing.cookie.seq(self.slots.first());
-        let slot = self
-            .slots
-            .get_mut(seq)
-            .filter(|slot| slot.stage == Stage::Granted { takes_cookies: true });
+    pub fn on_landing(&mut self, io: &mut Io<impl Nic>, landing: Landing) -> bool {
+        let (seq, index) = (landing.cookie.seq(self.slots.first()), landing.cookie.index());
+        let slot = self.slots.get_mut(seq).filter(|slot| slot.stage == WITH_COOKIES);
         let Some(Slot { arrival, .. }) = slot else { return false };
-        if !self.base.connection.on_landing(transport, (rail, landing), seq, arrival) {
+        if !self.base.connection.on_landing(io.transport, landing, seq, arrival) {
             return false;
         }
         if let Some(audits) = &mut self.audits {
-            audits.entry(seq.0).or_default().rails[usize::from(landing.cookie.index())] = rail;
+            audits.entry(seq.0).or_default().rails[usize::from(index)] = landing.rail;
         }
         if arrival.is_whole() {
-            self.on_whole(transport, nic, budget, seq);
+            self.on_whole(io, seq);
         }
         true
     }
 
-    /// The sender says by `rail` that it has written `len` bytes to buffer `seq`, with no cookies.
-    pub fn on_written(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        (rail, seq, len): (u8, Seq, u32),
-    ) -> bool {
-        let slot = self
-            .slots
-            .get_mut(seq)
-            .filter(|slot| slot.stage == Stage::Granted { takes_cookies: false });
-        let Some(slot) = slot.filter(|slot| slot.is_empty()) else { return false };
-        slot.arrival = self.base.connection.on_written(transport, rail, len);
-        self.on_whole(transport, nic, budget, seq);
-        true
-    }
-
-    pub fn on_sums(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        (seq, sums): (Seq, Sums),
-    ) -> bool {
-        let slot = self.slots.get(seq).filter(|slot| slot.is_granted());
-        let Some((slot, audits)) = slot.zip(self.audits.as_mut()) else { return false };
-        audits.entry(seq.0).or_default().sums = Some(sums);
-        if slot.arrival.is_whole() {
-            self.on_whole(transport, nic, budget, seq);
+    /// A frame about the writes to one buffer has come by `rail`.
+    pub fn on_frame(&mut self, io: &mut Io<impl Nic>, rail: u8, frame: Control) -> bool {
+        let (Control::Written { seq, .. }
+        | Control::Sums { seq, .. }
+        | Control::Ask(Question { seq, .. })) = frame
+        else {
+            return false;
+        };
+        let is_sound = self.base.failure.is_none() && seq.is_before(self.slots.end());
+        let slot = self.slots.get_mut(seq).filter(|slot| slot.is_granted());
+        match (frame, slot, &mut self.audits) {
+            (Control::Written { len, .. }, Some(slot), _)
+                if slot.stage != WITH_COOKIES && slot.is_empty() =>
+            {
+                slot.arrival = self.base.connection.on_written(io.transport, rail, len);
+                self.on_whole(io, seq);
+            }
+            (Control::Sums { sums, .. }, Some(slot), Some(audits)) => {
+                audits.entry(seq.0).or_default().sums = Some(sums);
+                if slot.arrival.is_whole() {
+                    self.on_whole(io, seq);
+                }
+            }
+            // After a failure our `Close` is the answer.
+            (Control::Ask(question), slot, _) if is_sound => {
+                self.base.connection.on_ask(io.transport, question, slot.map(|slot| slot.arrival))
+            }
+            _ => return false,
         }
         true
     }
 
     /// All stripes of buffer `seq` have landed.
     #[inline(always)]
-    fn on_whole(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        seq: Seq,
-    ) {
+    fn on_whole(&mut self, io: &mut Io<impl Nic>, seq: Seq) {
         let Some(&Slot { buffer, arrival: Arrival { bytes, .. }, .. }) = self.slots.get(seq) else {
             return;
         };
@@ -299,79 +265,62 @@ impl RecvComm {
             (None, _) => Err(Failure::Violation("it wrote more than was granted")),
             (Some(_), None) => Ok(()),
             (Some(message), Some(audits)) => match audits.get(&seq.0) {
-                Some(Audit { sums: Some(sums), rails }) => verify(nic, message, sums, rails),
+                Some(Audit { sums: Some(sums), rails }) => verify(io.nic, message, sums, rails),
                 _ => return,
             },
         };
         if let Err(failure) = verdict {
-            self.fail(transport, budget, failure);
+            self.fail(io.transport, failure);
         }
-        self.on_message(transport, bytes as usize);
-        self.finish(budget, seq, bytes);
-        self.advance(transport, budget);
+        self.on_message(io.transport, bytes as usize);
+        self.finish(io.transport, seq, bytes);
+        self.advance(io.transport);
     }
 
     /// The message for granted buffer `seq` has come by `rail` in a packet.
     #[inline(always)]
-    pub fn on_deliver(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        (rail, seq, payload): (u8, Seq, &[u8]),
-    ) -> bool {
-        let Some(slot) = self.slots.get(seq).filter(|slot| slot.is_granted() && slot.is_empty())
-        else {
-            return false;
-        };
-        if !slot.takes_copy_of(payload.len()) {
-            let failure = Failure::Violation("it delivered a message that its buffer cannot take");
-            self.fail(transport, budget, failure);
+    pub fn on_deliver(&mut self, io: &mut Io<impl Nic>, rail: u8, seq: Seq, bytes: &[u8]) -> bool {
+        let slot = self.slots.get(seq).filter(|slot| slot.is_granted() && slot.is_empty());
+        let Some(slot) = slot else { return false };
+        if !slot.takes_copy_of(bytes.len()) {
+            self.fail(
+                io.transport,
+                Failure::Violation("it delivered a message that its buffer cannot take"),
+            );
             return true;
         }
-        nic.place(payload, slot.buffer);
-        self.base.connection.count_bytes(transport, rail, payload.len());
-        self.on_message(transport, payload.len());
-        self.finish(budget, seq, payload.len() as u32);
-        self.advance(transport, budget);
+        io.nic.place(bytes, slot.buffer);
+        self.base.connection.count_bytes(io.transport, rail, bytes.len());
+        self.on_message(io.transport, bytes.len());
+        self.finish(io.transport, seq, bytes.len() as u32);
+        self.advance(io.transport);
         true
     }
 
     #[inline(always)]
-    pub fn on_eager(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        (rail, eager, payload): (u8, Eager, &[u8]),
-    ) -> bool {
+    pub fn on_eager(&mut self, io: &mut Io<impl Nic>, rail: u8, eager: Eager, data: &[u8]) -> bool {
         if self.eager.has_seen(eager.seq) {
             return false;
         }
-        if payload.len() > transport.config.introduction.eager_bytes.into()
-            || !self.eager.spend_credit()
-        {
-            self.fail(
-                transport,
-                budget,
-                Failure::Violation("it sent an eager message beyond its credit"),
-            );
+        let is_small = data.len() <= io.transport.config.introduction.eager_bytes.into();
+        if !is_small || !self.eager.spend_credit() {
+            self.fail(io.transport, Failure::Violation("it sent an eager message without credit"));
             return true;
         }
-        self.base.connection.count_bytes(transport, rail, payload.len());
-        self.on_message(transport, payload.len());
+        self.base.connection.count_bytes(io.transport, rail, data.len());
+        self.on_message(io.transport, data.len());
         if self.eager.is_alone_and_next(eager.seq)
             && let Some((seq, slot)) = self.slot_for(eager)
-            && slot.takes_copy_of(payload.len())
+            && slot.takes_copy_of(data.len())
         {
-            nic.place(payload, slot.buffer);
+            io.nic.place(data, slot.buffer);
             self.eager.skip();
-            budget.return_credits(1);
-            self.finish(budget, seq, payload.len() as u32);
+            io.transport.budget.return_credits(1);
+            self.finish(io.transport, seq, data.len() as u32);
         } else {
-            self.stash(transport, nic, budget, eager, payload);
+            self.stash(io, eager, data);
         }
-        self.advance(transport, budget);
+        self.advance(io.transport);
         true
     }
 
@@ -383,20 +332,13 @@ impl RecvComm {
 
     /// Keeps an eager message in a bounce buffer, and matches all that are then in order.
     #[inline(never)]
-    fn stash(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        eager: Eager,
-        payload: &[u8],
-    ) {
-        let (bounce, len) = (budget.take_bounce(), payload.len() as u32);
-        nic.stash(payload, budget.bounce(bounce, len));
+    fn stash(&mut self, io: &mut Io<impl Nic>, eager: Eager, payload: &[u8]) {
+        let (bounce, len) = (io.transport.budget.take_bounce(), payload.len() as u32);
+        io.nic.stash(payload, io.transport.budget.bounce(bounce, len));
         self.eager.stash(Stashed { eager, len, bounce });
         while let Some(stashed) = self.eager.take_next() {
             match self.slot_for(stashed.eager) {
-                Some((seq, _)) => self.unstash(transport, nic, budget, seq, stashed),
+                Some((seq, _)) => self.unstash(io, seq, stashed),
                 None => self.eager.keep_unmatched(stashed),
             }
         }
@@ -404,66 +346,39 @@ impl RecvComm {
 
     /// Moves an eager message into buffer `seq`. A failure is settled by [`Self::advance`].
     #[inline(never)]
-    fn unstash(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        budget: &mut Budget,
-        seq: Seq,
-        stashed: Stashed,
-    ) {
+    fn unstash(&mut self, io: &mut Io<impl Nic>, seq: Seq, stashed: Stashed) {
         let Some(&Slot { buffer, .. }) = self.slots.get(seq) else { return };
-        let Stashed { len, bounce, .. } = stashed;
+        let (Stashed { len, bounce, .. }, capacity) = (stashed, buffer.len() as u32);
+        let from = io.transport.budget.bounce(bounce, len);
         match buffer.get(0, len.into()) {
-            None => {
-                _ = self
-                    .base
-                    .failure
-                    .get_or_insert(Failure::Oversized { len, capacity: buffer.len() as u32 })
-            }
+            None => _ = self.base.failure.get_or_insert(Failure::Oversized { len, capacity }),
             Some(to) if to.is_empty() || self.base.failure.is_some() => {}
-            Some(to) if to.on_host() => nic.unstash(budget.bounce(bounce, len), to),
+            Some(to) if to.on_host() => io.nic.unstash(from, to),
             Some(to) => {
-                let (name, from) = ((bounce.into(), seq), budget.bounce(bounce, len));
-                let transfer = self.base.connection.upload(transport, nic, name, from, to);
-                self.leave_stage(budget, seq, Stage::Uploading(transfer));
+                let transfer = self.base.connection.upload(io, (bounce.into(), seq), from, to);
+                self.set_stage(io.transport, seq, Stage::Uploading(transfer));
                 return;
             }
         }
-        budget.free_bounce(bounce);
-        self.finish(budget, seq, len);
+        io.transport.budget.free_bounce(bounce);
+        self.finish(io.transport, seq, len);
     }
 
     /// An upload or a flush has ended.
     #[inline(never)]
-    pub fn on_finished(
-        &mut self,
-        transport: &mut Transport,
-        budget: &mut Budget,
-        finished: Finished,
-    ) {
+    pub fn on_finished(&mut self, transport: &mut Transport, finished: Finished) {
         let Finished { owner, kind, len, error } = finished;
         self.base.failure = self.base.failure.take().or(error.map(Into::into));
-        if let Kind::Upload { rails } = kind {
+        if let Kind::Upload(rails) = kind {
             self.base.connection.mark_unflushed(rails);
-            budget.free_bounce(owner.item as u16);
-            self.finish(budget, owner.seq, len);
+            transport.budget.free_bounce(owner.item as u16);
+            self.finish(transport, owner.seq, len);
         } else {
             self.base.connection.on_flushed();
             let request = &mut self.requests[owner.item as usize];
             (request.flush, request.unfinished) = (None, self.base.failure.is_some().into());
         }
-        self.advance(transport, budget);
-    }
-
-    pub fn on_ask(&mut self, transport: &mut Transport, question: Question) -> bool {
-        // After a failure our `Close` is the answer.
-        let is_sound = self.base.failure.is_none() && question.seq.is_before(self.slots.end());
-        if is_sound {
-            let slot = self.slots.get(question.seq).filter(|slot| slot.is_granted());
-            self.base.connection.on_ask(transport, question, slot.map(|slot| slot.arrival));
-        }
-        is_sound
+        self.advance(transport);
     }
 
     #[inline(always)]
@@ -475,11 +390,11 @@ impl RecvComm {
 
     /// Nothing will touch buffer `seq` again. Unless the comm has failed, it holds `len` bytes.
     #[inline(always)]
-    fn finish(&mut self, budget: &mut Budget, seq: Seq, len: u32) {
+    fn finish(&mut self, transport: &mut Transport, seq: Seq, len: u32) {
         if let Some(audits) = &mut self.audits {
             audits.remove(&seq.0);
         }
-        if let Some((request, position)) = self.leave_stage(budget, seq, Stage::Over)
+        if let Some((request, position)) = self.set_stage(transport, seq, Stage::Over)
             && self.base.failure.is_none()
         {
             let request = &mut self.requests[usize::from(request)];
@@ -490,19 +405,19 @@ impl RecvComm {
 
     /// The sender will no longer write to buffer `seq`. Gives its request, and its place in that.
     #[inline(always)]
-    fn leave_stage(&mut self, budget: &mut Budget, seq: Seq, next: Stage) -> Option<(u8, u8)> {
+    fn set_stage(&mut self, transport: &mut Transport, seq: Seq, next: Stage) -> Option<(u8, u8)> {
         let slot = self.slots.get_mut(seq)?;
-        if std::mem::replace(&mut slot.stage, next) == (Stage::Granted { takes_cookies: true }) {
-            budget.release_landings(self.weight);
+        if std::mem::replace(&mut slot.stage, next) == WITH_COOKIES {
+            transport.budget.release_landings(self.weight);
         }
         Some((slot.request, slot.position))
     }
 
     /// Follows every change to its buffers.
     #[inline(always)]
-    fn advance(&mut self, transport: &mut Transport, budget: &mut Budget) {
+    fn advance(&mut self, transport: &mut Transport) {
         if !self.base.connection.is_open() || self.base.failure.is_some() {
-            self.settle(transport, budget);
+            self.settle(transport);
         }
         self.slots.retire(|_, slot| slot.stage == Stage::Over);
     }
@@ -512,8 +427,7 @@ impl RecvComm {
     pub fn on_fenced(&mut self) {
         for seq in self.slots.numbers() {
             if let Some(slot) = self.slots.get_mut(seq).filter(|slot| slot.is_awaited()) {
-                let had_room = slot.stage == Stage::Granted { takes_cookies: true };
-                self.fenced_landings += usize::from(had_room) * self.weight;
+                self.fenced_landings += usize::from(slot.stage == WITH_COOKIES) * self.weight;
                 slot.stage = Stage::Over;
             }
         }
@@ -554,7 +468,7 @@ impl Comm for RecvComm {
     /// still be received, and only a buffer that nothing will fill is a failure.
     #[cold]
     #[inline(never)]
-    fn settle(&mut self, transport: &mut Transport, budget: &mut Budget) {
+    fn settle(&mut self, transport: &mut Transport) {
         self.base.adopt_peer_failure();
         let Base { connection, failure, .. } = &mut self.base;
         let all_arrived = connection.peer_close().is_some_and(|it| it.count == Some(self.messages));
@@ -569,16 +483,14 @@ impl Comm for RecvComm {
             // A granted buffer stays in use until the sender's count shows that no write can land.
             for seq in self.slots.numbers() {
                 match self.slots.get(seq).map(|slot| slot.stage) {
-                    Some(Stage::Posted) => self.finish(budget, seq, 0),
-                    Some(Stage::Granted { .. }) if all_arrived => self.finish(budget, seq, 0),
+                    Some(Stage::Posted) => self.finish(transport, seq, 0),
+                    Some(Stage::Granted { .. }) if all_arrived => self.finish(transport, seq, 0),
                     Some(Stage::Uploading(transfer)) => transport.cancel(transfer),
                     _ => {}
                 }
             }
-            self.requests
-                .iter()
-                .filter_map(|(_, it)| it.flush)
-                .for_each(|(it, _)| transport.cancel(it));
+            let flushes = self.requests.iter().filter_map(|(_, request)| request.flush);
+            flushes.for_each(|(transfer, _)| transport.cancel(transfer));
         }
         if self.base.failure.is_some() || self.base.released_at.is_some() || all_arrived {
             self.base.close(transport, None);
@@ -587,10 +499,8 @@ impl Comm for RecvComm {
 
     fn counts(&self, _: &Transport) -> Counts {
         // Buffers that are posted while it closes get no grants.
-        Counts {
-            arrived: self.messages,
-            sent: self.base.connection.is_open().then(|| self.slots.end()),
-        }
+        let sent = self.base.connection.is_open().then(|| self.slots.end());
+        Counts { arrived: self.messages, sent }
     }
 
     fn is_waiting(&self) -> bool {
@@ -602,39 +512,30 @@ impl Comm for RecvComm {
     }
 
     fn is_using(&self, region: Option<u32>) -> bool {
-        let held = self
-            .slots
-            .iter()
-            .filter(|(_, slot)| slot.stage != Stage::Over)
-            .map(|(_, it)| it.buffer);
+        let held = self.slots.iter().filter(|(_, slot)| slot.stage != Stage::Over);
         let read = self.requests.iter().filter_map(|(_, request)| Some(request.flush?.1));
-        held.chain(read)
-            .any(|buffer| region.map_or(!buffer.is_empty(), |region| buffer.is_in(region)))
+        let mut buffers = held.map(|(_, slot)| slot.buffer).chain(read);
+        buffers.any(|buffer| region.map_or(!buffer.is_empty(), |region| buffer.is_in(region)))
     }
 
     fn report(&self, _: &Transport, slice: &mut ReportSlice) {
         let mut awaits = [Awaited::Flush; MAX_REQUESTS];
         for (_, slot) in self.slots.iter().filter(|(_, slot)| slot.stage != Stage::Over) {
             let awaits = &mut awaits[usize::from(slot.request)];
-            *awaits = if slot.is_awaited() || *awaits == Awaited::Data {
-                Awaited::Data
-            } else {
-                Awaited::Nic
-            };
+            let lacks_data = slot.is_awaited() || *awaits == Awaited::Data;
+            *awaits = if lacks_data { Awaited::Data } else { Awaited::Nic };
         }
+        let peer = self.base.connection.peer;
         for (index, request) in self.requests.iter().filter(|(_, it)| it.unfinished > 0) {
-            let (what, bytes) = (
-                (Direction::Receive, awaits[index]),
-                request.sizes.iter().copied().map(u64::from).sum(),
-            );
-            slice.add_wait(self.base.connection.peer, what, bytes, request.since);
+            let bytes = request.sizes.iter().copied().map(u64::from).sum();
+            slice.add_wait(peer, (Direction::Receive, awaits[index]), bytes, request.since);
         }
     }
 }
 
 /// Checks the stripes of a `message`, which came by these `rails`, against the sender's `sums`.
 #[cold]
-fn verify(nic: &mut impl Nic, message: Buffer, sums: &Sums, rails: &[u8]) -> Result<(), Failure> {
+fn verify(nic: &mut impl Nic, message: Buffer, sums: &Sums, rails: &[u8]) -> Result {
     if sums.iter().map(|&(len, _)| u64::from(len)).sum::<u64>() != message.len() {
         return Err(Failure::Violation("its checksums are for a message of another length"));
     }

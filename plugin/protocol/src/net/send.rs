@@ -6,23 +6,21 @@ use slab::Slab;
 use weft_buffer::Buffer;
 use weft_status::{Awaited, Direction};
 
-use super::budget::Budget;
-use super::comm::{Base, Comm, NO_SUCH_REQUEST, Options, RequestId, Sizes};
+use super::comm::{Base, Comm, NO_SUCH_REQUEST, Options, Polled, RequestId, Sizes};
 use super::grants::{Grants, Match};
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::limits::MAX_REQUESTS;
 use crate::nic::Nic;
 use crate::report::ReportSlice;
-use crate::transport::{Counts, Destination, Finished, Kind, Mark, State, TransferId, Transport};
-use crate::wire::{Control, Flow, Link, Seq, Sums};
+use crate::transport::{
+    Counts, Destination, Finished, Io, Kind, Mark, State, TransferId, Transport,
+};
+use crate::wire::{Control, Flow, Introduction, Link, Seq, Sums};
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
-    /// Its stripes are under way from that registration.
-    Writing {
-        transfer: TransferId,
-        region: u32,
-    },
+    /// Its stripes are under way, from the registration with that number.
+    Writing(TransferId, u32),
     /// It is done once this packet is delivered, which holds the message or tells of its writes.
     InPacket(Mark),
     Done,
@@ -48,6 +46,7 @@ struct Refused {
 pub struct SendComm {
     pub base: Base,
     pub grants: Grants,
+    options: Options,
     requests: Slab<Request>,
     /// Counts the messages started.
     messages: Seq,
@@ -57,127 +56,102 @@ pub struct SendComm {
 }
 
 impl SendComm {
-    pub fn new(base: Base) -> Self {
+    pub fn new(base: Base, options: Options) -> Self {
         let first = base.connection.link.first_seq();
         let (grants, requests) = (Grants::new(first), Slab::new());
-        Self { base, grants, requests, messages: first, refused: None, eager_bytes: 0 }
+        Self { base, grants, options, requests, messages: first, refused: None, eager_bytes: 0 }
     }
 
-    pub fn on_welcome(&mut self, remote: Link, credits: u8, eager_bytes: u16) {
-        self.base.connection.on_connected(remote);
-        self.grants.add_credits(credits);
-        self.eager_bytes = eager_bytes;
+    pub fn on_welcome(&mut self, io: &mut Io<impl Nic>, to: Link, credit: u8, them: &Introduction) {
+        self.base.connection.on_connected(to);
+        self.grants.add_credits(credit);
+        self.eager_bytes = them.eager_bytes.min(io.transport.config.introduction.eager_bytes);
+        if let Err(error) = io.meet(self.base.connection.peer, them, true) {
+            self.base.failure.get_or_insert(error.into());
+        }
     }
 
     /// Starts to send `buffer`, if the receiver is ready for it.
     #[inline(always)]
-    pub fn send(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        options: &Options,
-        buffer: Buffer,
-        tag: i32,
-    ) -> Result<Option<RequestId>, Failure> {
+    pub fn send(&mut self, io: &mut Io<impl Nic>, buffer: Buffer, tag: i32) -> Polled<RequestId> {
         if !self.base.connection.is_open() {
             return Err(self.base.failure.clone().unwrap_or(Failure::PeerClosed));
         }
         let len = buffer.len() as u32;
-        let stage = match self.requests.len() < MAX_REQUESTS {
-            true => self.start(transport, nic, options, buffer, tag)?,
-            false => None,
-        };
-        let Some(stage) = stage else {
-            self.refused.get_or_insert(Refused { tag, len: len.into(), since: transport.now });
-            self.base.connection.on_wait(transport);
+        let has_room = self.requests.len() < MAX_REQUESTS;
+        let Some(stage) = (if has_room { self.start(io, buffer, tag)? } else { None }) else {
+            self.refused.get_or_insert(Refused { tag, len: len.into(), since: io.transport.now });
+            self.base.connection.on_wait(io.transport);
             return Ok(None);
         };
         self.messages.increment();
         self.refused = None;
-        self.base.connection.count_sent(transport);
-        let request = self.requests.insert(Request { stage, len, since: transport.now });
+        self.base.connection.count_sent(io.transport);
+        let request = self.requests.insert(Request { stage, len, since: io.transport.now });
         if self.base.failure.is_some() {
-            self.wind_down(transport);
+            self.wind_down(io.transport);
         }
         Ok(Some(RequestId(request as u16)))
     }
 
     #[inline(always)]
-    fn start(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        options: &Options,
-        buffer: Buffer,
-        tag: i32,
-    ) -> Result<Option<Stage>, Failure> {
+    fn start(&mut self, io: &mut Io<impl Nic>, buffer: Buffer, tag: i32) -> Polled<Stage> {
         let (len, peer, to) =
             (buffer.len() as u32, self.base.connection.peer, self.base.connection.remote());
         let fits_packet = buffer.is_empty() || (buffer.on_host() && len <= self.eager_bytes.into());
         let mark = match self.grants.find(tag) {
-            Match::Buffer { grant, .. } if len > grant.capacity => {
+            Match::Buffer(_, grant, _) if len > grant.capacity => {
                 let failure = Failure::Oversized { len, capacity: grant.capacity };
                 self.base.failure = Some(failure.clone());
-                self.wind_down(transport);
+                self.wind_down(io.transport);
                 return Err(failure);
             }
-            Match::Buffer { seq, grant, keys } => {
+            Match::Buffer(seq, grant, keys) => {
                 // A write needs no copy. A packet is better only if it takes waiting frames along.
-                let is_small = fits_packet && grant.on_host && len <= options.small_bytes;
-                if buffer.is_empty() || (is_small && transport.has_frames_for(peer, len)) {
+                let is_small = fits_packet && grant.on_host && len <= self.options.small_bytes;
+                if buffer.is_empty() || (is_small && io.transport.has_frames_for(peer, len)) {
                     let deliver = Flow::Deliver { seq, len: len as u16 };
-                    let mark = transport.send_now(nic, peer, |out| deliver.encode(to, out), buffer);
+                    let mark =
+                        io.transport.send_now(io.nic, peer, |out| deliver.encode(to, out), buffer);
                     mark.inspect(|_| self.grants.spend_grant(seq))
                 } else {
                     let (address, takes_cookies) = (grant.address, grant.takes_cookies);
                     let destination = Destination { address, keys: *keys, takes_cookies };
                     self.grants.spend_grant(seq);
-                    return Ok(Some(self.write(transport, nic, options, seq, buffer, destination)));
+                    return Ok(Some(self.write(io, seq, buffer, destination)));
                 }
             }
-            Match::Credit { seq } if fits_packet => {
+            Match::Credit(seq) if fits_packet => {
                 let eager = Flow::Eager { seq, seen: self.grants.seen(), tag, len: len as u16 };
-                let mark = transport.send_now(nic, peer, |out| eager.encode(to, out), buffer);
+                let mark = io.transport.send_now(io.nic, peer, |out| eager.encode(to, out), buffer);
                 mark.inspect(|_| self.grants.spend_credit(tag))
             }
-            Match::Credit { .. } | Match::Wait => None,
+            Match::Credit(_) | Match::Wait => None,
         };
         Ok(mark.map(Stage::InPacket))
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        options: &Options,
-        seq: Seq,
-        buffer: Buffer,
-        destination: Destination,
-    ) -> Stage {
-        let name = (self.requests.vacant_key() as u32, seq);
-        let (transfer, stripes) =
-            self.base.connection.write(transport, nic, name, buffer, destination);
-        if options.checksums {
+    fn write(&mut self, io: &mut Io<impl Nic>, seq: Seq, buffer: Buffer, to: Destination) -> Stage {
+        let (name, connection) =
+            ((self.requests.vacant_key() as u32, seq), &mut self.base.connection);
+        let (transfer, stripes) = connection.write(io, name, buffer, to);
+        if self.options.checksums {
             let sum = |(offset, len): (u32, u32)| {
-                Ok((len, nic.checksum(buffer.slice(offset.into(), len.into()))?))
+                Ok((len, io.nic.checksum(buffer.slice(offset.into(), len.into()))?))
             };
-            match stripes.map(sum).collect::<Result<Sums, Failure>>() {
-                Ok(sums) => _ = self.base.connection.queue(transport, &Control::Sums { seq, sums }),
+            match stripes.map(sum).collect::<Result<Sums>>() {
+                Ok(sums) => _ = connection.queue(io.transport, &Control::Sums { seq, sums }),
                 Err(failure) => self.base.failure = Some(failure),
             }
-            transport.transmit(nic);
+            io.transport.transmit(io.nic);
         }
-        Stage::Writing { transfer, region: buffer.region() }
+        Stage::Writing(transfer, buffer.region())
     }
 
     /// The size of `request` if it is done, in which case it is forgotten.
     #[inline(always)]
-    pub fn test(
-        &mut self,
-        transport: &Transport,
-        request: RequestId,
-    ) -> Result<Option<Sizes>, Failure> {
+    pub fn test(&mut self, transport: &Transport, request: RequestId) -> Polled<Sizes> {
         let index = usize::from(request.0);
         let is_done = self.is_done(transport, self.requests.get(index).ok_or(NO_SUCH_REQUEST)?);
         match &self.base.failure {
@@ -193,17 +167,14 @@ impl SendComm {
         match request.stage {
             Stage::Done => true,
             Stage::InPacket(mark) => self.base.connection.is_delivered(transport, mark),
-            Stage::Writing { .. } | Stage::Failed => false,
+            Stage::Writing(..) | Stage::Failed => false,
         }
     }
 
     /// The writes of a message have ended.
     #[inline(always)]
-    pub fn on_written(
-        &mut self,
-        transport: &mut Transport,
-        Finished { owner, kind, len, error }: Finished,
-    ) {
+    pub fn on_written(&mut self, transport: &mut Transport, finished: Finished) {
+        let Finished { owner, kind, len, error } = finished;
         let Base { connection, failure, .. } = &mut self.base;
         let stage = &mut self.requests[owner.item as usize].stage;
         *stage = match error {
@@ -211,7 +182,7 @@ impl SendComm {
             // A receiver that has closed in good order has all that it granted. It may have gone
             // before its NIC's acknowledgement came.
             _ if !connection.is_open() => Stage::Done,
-            None if kind == (Kind::Write { with_cookies: true }) => Stage::Done,
+            None if kind == Kind::Write(true) => Stage::Done,
             None => Stage::InPacket(
                 connection.queue(transport, &Control::Written { seq: owner.seq, len }),
             ),
@@ -229,10 +200,9 @@ impl SendComm {
         let Base { connection, failure, .. } = &self.base;
         for (_, Request { stage, .. }) in &mut self.requests {
             match *stage {
-                Stage::Writing { transfer, .. } => transport.cancel(transfer),
-                Stage::InPacket(mark)
-                    if failure.is_none() || connection.is_delivered(transport, mark) =>
-                {
+                Stage::Writing(transfer, _) => transport.cancel(transfer),
+                Stage::InPacket(_) if failure.is_none() => *stage = Stage::Done,
+                Stage::InPacket(it) if connection.is_delivered(transport, it) => {
                     *stage = Stage::Done
                 }
                 Stage::InPacket(_) => *stage = Stage::Failed,
@@ -252,7 +222,7 @@ impl Comm for SendComm {
         &mut self.base
     }
 
-    fn settle(&mut self, transport: &mut Transport, _: &mut Budget) {
+    fn settle(&mut self, transport: &mut Transport) {
         self.base.adopt_peer_failure();
         let Base { connection, failure, released_at, .. } = &mut self.base;
         if let State::Lost(error) = connection.state() {
@@ -279,26 +249,21 @@ impl Comm for SendComm {
 
     fn is_using(&self, wanted: Option<u32>) -> bool {
         self.requests.iter().any(|(_, request)| {
-            matches!(request.stage, Stage::Writing { region, .. } if wanted.is_none_or(|it| it == region))
+            matches!(request.stage, Stage::Writing(_, region) if wanted.is_none_or(|it| it == region))
         })
     }
 
     fn report(&self, transport: &Transport, slice: &mut ReportSlice) {
         let peer = self.base.connection.peer;
-        if matches!(self.base.connection.state(), State::Connecting { .. }) {
+        if matches!(self.base.connection.state(), State::Connecting(..)) {
             slice.add_wait(peer, (Direction::Send, Awaited::Connect), 0, self.base.opened_at);
         }
-        for (_, request) in self.requests.iter().filter(|(_, it)| !self.is_done(transport, it)) {
-            slice.add_wait(
-                peer,
-                (Direction::Send, Awaited::Nic),
-                request.len.into(),
-                request.since,
-            );
+        for (_, it) in self.requests.iter().filter(|(_, it)| !self.is_done(transport, it)) {
+            slice.add_wait(peer, (Direction::Send, Awaited::Nic), it.len.into(), it.since);
         }
         // A send that only the application's own requests keep from starting waits for nobody.
         if let Some(refused) = self.refused.filter(|_| self.requests.len() < MAX_REQUESTS) {
-            let is_granted = matches!(self.grants.find(refused.tag), Match::Buffer { .. });
+            let is_granted = matches!(self.grants.find(refused.tag), Match::Buffer(..));
             let awaits = if is_granted { Awaited::Nic } else { Awaited::Grant };
             slice.add_wait(peer, (Direction::Send, awaits), refused.len, refused.since);
         }

@@ -32,11 +32,7 @@ impl Unattributed {
     }
 
     /// An error that has been held for the `timeout`, with its suspects, or with none if all must fail.
-    pub fn take_due(
-        &mut self,
-        now: Instant,
-        timeout: Duration,
-    ) -> Option<(NicError, Option<Suspects>)> {
+    pub fn due(&mut self, now: Instant, timeout: Duration) -> Option<(NicError, Option<Suspects>)> {
         let (error, at, suspects) = self.held.take_if(|(_, at, _)| now >= *at + timeout)?;
         let is_explained = self.peer_failed_at.is_some_and(|failed| failed + timeout >= at);
         Some((error, is_explained.then_some(suspects)))

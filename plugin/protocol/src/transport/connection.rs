@@ -4,16 +4,16 @@ use weft_buffer::Buffer;
 
 use super::arrival::{Arrival, AttemptLog};
 use super::config::watches_in;
-use super::driver::Transport;
+use super::driver::{Io, Transport};
 use super::lanes::each_bit;
 use super::loss::LossDetector;
 use super::outbox::Mark;
 use super::peers::PeerId;
 use super::stripe;
 use super::transfer::{Destination, Owner, Transfer, TransferId, Work};
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::nic::{Fault, Landing, Nic, NicError};
-use crate::wire::{Close, Control, Link, Question, Reason, Seq};
+use crate::wire::{Answer, Close, Control, Link, Question, Reason, Seq};
 
 /// How many watches go by before a peer's count is in.
 const WATCHES_TO_ASK: u32 = 2;
@@ -24,24 +24,19 @@ const LEAST_INTERVAL: u32 = 10;
 /// The `Close` of an end that has lost its peer.
 const ABORTED: Close = Close { count: None, reason: Reason::Aborted };
 
+/// The `item` and the `seq` of a transfer's [`Owner`].
+type Name = (u32, Seq);
+
 /// How far a connection is from its end. Each end sends one `Close`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum State {
     /// The other end has not been named yet. Its `Close` may have overtaken the frame that names it.
-    Connecting {
-        theirs: Option<Close>,
-    },
+    Connecting(Option<Close>),
     Open,
-    CloseSent {
-        ours: Close,
-    },
-    CloseReceived {
-        theirs: Close,
-    },
-    Closed {
-        ours: Close,
-        theirs: Close,
-    },
+    CloseSent(Close),
+    CloseReceived(Close),
+    /// With our `Close`, and then the peer's.
+    Closed(Close, Close),
     /// The peer could not be reached, before both ends had closed.
     Lost(NicError),
 }
@@ -81,7 +76,7 @@ impl Connection {
             link,
             remote: remote.unwrap_or_default(),
             peer,
-            state: if remote.is_some() { State::Open } else { State::Connecting { theirs: None } },
+            state: if remote.is_some() { State::Open } else { State::Connecting(None) },
             turn: link.first_seq().0 as u8,
             sent_attempts: AttemptLog::default(),
             received_attempts: AttemptLog::default(),
@@ -111,14 +106,14 @@ impl Connection {
     /// The peer's `Close`, once that has taken effect.
     pub fn peer_close(&self) -> Option<Close> {
         match self.state {
-            State::CloseReceived { theirs } | State::Closed { theirs, .. } => Some(theirs),
+            State::CloseReceived(theirs) | State::Closed(_, theirs) => Some(theirs),
             _ => None,
         }
     }
 
     /// Whether no frame is owed or awaited any more.
     pub fn has_ended(&self) -> bool {
-        matches!(self.state, State::Closed { .. } | State::Lost(_))
+        matches!(self.state, State::Closed(..) | State::Lost(_))
     }
 
     /// Whether a completion of a peer's write that has timed out may still come.
@@ -128,17 +123,17 @@ impl Connection {
 
     /// The other end has been named.
     pub fn on_connected(&mut self, remote: Link) {
-        if let State::Connecting { theirs } = self.state {
+        if let State::Connecting(theirs) = self.state {
             (self.remote, self.loss) = (remote, LossDetector::default());
-            self.state = theirs.map_or(State::Open, |theirs| State::CloseReceived { theirs });
+            self.state = theirs.map_or(State::Open, |theirs| State::CloseReceived(theirs));
         }
     }
 
     /// Sends this end's `Close`, unless it has been sent or cannot be.
     pub fn close(&mut self, transport: &mut Transport, ours: Close) {
         self.state = match self.state {
-            State::Open => State::CloseSent { ours },
-            State::CloseReceived { theirs } => State::Closed { ours, theirs },
+            State::Open => State::CloseSent(ours),
+            State::CloseReceived(theirs) => State::Closed(ours, theirs),
             _ => return,
         };
         self.queue(transport, &Control::Close(ours));
@@ -147,23 +142,23 @@ impl Connection {
     /// Takes the peer's `Close`. Returns false if that has come before.
     pub fn on_close(&mut self, theirs: Close) -> bool {
         self.state = match self.state {
-            State::Connecting { theirs: None } => State::Connecting { theirs: Some(theirs) },
-            State::Open => State::CloseReceived { theirs },
-            State::CloseSent { ours } => State::Closed { ours, theirs },
+            State::Connecting(None) => State::Connecting(Some(theirs)),
+            State::Open => State::CloseReceived(theirs),
+            State::CloseSent(ours) => State::Closed(ours, theirs),
             _ => return false,
         };
         true
     }
 
     /// The transport has lost the peer. If that may live, it is told, so that it is not left waiting.
-    pub fn on_peer_lost(&mut self, transport: &mut Transport, nic: &mut impl Nic, error: NicError) {
-        let is_owed = matches!(self.state, State::Open | State::CloseReceived { .. });
+    pub fn on_peer_lost(&mut self, io: &mut Io<impl Nic>, error: NicError) {
+        let is_owed = matches!(self.state, State::Open | State::CloseReceived(..));
         // On tcp a broken connection says nothing of the peer. Only its keepalive does.
-        let keepalive = transport.peers()[self.peer].keepalive.clone();
+        let keepalive = io.transport.peers()[self.peer].keepalive.clone();
         if is_owed && (error.fault == Fault::Local || keepalive.is_some()) {
-            let anew = transport.peer_at(nic, transport.peers()[self.peer].contact());
-            transport.parts().1[anew].keepalive = keepalive;
-            transport.reply(anew, self.remote, &Control::Close(ABORTED));
+            let anew = io.peer_at(io.transport.peers()[self.peer].contact());
+            io.transport.parts().1[anew].keepalive = keepalive;
+            io.transport.reply(anew, self.remote, &Control::Close(ABORTED));
         }
         self.on_unreachable(error);
     }
@@ -189,23 +184,25 @@ impl Connection {
         transport.parts().1[self.peer].liveness.is_awaited = true;
     }
 
-    /// A frame has come, which is a sign of life.
-    pub fn on_frame(&self, transport: &mut Transport) {
-        transport.parts().1[self.peer].liveness.is_heard = true;
+    /// Whether a frame that is addressed `to` that link is for this end, and so is a sign of life.
+    #[inline(always)]
+    pub fn hear(&self, transport: &mut Transport, to: Link) -> bool {
+        transport.parts().1[self.peer].liveness.is_heard |= to == self.link;
+        to == self.link
     }
 
     /// Counts a message or an operation that has started.
     pub fn count_sent(&self, transport: &mut Transport) {
         let (_, peers, load) = transport.parts();
-        peers[self.peer].messages_sent += 1;
-        load.messages_sent += 1;
+        peers[self.peer].messages.0 += 1;
+        load.messages.0 += 1;
     }
 
     /// Counts a message or an operation that has arrived whole.
     pub fn count_received(&self, transport: &mut Transport) {
         let (_, peers, load) = transport.parts();
-        peers[self.peer].messages_received += 1;
-        load.messages_received += 1;
+        peers[self.peer].messages.1 += 1;
+        load.messages.1 += 1;
     }
 
     /// Counts `len` bytes that came in a packet, or that a packet told of, on the lane of `rail`.
@@ -218,18 +215,17 @@ impl Connection {
         }
     }
 
-    /// Starts to write `source`, which has 1 byte to 1 GiB, for buffer or operation number `seq`.
+    /// Starts to write `source`, which has 1 byte to 1 GiB, under that `name`.
     /// Gives the transfer, and the offset and the length of each of its stripes.
     #[inline(always)]
     pub fn write<N: Nic>(
         &mut self,
-        transport: &mut Transport,
-        nic: &mut N,
-        (item, seq): (u32, Seq),
+        io: &mut Io<N>,
+        name: Name,
         source: Buffer,
         destination: Destination,
     ) -> (TransferId, impl Iterator<Item = (u32, u32)> + use<N>) {
-        let (config, peers, load) = transport.parts();
+        let (config, peers, load) = io.transport.parts();
         let lanes = &mut peers[self.peer].lanes;
         let sizes = (config.min_stripe_bytes, config.threaded_bytes);
         let (cut, ways) = stripe::plan(sizes, source.len() as u32, lanes, load, &mut self.turn);
@@ -238,25 +234,17 @@ impl Connection {
             lane.count_sent(load, len);
             load.rail_mut(lane.local).bytes += len;
         }
-        let attempts = self.sent_attempts.get(seq);
+        let attempts = self.sent_attempts.get(name.1);
         let work = Work::Write { peer: self.peer, to: self.remote, destination, cut, attempts };
-        let id = transport.start(nic, Transfer::new(self.owner(item, seq), source, work, ways));
+        let id = self.start(io, name, source, work, ways);
         (id, (0..cut.count).map(move |index| cut.stripe(index)))
     }
 
-    /// Starts to move an eager message `from` bounce buffer `item` into the GPU memory `to`.
-    pub fn upload(
-        &self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        (item, seq): (u32, Seq),
-        from: Buffer,
-        to: Buffer,
-    ) -> TransferId {
-        let lanes = &transport.peers()[self.peer].lanes;
+    /// Starts to move an eager message `from` a bounce buffer into the GPU memory `to`.
+    pub fn upload(&self, io: &mut Io<impl Nic>, id: Name, from: Buffer, to: Buffer) -> TransferId {
+        let lanes = &io.transport.peers()[self.peer].lanes;
         let rails = 1 << lanes.for_packet().map_or(0, |lane| lanes.get(lane).local);
-        let work = Work::Upload { from, rails, failures: 0 };
-        transport.start(nic, Transfer::new(self.owner(item, seq), to, work, rails))
+        self.start(io, id, to, Work::Upload { from, rails, failures: 0 }, rails)
     }
 
     /// These `rails`, a bit for each, have written to our memory.
@@ -264,21 +252,14 @@ impl Connection {
         self.unflushed |= rails;
     }
 
-    /// Makes all that has been written here visible to the GPU, by reading `buffer` through each rail
+    /// Makes all that has been written here visible to the GPU, by reading a `byte` through each rail
     /// that carried some of it. `None` means that there is nothing to wait for.
-    pub fn flush(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut impl Nic,
-        item: u32,
-        buffer: Buffer,
-    ) -> Option<TransferId> {
+    pub fn flush(&mut self, io: &mut Io<impl Nic>, item: u32, byte: Buffer) -> Option<TransferId> {
         // It cannot lean on an earlier flush that has not ended.
         self.flushing |= std::mem::take(&mut self.unflushed);
         (self.flushing != 0).then(|| {
             self.flushes += 1;
-            let owner = self.owner(item, Seq::default());
-            transport.start(nic, Transfer::new(owner, buffer, Work::Flush, self.flushing))
+            self.start(io, (item, Seq::default()), byte, Work::Flush, self.flushing)
         })
     }
 
@@ -289,17 +270,19 @@ impl Connection {
         }
     }
 
-    fn owner(&self, item: u32, seq: Seq) -> Owner {
-        Owner { connection: self.link.index() as u32, item, seq }
+    #[inline(always)]
+    fn start(&self, io: &mut Io<impl Nic>, name: Name, on: Buffer, work: Work, ways: u8) -> u32 {
+        let owner = Owner { connection: self.link.index() as u32, item: name.0, seq: name.1 };
+        io.transport.start(io.nic, Transfer::new(owner, on, work, ways))
     }
 
-    /// Adds a stripe that came by `rail` to the `arrival` of number `seq`. Returns false if it is
+    /// Adds a stripe to the `arrival` of number `seq`. Returns false if it is
     /// from a stranger, is a repeat, or is an attempt that no longer counts.
     #[inline(always)]
     pub fn on_landing(
         &mut self,
         transport: &mut Transport,
-        (rail, Landing { from, cookie, len }): (u8, Landing),
+        Landing { rail, from, cookie, len }: Landing,
         seq: Seq,
         arrival: &mut Arrival,
     ) -> bool {
@@ -323,32 +306,22 @@ impl Connection {
         Arrival::whole(len)
     }
 
-    /// Answers whether a stripe is missing from its `arrival`, which is `None` if all have landed.
-    pub fn on_ask(
-        &mut self,
-        transport: &mut Transport,
-        question: Question,
-        arrival: Option<Arrival>,
-    ) {
-        let missing = arrival.is_some_and(|arrival| arrival.lacks(question.cookie));
+    /// Answers a question about a stripe `of` an arrival, which is `None` if all have landed.
+    pub fn on_ask(&mut self, transport: &mut Transport, question: Question, of: Option<Arrival>) {
+        let missing = of.is_some_and(|arrival| arrival.lacks(question.cookie));
         if missing {
             self.received_attempts.disown(question.seq, question.cookie);
             // It may have landed all the same, by any rail, and must not show in the GPU later.
             self.unflushed |= transport.peers()[self.peer].lanes.local_rails();
         }
-        transport.reply(self.peer, self.remote, &Control::Answer { question, missing });
+        transport.reply(self.peer, self.remote, &Control::Answer(Answer { question, missing }));
     }
 
     /// Returns whether the answer was awaited.
-    pub fn on_answer(
-        &mut self,
-        transport: &mut Transport,
-        question: Question,
-        missing: bool,
-    ) -> bool {
-        let is_awaited = transport.on_answer(self.peer, self.remote, question, missing);
-        if is_awaited && missing {
-            self.sent_attempts.disown(question.seq, question.cookie);
+    pub fn on_answer(&mut self, transport: &mut Transport, answer: Answer) -> bool {
+        let is_awaited = transport.on_answer(self.peer, self.remote, answer);
+        if is_awaited && answer.missing {
+            self.sent_attempts.disown(answer.question.seq, answer.question.cookie);
         }
         is_awaited
     }
@@ -363,15 +336,14 @@ impl Connection {
         transport: &mut Transport,
         counts: Counts,
         awaited: Option<Seq>,
-    ) -> Result<(), Failure> {
-        let (is_lossy, watches) =
-            (transport.config.is_lossy(), watches_in(transport.config.peer_timeout));
+    ) -> Result {
+        let is_lossy = transport.config.is_lossy();
+        let watches = watches_in(transport.config.peer_timeout);
         if let Some(theirs) = self.peer_close() {
             self.on_count(transport, theirs.count);
         }
-        if self.loss.shortfall(counts.arrived)
-            >= watches.saturating_sub(WATCHES_TO_ASK).max(LEAST_PATIENCE)
-        {
+        let patience = watches.saturating_sub(WATCHES_TO_ASK).max(LEAST_PATIENCE);
+        if self.loss.shortfall(counts.arrived) >= patience {
             return Err(if is_lossy { Failure::Lost } else { Failure::PeerAborted });
         }
         let interval = if is_lossy { 1 } else { (watches / 2).max(LEAST_INTERVAL) };
@@ -382,13 +354,9 @@ impl Connection {
     }
 
     pub fn request_count(&self, transport: &mut Transport, counts: Counts) {
-        let request = Control::CountRequest {
-            endpoint: transport.peers()[self.peer].endpoint,
-            from: self.link,
-            asker: transport.config.introduction.contact().into(),
-            count: counts.sent,
-        };
-        self.queue(transport, &request);
+        let (endpoint, from) = (transport.peers()[self.peer].endpoint, self.link);
+        let asker = transport.config.introduction.contact().into();
+        self.queue(transport, &Control::CountRequest { endpoint, from, asker, count: counts.sent });
     }
 
     /// Takes the count of what the peer has `sent`.
@@ -404,22 +372,17 @@ impl Connection {
     /// The answer to a request for this end's count. It repeats a `Close`, which may have been lost.
     ///
     /// An end whose welcome was lost has had no way to send its `Close`, so it gives its `failure` here.
-    pub fn answer_count_request(
-        &mut self,
-        counts: Counts,
-        failure: Option<&Failure>,
-    ) -> Control<'static> {
-        match (&self.state, failure) {
-            (State::Connecting { .. }, Some(failure)) => Control::Close(Close {
-                count: Some(self.link.first_seq()),
-                reason: failure.reason(),
-            }),
-            (State::Connecting { .. }, None) => {
+    pub fn answer_count(&mut self, counts: Counts, failure: &Option<Failure>) -> Control<'static> {
+        match (&self.state, failure.as_ref().map(Failure::reason)) {
+            (State::Connecting(..), Some(reason)) => {
+                Control::Close(Close { count: Some(self.link.first_seq()), reason })
+            }
+            (State::Connecting(..), None) => {
                 self.on_missed_frame(counts);
                 Control::Count(None)
             }
-            (State::Open | State::CloseReceived { .. }, _) => Control::Count(counts.sent),
-            (State::CloseSent { ours } | State::Closed { ours, .. }, _) => Control::Close(*ours),
+            (State::Open | State::CloseReceived(..), _) => Control::Count(counts.sent),
+            (State::CloseSent(ours) | State::Closed(ours, _), _) => Control::Close(*ours),
             (State::Lost(_), _) => Control::Close(ABORTED),
         }
     }

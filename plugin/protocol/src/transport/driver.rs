@@ -1,11 +1,13 @@
 //! Posting what waits, and turning completions into calls to the client.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Instant;
 
 use slab::Slab;
 use weft_buffer::Buffer;
 
+use super::budget::Budget;
 use super::config::{Config, WATCH_INTERVAL};
 use super::lanes::each_bit;
 use super::load::Load;
@@ -14,8 +16,8 @@ use super::peer::{Blocked, Peer};
 use super::peers::{PeerId, Peers};
 use super::transfer::{Finished, Transfer, TransferId};
 use crate::nic::{Event, Fault, Landing, Nic, NicError, Op, Purpose};
-use crate::report::ReportSlice;
-use crate::wire::{Contact, Control, Introduction, Link, PROBE, Question};
+use crate::report::{ReportSlice, Visit};
+use crate::wire::{Answer, Contact, Control, Introduction, Link, PROBE};
 
 /// The most that a frame adds to the message behind it.
 const MESSAGE_OVERHEAD_BYTES: usize = 96;
@@ -28,29 +30,51 @@ const WATCH_SLICE: (usize, u32) = (256, 25);
 /// A peer that asks without listening gets no more answers once so many packets wait for it.
 const MAX_BACKLOG: usize = 1024;
 
+/// A transport and the NIC that it runs on, for the time of one call.
+pub struct Io<'a, N> {
+    pub transport: &'a mut Transport,
+    pub nic: &'a mut N,
+}
+
+impl<N: Nic> Io<'_, N> {
+    /// Adds a peer, which is forgotten once it is neither held nor has anything in flight.
+    pub fn add_peer(&mut self, contact: Contact) -> PeerId {
+        self.transport.load.capacity = self.nic.reserve(self.transport.peers.len() + 1);
+        self.transport.peers.add(&self.transport.config, contact)
+    }
+
+    /// The peer of that identity, which is added unless it is known.
+    pub fn peer_at(&mut self, contact: Contact) -> PeerId {
+        self.transport.peers.find(contact.endpoint).unwrap_or_else(|| self.add_peer(contact))
+    }
+
+    /// Takes note of a peer's rails, and lets the two ends write to each other if they `write`.
+    pub fn meet(&mut self, id: PeerId, them: &Introduction, write: bool) -> Result<(), NicError> {
+        let peer = &mut self.transport.peers[id];
+        peer.introduce(&self.transport.config, them);
+        if write { peer.lanes.open(self.nic, &them.rails) } else { Ok(()) }
+    }
+}
+
 /// What runs on a [`Transport`].
-pub trait Client<N: Nic> {
+pub trait Client {
     /// A packet has come by `rail`.
-    fn on_packet(&mut self, transport: &mut Transport, nic: &mut N, rail: u8, bytes: &[u8]);
-    /// A peer's write has come by `rail`.
-    fn on_landing(&mut self, transport: &mut Transport, nic: &mut N, rail: u8, landing: Landing);
-    fn on_finished(&mut self, transport: &mut Transport, nic: &mut N, finished: Finished);
+    fn on_packet(&mut self, io: &mut Io<impl Nic>, rail: u8, bytes: &[u8]);
+    fn on_landing(&mut self, io: &mut Io<impl Nic>, landing: Landing);
+    fn on_finished(&mut self, io: &mut Io<impl Nic>, finished: Finished);
     /// Nothing can reach `peer` any more.
-    fn on_peer_lost(
-        &mut self,
-        transport: &mut Transport,
-        nic: &mut N,
-        peer: PeerId,
-        error: NicError,
-    );
+    fn on_peer_lost(&mut self, io: &mut Io<impl Nic>, peer: PeerId, error: NicError);
     /// See [`Event::Unattributed`].
     fn on_unattributed(&mut self, transport: &mut Transport, error: NicError);
     fn on_broken(&mut self, transport: &mut Transport, error: NicError);
 
     /// Each second, [`Self::watch`] is called for every index below this.
     fn watch_len(&self) -> usize;
-    fn watch(&mut self, transport: &mut Transport, nic: &mut N, index: usize);
+    fn watch(&mut self, io: &mut Io<impl Nic>, index: usize);
 }
+
+/// Whether a part that has failed can be posted again at once. An error means that it never can.
+type Retry = Result<bool, NicError>;
 
 /// An ending that the client is told of only once the rails have been read to their ends. A peer that
 /// has left in good order fails what is sent to it, while its last words may still wait on another rail.
@@ -67,6 +91,7 @@ pub struct Transport {
     pub now: Instant,
     /// How many frames and writes were ignored: malformed, repeated, late, or from a stranger.
     pub dropped: u64,
+    pub budget: Budget,
     peers: Peers,
     load: Load,
     transfers: Slab<Transfer>,
@@ -84,9 +109,11 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(mut config: Config, now: Instant) -> Self {
+    /// It cuts the host memory `bounces` into bounce buffers.
+    pub fn new(mut config: Config, bounces: Buffer, now: Instant) -> Self {
         config.introduction.truncate();
         Self {
+            budget: Budget::new(config.max_landings, bounces),
             config,
             now,
             dropped: 0,
@@ -96,37 +123,15 @@ impl Transport {
             local: VecDeque::new(),
             endings: VecDeque::new(),
             watches: 0,
-            active_inboxes: 1,
+            active_inboxes: 0,
             polls: 0,
             next_watch: now,
             watching: None,
         }
     }
 
-    /// Adds a peer, which is forgotten once it is neither held nor has anything in flight.
-    pub fn add_peer(&mut self, nic: &mut impl Nic, contact: Contact) -> PeerId {
-        self.load.capacity = nic.reserve(self.peers.len() + 1);
-        self.peers.add(&self.config, contact)
-    }
-
-    /// The peer of that identity, which is added unless it is known.
-    pub fn peer_at(&mut self, nic: &mut impl Nic, contact: Contact) -> PeerId {
-        self.peers.find(contact.endpoint).unwrap_or_else(|| self.add_peer(nic, contact))
-    }
-
-    /// Takes note of a peer's rails. It wants its packets by lane `home`.
-    pub fn introduce(&mut self, peer: PeerId, them: &Introduction, home: usize) {
-        self.peers[peer].introduce(&self.config, them, home);
-    }
-
-    /// Lets this end and a peer that has been introduced write to each other.
-    pub fn open_for_writes(
-        &mut self,
-        nic: &mut impl Nic,
-        peer: PeerId,
-        them: &Introduction,
-    ) -> Result<(), NicError> {
-        self.peers[peer].lanes.open_for_writes(nic, &them.rails)
+    pub fn with<'a, N>(&'a mut self, nic: &'a mut N) -> Io<'a, N> {
+        Io { transport: self, nic }
     }
 
     pub fn peers(&self) -> &Peers {
@@ -168,8 +173,8 @@ impl Transport {
         encode: impl FnOnce(&mut Vec<u8>),
         payload: Buffer,
     ) -> Option<Mark> {
-        let fits =
-            |peer: &Peer| peer.outbox.has_room(MESSAGE_OVERHEAD_BYTES + payload.len() as usize);
+        let len = MESSAGE_OVERHEAD_BYTES + payload.len() as usize;
+        let fits = |peer: &Peer| peer.outbox.has_room(len);
         if !fits(&self.peers[id]) {
             self.take_turn(nic, id);
         }
@@ -279,31 +284,27 @@ impl Transport {
     }
 
     #[inline(never)]
-    fn post_transfers(&mut self, nic: &mut impl Nic, peer: PeerId) {
-        while let Some(&id) = self.peers[peer].transfers.front() {
-            let transfer = self.transfers.get_mut(id as usize).filter(|it| it.peer() == Some(peer));
-            match transfer.map(|it| it.post_stripes(id, nic, &mut self.peers[peer], &mut self.load))
-            {
+    fn post_transfers(&mut self, nic: &mut impl Nic, to: PeerId) {
+        while let Some(&id) = self.peers[to].transfers.front() {
+            let transfer = self.transfers.get_mut(id as usize).filter(|it| it.peer() == Some(to));
+            match transfer.map(|it| it.post_stripes(id, nic, &mut self.peers[to], &mut self.load)) {
                 None | Some(Ok(())) => {}
                 Some(Err(Blocked::ByItself)) => return,
                 Some(Err(Blocked::ByRail)) => {
-                    self.peers.make_ready(peer);
+                    self.peers.make_ready(to);
                     return;
                 }
                 Some(Err(Blocked::Failed(error))) => self.stop(id, Some(error)),
             }
-            self.peers[peer].transfers.pop_front();
+            self.peers[to].transfers.pop_front();
         }
     }
 
     #[inline(never)]
     fn post_local(&mut self, nic: &mut impl Nic) {
         while let Some(&id) = self.local.front() {
-            match self
-                .transfers
-                .get_mut(id as usize)
-                .map(|it| it.post_local(id, nic, &mut self.load))
-            {
+            let transfer = self.transfers.get_mut(id as usize);
+            match transfer.map(|it| it.post_local(id, nic, &mut self.load)) {
                 None | Some(Ok(())) => {}
                 Some(Err(Blocked::ByItself | Blocked::ByRail)) => return,
                 Some(Err(Blocked::Failed(error))) => self.stop(id, Some(error)),
@@ -312,39 +313,35 @@ impl Transport {
         }
     }
 
-    /// Posts what waits, and reads the rails on which something is expected: all of them, if the
-    /// client `expects_writes`. Returns whether anything happened.
+    /// Posts what waits, and reads `all` rails or only those on which something is expected. Returns
+    /// whether anything happened.
     #[inline(always)]
-    pub fn poll<N: Nic>(
-        &mut self,
-        nic: &mut N,
-        client: &mut impl Client<N>,
-        expects_writes: bool,
-    ) -> bool {
+    pub fn poll(&mut self, nic: &mut impl Nic, client: &mut impl Client, all: bool) -> bool {
         self.transmit(nic);
         self.polls = self.polls.wrapping_add(1);
         let is_ending = !self.endings.is_empty();
-        let all = expects_writes || is_ending || self.polls.is_multiple_of(FULL_POLL_INTERVAL);
+        let all = all || is_ending || self.polls.is_multiple_of(FULL_POLL_INTERVAL);
         let rails = if all { u8::MAX } else { self.active_inboxes | self.load.busy_rails() };
         let has_events = nic.poll(
             rails,
             #[inline(always)]
             |nic, rail, event| self.on_event(nic, client, rail, event),
         );
-        has_events | (is_ending && self.report_endings(nic, client, !has_events))
+        has_events | (is_ending && self.report_ended(nic, client, !has_events))
     }
 
     /// Polls every rail, and does a slice of what is due at `now`. Returns whether anything happened.
     #[inline(never)]
-    pub fn tick<N: Nic>(&mut self, nic: &mut N, client: &mut impl Client<N>, now: Instant) -> bool {
+    pub fn tick(&mut self, nic: &mut impl Nic, client: &mut impl Client, now: Instant) -> bool {
         self.now = now;
         let has_events = self.poll(nic, client, true);
         if self.watching.is_none() && now >= self.next_watch {
             (self.next_watch, self.watching) = (now + WATCH_INTERVAL, Some(0));
-            (self.active_inboxes, self.watches) = (1, self.watches + 1);
+            self.active_inboxes = u8::from(!self.config.fails_over);
+            self.watches += 1;
         }
         if let Some(first) = self.watching {
-            self.watching = self.watch(nic, client, first);
+            self.watch(nic, client, first);
         }
         has_events
     }
@@ -354,30 +351,25 @@ impl Transport {
         self.watching.is_some()
     }
 
-    /// Watches the client's connections, and then the peers. Gives the index at which to go on.
+    /// Watches the client's connections from `index` on, and then the peers.
     #[cold]
-    fn watch<N: Nic>(
-        &mut self,
-        nic: &mut N,
-        client: &mut impl Client<N>,
-        first: usize,
-    ) -> Option<usize> {
+    fn watch(&mut self, nic: &mut impl Nic, client: &mut impl Client, mut index: usize) {
         // Peers have the upper half of the indices, so that none moves when a connection is added.
         const PEERS: usize = usize::MAX / 2;
-        let (start, mut index) = (nic.micros(), first);
+        let start = nic.micros();
         for _ in 0..WATCH_SLICE.0 {
             match index.checked_sub(PEERS) {
-                None if index < client.watch_len() => client.watch(self, nic, index),
+                None if index < client.watch_len() => client.watch(&mut self.with(nic), index),
                 None => index = PEERS - 1,
                 Some(id) if id < self.peers.id_limit() => self.watch_peer(nic, id),
-                Some(_) => return None,
+                Some(_) => return self.watching = None,
             }
             index += 1;
             if nic.micros().wrapping_sub(start) >= WATCH_SLICE.1 {
                 break;
             }
         }
-        Some(index)
+        self.watching = Some(index);
     }
 
     fn watch_peer(&mut self, nic: &mut impl Nic, id: PeerId) {
@@ -390,23 +382,18 @@ impl Transport {
         }
     }
 
-    /// Reports all endings if the rails `are_read`, and else those that have waited from one watch to the
+    /// Reports all endings if the rails are `quiet`, and else those that have waited from one watch to the
     /// next. The clock would not do, since this process may have been stopped.
     #[cold]
     #[inline(never)]
-    fn report_endings<N: Nic>(
-        &mut self,
-        nic: &mut N,
-        client: &mut impl Client<N>,
-        are_read: bool,
-    ) -> bool {
-        let is_due = |&&(at, _): &&(u64, _)| are_read || self.watches > at + 1;
+    fn report_ended(&mut self, nic: &mut impl Nic, client: &mut impl Client, quiet: bool) -> bool {
+        let is_due = |&&(at, _): &&(u64, _)| quiet || self.watches > at + 1;
         let count = self.endings.iter().take(TURNS).take_while(is_due).count();
         for _ in 0..count {
             match self.endings.pop_front().map(|(_, ending)| ending) {
                 Some(Ending::Transfer(id)) => self.report_transfer(nic, client, id),
                 Some(Ending::Peer(id, error)) => {
-                    client.on_peer_lost(self, nic, id, error);
+                    client.on_peer_lost(&mut self.with(nic), id, error);
                     self.peers.release(id);
                 }
                 None => {}
@@ -416,24 +403,13 @@ impl Transport {
     }
 
     #[inline(always)]
-    fn report_transfer<N: Nic>(
-        &mut self,
-        nic: &mut N,
-        client: &mut impl Client<N>,
-        id: TransferId,
-    ) {
+    fn report_transfer(&mut self, nic: &mut impl Nic, client: &mut impl Client, id: TransferId) {
         let finished = self.transfers.remove(id as usize).finish();
-        client.on_finished(self, nic, finished);
+        client.on_finished(&mut self.with(nic), finished);
     }
 
     #[inline(always)]
-    fn on_event<N: Nic>(
-        &mut self,
-        nic: &mut N,
-        client: &mut impl Client<N>,
-        rail: u8,
-        event: Event<'_>,
-    ) {
+    fn on_event(&mut self, nic: &mut impl Nic, client: &mut impl Client, rail: u8, event: Event) {
         match event {
             Event::Finished(op) => match op.purpose {
                 Purpose::Transfer => self.on_part_done(nic, client, rail, op),
@@ -443,9 +419,9 @@ impl Transport {
             Event::Packet(bytes) if *bytes == *PROBE => {}
             Event::Packet(bytes) => {
                 self.active_inboxes |= 1 << rail;
-                client.on_packet(self, nic, rail, &bytes);
+                client.on_packet(&mut self.with(nic), rail, &bytes);
             }
-            Event::Landed(landing) => client.on_landing(self, nic, rail, landing),
+            Event::Landed(landing) => client.on_landing(&mut self.with(nic), landing),
             Event::Failed(op, error) => self.on_part_failed(rail, op, Some(error)),
             Event::Returned(op) => self.on_part_failed(rail, op, None),
             Event::Undelivered(op, error, bytes) => self.on_undelivered(op, error, bytes),
@@ -482,7 +458,7 @@ impl Transport {
             Purpose::Probe => peer.lanes.end_probe(lane, &mut self.load),
             _ => peer.lanes.end_packet(lane, &mut self.load),
         }
-        let outcome = peer.lanes.on_failure(lane, error, &mut self.load);
+        let outcome = peer.lanes.fail(lane, error, &mut self.load);
         // It may have arrived all the same, but every frame is harmless twice.
         if outcome.is_ok() && op.purpose == Purpose::Packet {
             peer.lanes.get_mut(lane).count(&mut self.load, |it| it.retries += 1);
@@ -494,19 +470,19 @@ impl Transport {
     }
 
     #[inline(always)]
-    fn on_part_done<N: Nic>(&mut self, nic: &mut N, client: &mut impl Client<N>, rail: u8, op: Op) {
+    fn on_part_done(&mut self, nic: &mut impl Nic, client: &mut impl Client, rail: u8, op: Op) {
         let (transfer, index) = (&mut self.transfers[op.id as usize], op.index);
         transfer.on_completion(index);
         self.load.end_transfer(rail);
         if let Some(id) = transfer.peer() {
-            let (peer, lane, len) =
-                (&mut self.peers[id], transfer.way(index), transfer.stripe_len(index));
+            let (lane, len) = (transfer.way(index), transfer.stripe_len(index));
+            let peer = &mut self.peers[id];
             self.load.rail_mut(rail).bytes -= u64::from(len);
             peer.lanes.get_mut(lane).writes -= 1;
             peer.liveness.writes.has_moved = true;
             peer.liveness.is_heard |= !self.config.is_lossy();
             if op.stamp != 0 {
-                peer.lanes.on_timed_write(nic, lane, len, op.stamp, &peer.host);
+                peer.lanes.on_timed(nic, lane, len, op.stamp, &peer.host);
             }
             self.peers.on_completion(id);
         }
@@ -520,12 +496,13 @@ impl Transport {
     /// A part has failed with this `error`, or with none has been handed back.
     #[cold]
     #[inline(never)]
-    fn on_part_failed(&mut self, rail: u8, Op { id, index, .. }: Op, error: Option<NicError>) {
+    fn on_part_failed(&mut self, rail: u8, op: Op, error: Option<NicError>) {
+        let Op { id, index, .. } = op;
         let transfer = &mut self.transfers[id as usize];
         transfer.on_completion(index);
         self.load.end_transfer(rail);
         let outcome = match (transfer.peer(), error) {
-            (Some(peer), error) => self.on_stripe_failed(peer, id, index, error),
+            (Some(peer), error) => self.on_stripe_failed(peer, op, error),
             // Nobody else is involved in an upload, so it is simply done again. But only a read through
             // that very rail proves that its writes have reached the GPU, so a flush has failed.
             (None, Some(error)) => {
@@ -547,24 +524,18 @@ impl Transport {
         }
     }
 
-    /// Returns whether the stripe can be posted again at once, or fails if it never can.
-    fn on_stripe_failed(
-        &mut self,
-        peer_id: PeerId,
-        id: TransferId,
-        index: u8,
-        error: Option<NicError>,
-    ) -> Result<bool, NicError> {
-        let (transfer, peer) = (&mut self.transfers[id as usize], self.peers.make_ready(peer_id));
+    fn on_stripe_failed(&mut self, to: PeerId, op: Op, error: Option<NicError>) -> Retry {
+        let Op { id, index, .. } = op;
+        let (transfer, peer) = (&mut self.transfers[id as usize], self.peers.make_ready(to));
         let lane = transfer.way(index);
         peer.lanes.get_mut(lane).writes -= 1;
         let Some(error) = error else {
             peer.liveness.writes.was_refused = true;
             return Ok(true);
         };
-        peer.lanes.on_failure(lane, error, &mut self.load)?;
+        peer.lanes.fail(lane, error, &mut self.load)?;
         if let Some(error) = peer.loss.clone().or_else(|| peer.lanes.check_last_round().err()) {
-            self.lose(peer_id, error.clone());
+            self.lose(to, error.clone());
             return Err(error);
         }
         let may_retry = transfer.is_stopped() || transfer.on_timeout(id, index, peer);
@@ -572,23 +543,15 @@ impl Transport {
         Ok(may_retry)
     }
 
-    /// Takes the answer to a `question` that was put `to` a connection of `peer`. Returns whether it
+    /// Takes the answer to a question that was put `to` a connection of `peer`. Returns whether it
     /// was awaited.
-    pub(super) fn on_answer(
-        &mut self,
-        peer: PeerId,
-        to: Link,
-        question: Question,
-        missing: bool,
-    ) -> bool {
-        let (id, index) = (question.transfer, question.cookie.index());
-        let transfer = self.transfers.get_mut(id as usize).filter(|it| it.peer() == Some(peer));
-        let Some(transfer) =
-            transfer.and_then(|it| it.on_answer(to, question, missing).then_some(it))
-        else {
+    pub(super) fn on_answer(&mut self, peer: PeerId, to: Link, answer: Answer) -> bool {
+        let (id, index) = (answer.question.transfer, answer.question.cookie.index());
+        let Some(transfer) = self.transfers.get_mut(id as usize) else { return false };
+        if transfer.peer() != Some(peer) || !transfer.on_answer(to, answer) {
             return false;
-        };
-        if missing {
+        }
+        if answer.missing {
             let lane = self.peers[peer].lanes.get_mut(transfer.way(index));
             lane.count(&mut self.load, |it| it.retries += 1);
             transfer.retry(index);
@@ -622,23 +585,20 @@ impl Transport {
         self.peers[peer].outbox.clear();
         for id in std::mem::take(&mut self.peers[peer].transfers) {
             // One that the NIC has whole may yet succeed.
-            if self
-                .transfers
-                .get(id as usize)
-                .is_some_and(|it| it.peer() == Some(peer) && it.is_held())
-            {
+            let transfer = self.transfers.get(id as usize);
+            if transfer.is_some_and(|it| it.peer() == Some(peer) && it.is_held()) {
                 self.stop(id, Some(error.clone()));
             }
         }
     }
 
-    /// Adds the totals to a `slice` of a report.
-    pub fn report_totals(&self, slice: &mut ReportSlice) {
-        let rails =
-            (0..self.config.introduction.rails.len()).map(|rail| self.load.rail(rail as u8));
-        slice.rails = rails.map(|rail| rail.traffic).collect();
+    /// Reads a slice of a report, by calling `visit` for a few of these `indices`.
+    pub fn report(&self, now: Instant, indices: Range<usize>, visit: Visit) -> ReportSlice {
+        let mut slice = ReportSlice::read(now, indices, visit);
+        let rails = 0..self.config.introduction.rails.len() as u8;
+        slice.rails = rails.map(|rail| self.load.rail(rail).traffic).collect();
         slice.rails.iter().for_each(|&rail| slice.traffic += rail);
-        slice.traffic.sent_messages = self.load.messages_sent;
-        slice.traffic.received_messages = self.load.messages_received;
+        (slice.traffic.sent_messages, slice.traffic.received_messages) = self.load.messages;
+        slice
     }
 }

@@ -47,17 +47,14 @@ impl Lane {
     /// Counts a write, or a message in a packet.
     #[inline(always)]
     pub fn count_sent(&mut self, load: &mut Load, len: u64) {
-        self.count(load, |it| {
-            (it.sent_messages, it.sent_bytes) = (it.sent_messages + 1, it.sent_bytes + len)
-        });
+        self.count(load, |it| it.sent_messages += 1);
+        self.count(load, |it| it.sent_bytes += len);
     }
 
     #[inline(always)]
     pub fn count_received(&mut self, load: &mut Load, len: u64) {
-        self.count(load, |it| {
-            it.received_messages += 1;
-            it.received_bytes += len;
-        });
+        self.count(load, |it| it.received_messages += 1);
+        self.count(load, |it| it.received_bytes += len);
     }
 }
 
@@ -66,7 +63,7 @@ pub struct Lanes {
     lanes: Vec<Lane>,
     /// Whether lanes can stand in for each other. If not, only the first takes packets.
     fails_over: bool,
-    /// The lane by which the peer wants its packets.
+    /// The lane that packets take while few are in flight.
     home: u8,
     packets: u16,
     /// A bit for each lane.
@@ -99,11 +96,7 @@ impl Lanes {
 
     /// Inserts the peer's `rails`. EFA takes writes only from addresses that it knows, so both ends
     /// do this before any write.
-    pub fn open_for_writes(
-        &mut self,
-        nic: &mut impl Nic,
-        rails: &[Address],
-    ) -> Result<(), NicError> {
+    pub fn open(&mut self, nic: &mut impl Nic, rails: &[Address]) -> Result<(), NicError> {
         for lane in self.lanes.iter_mut().filter(|lane| lane.write_route.is_none()) {
             let address = &rails[usize::from(lane.remote) % rails.len()];
             lane.write_route = Some(nic.insert(lane.local, address)?);
@@ -117,8 +110,8 @@ impl Lanes {
         }
     }
 
-    pub fn set_home(&mut self, lane: usize) {
-        self.home = if self.fails_over { (lane % self.lanes.len()) as u8 } else { 0 };
+    pub fn set_home(&mut self, seed: u64) {
+        self.home = if self.fails_over { (seed % self.lanes.len() as u64) as u8 } else { 0 };
     }
 
     pub fn get(&self, lane: u8) -> &Lane {
@@ -212,12 +205,7 @@ impl Lanes {
 
     /// Something has failed on `lane`. Gives the error back unless another lane may take over.
     #[cold]
-    pub fn on_failure(
-        &mut self,
-        lane: u8,
-        error: NicError,
-        load: &mut Load,
-    ) -> Result<(), NicError> {
+    pub fn fail(&mut self, lane: u8, error: NicError, load: &mut Load) -> Result<(), NicError> {
         self.get_mut(lane).count(load, |it| it.errors += 1);
         if error.fault != Fault::Path || !self.fails_over {
             return Err(error);
@@ -304,14 +292,7 @@ impl Lanes {
     /// A write that was `posted` with a stamp has reached the peer on `host`.
     #[cold]
     #[inline(never)]
-    pub fn on_timed_write(
-        &mut self,
-        nic: &mut impl Host,
-        lane: u8,
-        len: u32,
-        posted: u32,
-        host: &str,
-    ) {
+    pub fn on_timed(&mut self, nic: &mut impl Host, lane: u8, len: u32, posted: u32, host: &str) {
         self.to_time = self.to_time.saturating_sub(u8::from(self.slow == 0));
         let others =
             (0..).zip(&self.lanes).filter(|&(other, _)| other != lane && !self.is_down(other));
@@ -325,11 +306,8 @@ impl Lanes {
         }
         if pace.is_slow != (self.slow >> lane & 1 == 1) {
             self.slow ^= 1 << lane;
-            nic.report(
-                *local,
-                host,
-                if pace.is_slow { RailChange::Slow } else { RailChange::Fast },
-            );
+            let change = if pace.is_slow { RailChange::Slow } else { RailChange::Fast };
+            nic.report(*local, host, change);
         }
     }
 

@@ -18,8 +18,7 @@ pub struct RailLoad {
 pub struct Load {
     pub capacity: Capacity,
     /// The messages and operations to and from all peers that there have been.
-    pub messages_sent: u64,
-    pub messages_received: u64,
+    pub messages: (u64, u64),
     rails: [RailLoad; MAX_RAILS],
     /// A bit for each rail that has an operation in flight.
     busy: u8,

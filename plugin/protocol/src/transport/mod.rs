@@ -5,6 +5,7 @@
 //! and a failure is reported by a later poll.
 
 mod arrival;
+mod budget;
 mod config;
 mod connection;
 mod driver;
@@ -20,9 +21,10 @@ mod stripe;
 mod transfer;
 
 pub use arrival::Arrival;
+pub use budget::Budget;
 pub use config::Config;
 pub use connection::{Connection, Counts, State};
-pub use driver::{Client, Transport};
+pub use driver::{Client, Io, Transport};
 pub use outbox::Mark;
 pub use peers::PeerId;
 pub use transfer::{Destination, Finished, Kind, TransferId};

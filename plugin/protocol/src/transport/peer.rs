@@ -23,6 +23,21 @@ pub enum Blocked {
     Failed(NicError),
 }
 
+pub type Posted<T = ()> = Result<T, Blocked>;
+
+/// Makes sense of an attempt to post, and notes if it `was_refused` for now.
+#[inline(always)]
+pub fn check(post: Post, was_refused: &mut bool) -> Posted {
+    match post {
+        Post::Posted => Ok(()),
+        Post::Busy => {
+            *was_refused = true;
+            Err(Blocked::ByRail)
+        }
+        Post::Failed(error) => Err(Blocked::Failed(error)),
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Peer {
     pub endpoint: u64,
@@ -35,8 +50,8 @@ pub struct Peer {
     pub transfers: VecDeque<u32>,
     /// Why nothing can reach it any more, if so. A new connection to it then gets a new `Peer`.
     pub loss: Option<NicError>,
-    pub messages_sent: u64,
-    pub messages_received: u64,
+    /// How many messages and operations it has been sent, and has sent.
+    pub messages: (u64, u64),
     /// Where its kernel answers for it, until that has stopped.
     pub keepalive: Option<Address>,
     process: u32,
@@ -47,29 +62,28 @@ pub struct Peer {
 impl Peer {
     pub fn new(config: &Config, Contact { endpoint, first, second }: Contact) -> Self {
         let inboxes: Vec<_> = [first].into_iter().chain(second).collect();
-        let (mut lanes, rails) =
-            (Lanes::default(), (config.introduction.rails.len(), inboxes.len()));
+        let rails = (config.introduction.rails.len(), inboxes.len());
         // However many rails it has, these are the first lanes to it.
         let count = if config.fails_over { rails.0.max(rails.1).min(2) } else { 1 };
-        lanes.extend(count, rails, config.fails_over);
-        let mut peer = Self { endpoint, inboxes, lanes, ..Self::default() };
+        let mut peer = Self { endpoint, inboxes, ..Self::default() };
+        peer.lanes.extend(count, rails, config.fails_over);
         peer.liveness.is_heard = true;
         peer
     }
 
     pub fn contact(&self) -> Contact {
-        let (first, second) = (self.inboxes[0].clone(), self.inboxes.get(1).cloned());
-        Contact { endpoint: self.endpoint, first, second }
+        Contact::new(self.endpoint, &self.inboxes)
     }
 
-    /// Takes note of all of its rails. It wants its packets by lane `home`.
-    pub fn introduce(&mut self, config: &Config, them: &Introduction, home: usize) {
+    /// Takes note of all of its rails.
+    pub fn introduce(&mut self, config: &Config, them: &Introduction) {
         (self.host, self.process) = (them.host.clone(), them.process);
         (self.inboxes, self.keepalive) = (them.inboxes.clone(), them.keepalive.clone());
         let rails = (config.introduction.rails.len(), them.rails.len());
         let fails_over = config.fails_over && them.inboxes.len() == rails.1;
         self.lanes.extend(rails.0.max(rails.1), rails, fails_over);
-        self.lanes.set_home(home);
+        // Identities are random, so the packets to and from many peers are spread over all rails.
+        self.lanes.set_home(config.introduction.endpoint.wrapping_add(self.endpoint));
     }
 
     /// Whether anything waits to be posted.
@@ -89,12 +103,7 @@ impl Peer {
 
     /// Posts the probes and the packets that wait. This is peer number `id`.
     #[inline(always)]
-    pub fn post_packets(
-        &mut self,
-        id: usize,
-        nic: &mut impl Nic,
-        load: &mut Load,
-    ) -> Result<(), Blocked> {
+    pub fn post_packets(&mut self, id: usize, nic: &mut impl Nic, load: &mut Load) -> Posted {
         if self.lanes.next_probe().is_some() {
             self.post_probes(id, nic, load)?;
         }
@@ -112,7 +121,7 @@ impl Peer {
         nic: &mut impl Nic,
         load: &mut Load,
         payload: Buffer,
-    ) -> Result<u8, Blocked> {
+    ) -> Posted<u8> {
         let index = self.lanes.for_packet().ok_or(Blocked::ByItself)?;
         let lane = self.lanes.get(index);
         let rail = lane.local;
@@ -123,46 +132,30 @@ impl Peer {
         let (stamp, frames) = self.outbox.front().ok_or(Blocked::ByItself)?;
         let op = Op { purpose: Purpose::Packet, index, id: id as u32, stamp };
         let post = nic.send(rail, route, frames, payload, op);
-        self.check(post)?;
+        check(post, &mut self.liveness.packets.was_refused)?;
         self.outbox.pop();
         self.lanes.begin_packet(index, load);
         Ok(index)
     }
 
     #[cold]
-    fn post_probes(
-        &mut self,
-        id: usize,
-        nic: &mut impl Nic,
-        load: &mut Load,
-    ) -> Result<(), Blocked> {
+    fn post_probes(&mut self, id: usize, nic: &mut impl Nic, load: &mut Load) -> Posted {
         while let Some(index) = self.lanes.next_probe() {
             let route = self.lanes.get(index).packet_route;
             let route = route.map_or_else(|| self.open_route(nic, index), Ok)?;
             let op = Op { purpose: Purpose::Probe, index, id: id as u32, stamp: 0 };
-            self.check(nic.send(self.lanes.get(index).local, route, PROBE, Buffer::EMPTY, op))?;
+            let post = nic.send(self.lanes.get(index).local, route, PROBE, Buffer::EMPTY, op);
+            check(post, &mut self.liveness.packets.was_refused)?;
             self.lanes.begin_probe(index, load);
         }
         Ok(())
     }
 
     #[cold]
-    fn open_route(&mut self, nic: &mut impl Nic, lane: u8) -> Result<Route, Blocked> {
+    fn open_route(&mut self, nic: &mut impl Nic, lane: u8) -> Posted<Route> {
         let lane = self.lanes.get_mut(lane);
         let inbox = &self.inboxes[usize::from(lane.remote) % self.inboxes.len()];
         Ok(*lane.packet_route.insert(nic.insert(lane.local, inbox).map_err(Blocked::Failed)?))
-    }
-
-    #[inline(always)]
-    fn check(&mut self, post: Post) -> Result<(), Blocked> {
-        match post {
-            Post::Posted => Ok(()),
-            Post::Busy => {
-                self.liveness.packets.was_refused = true;
-                Err(Blocked::ByRail)
-            }
-            Post::Failed(error) => Err(Blocked::Failed(error)),
-        }
     }
 
     /// Looks after its lanes, and asks it for a sign of life if that is due. An error means that it
@@ -174,14 +167,12 @@ impl Peer {
             return Ok(());
         }
         if let Some(address) = &self.keepalive {
-            return nic
-                .check_keepalive(self.endpoint, address)
-                .inspect_err(|_| self.keepalive = None);
+            let outcome = nic.check_keepalive(self.endpoint, address);
+            return outcome.inspect_err(|_| self.keepalive = None);
         }
         // A packet in flight is as good as a probe.
-        if let Some(lane) =
-            self.lanes.for_packet().filter(|_| self.lanes.is_silent() && !config.is_lossy())
-        {
+        let needs_probe = self.lanes.is_silent() && !config.is_lossy();
+        if let Some(lane) = self.lanes.for_packet().filter(|_| needs_probe) {
             self.lanes.probe(1 << lane);
         }
         Ok(())
@@ -190,8 +181,7 @@ impl Peer {
     pub fn report(&self, nic: &impl Host) -> weft_status::Peer {
         let (lanes, mut traffic) = (self.lanes.report(), Traffic::default());
         lanes.iter().for_each(|lane| traffic += lane.traffic);
-        (traffic.sent_messages, traffic.received_messages) =
-            (self.messages_sent, self.messages_received);
+        (traffic.sent_messages, traffic.received_messages) = self.messages;
         let host =
             if self.host.is_empty() { nic.describe(&self.inboxes[0]) } else { self.host.clone() };
         let pid = Some(self.process).filter(|&pid| pid != 0);

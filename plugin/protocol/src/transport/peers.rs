@@ -101,21 +101,20 @@ impl Peers {
         self.ready.pop_front().inspect(|&id| self.entries[id].is_ready = false)
     }
 
+    #[inline(always)]
     pub fn forget_if_unused(&mut self, nic: &mut impl Nic, id: PeerId) {
-        if self.entries[id].holders == 0 {
-            self.forget_if_idle(nic, id);
+        let Entry { peer, holders, is_ready } = &self.entries[id];
+        if *holders == 0 && !is_ready && peer.lanes.is_idle() && peer.is_silent() {
+            self.forget(nic, id);
         }
     }
 
     #[cold]
-    fn forget_if_idle(&mut self, nic: &mut impl Nic, id: PeerId) {
-        let Entry { peer, is_ready, .. } = &self.entries[id];
-        if !is_ready && peer.lanes.is_idle() && peer.is_silent() {
-            self.unlist(id);
-            let Peer { endpoint, lanes, .. } = self.entries.remove(id).peer;
-            nic.end_keepalive(endpoint);
-            lanes.close(nic);
-        }
+    fn forget(&mut self, nic: &mut impl Nic, id: PeerId) {
+        self.unlist(id);
+        let Peer { endpoint, lanes, .. } = self.entries.remove(id).peer;
+        nic.end_keepalive(endpoint);
+        lanes.close(nic);
     }
 }
 

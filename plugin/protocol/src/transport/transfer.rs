@@ -8,12 +8,12 @@ use weft_buffer::Buffer;
 use super::arrival::Attempts;
 use super::lanes::each_bit;
 use super::load::Load;
-use super::peer::{Blocked, Peer};
+use super::peer::{Blocked, Peer, Posted, check};
 use super::peers::PeerId;
 use super::stripe::{self, Cut};
 use crate::limits::MAX_RAILS;
-use crate::nic::{Nic, NicError, Op, Post, Purpose, Route, Write};
-use crate::wire::{Control, Cookie, Link, Question, Seq};
+use crate::nic::{Nic, NicError, Op, Purpose, Write};
+use crate::wire::{Answer, Control, Cookie, Link, Question, Seq};
 
 /// Rails may fail in turn, so an upload goes round them more than once.
 const MAX_UPLOAD_FAILURES: u8 = 2 * MAX_RAILS as u8;
@@ -44,13 +44,10 @@ pub struct Destination {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Write {
-        with_cookies: bool,
-    },
+    /// A write, and whether its stripes carried cookies.
+    Write(bool),
     /// The move of an eager message from a bounce buffer into GPU memory, with a bit for each rail tried.
-    Upload {
-        rails: u8,
-    },
+    Upload(u8),
     Flush,
 }
 
@@ -120,10 +117,8 @@ impl Transfer {
     #[inline(always)]
     pub fn finish(self) -> Finished {
         let kind = match self.work {
-            Work::Write { destination, .. } => {
-                Kind::Write { with_cookies: destination.takes_cookies }
-            }
-            Work::Upload { rails, .. } => Kind::Upload { rails },
+            Work::Write { destination, .. } => Kind::Write(destination.takes_cookies),
+            Work::Upload { rails, .. } => Kind::Upload(rails),
             Work::Flush => Kind::Flush,
         };
         Finished { owner: self.owner, kind, len: self.buffer.len() as u32, error: self.error }
@@ -137,7 +132,7 @@ impl Transfer {
         nic: &mut impl Nic,
         peer: &mut Peer,
         load: &mut Load,
-    ) -> Result<(), Blocked> {
+    ) -> Posted {
         let Work::Write { to, ref destination, cut, attempts, .. } = self.work else {
             return Ok(());
         };
@@ -153,20 +148,15 @@ impl Transfer {
             }
             let write = Write {
                 rail: lane.local,
-                to: route(lane.write_route),
+                to: lane.write_route.expect("a peer is opened for writes before any is made"),
                 source: self.buffer.slice(offset.into(), len.into()),
                 address: destination.address.wrapping_add(offset.into()),
                 key: destination.keys[usize::from(lane.remote) % MAX_RAILS],
                 cookie: destination.takes_cookies.then(|| first.stripe(index, attempts.of(index))),
             };
-            match nic.write(&write, Op { purpose: Purpose::Transfer, index, id, stamp }) {
-                Post::Posted => lane.writes += 1,
-                Post::Busy => {
-                    peer.liveness.writes.was_refused = true;
-                    return Err(Blocked::ByRail);
-                }
-                Post::Failed(error) => return Err(Blocked::Failed(error)),
-            }
+            let post = nic.write(&write, Op { purpose: Purpose::Transfer, index, id, stamp });
+            check(post, &mut peer.liveness.writes.was_refused)?;
+            lane.writes += 1;
             load.begin_transfer(write.rail);
             (self.waiting, self.posted) = (self.waiting & !(1 << index), self.posted | 1 << index);
         }
@@ -174,25 +164,16 @@ impl Transfer {
     }
 
     /// Posts the waiting parts of an upload or a flush. This is transfer `id`.
-    pub fn post_local(
-        &mut self,
-        id: TransferId,
-        nic: &mut impl Nic,
-        load: &mut Load,
-    ) -> Result<(), Blocked> {
+    pub fn post_local(&mut self, id: TransferId, nic: &mut impl Nic, load: &mut Load) -> Posted {
         for index in each_bit(self.waiting) {
-            let (rail, op) =
-                (self.way(index), Op { purpose: Purpose::Transfer, index, id, stamp: 0 });
+            let (rail, op) = (self.way(index), Op { index, id, ..Op::default() });
             let post = match self.work {
                 Work::Upload { from, .. } => nic.upload(rail, from, self.buffer, op),
                 Work::Flush => nic.flush(rail, self.buffer, op),
                 Work::Write { .. } => return Ok(()),
             };
-            match post {
-                Post::Posted => load.begin_transfer(rail),
-                Post::Busy => return Err(Blocked::ByRail),
-                Post::Failed(error) => return Err(Blocked::Failed(error)),
-            }
+            check(post, &mut false)?;
+            load.begin_transfer(rail);
             (self.waiting, self.posted) = (self.waiting & !(1 << index), self.posted | 1 << index);
         }
         Ok(())
@@ -241,9 +222,8 @@ impl Transfer {
         false
     }
 
-    /// Takes the answer to a `question` that was put `to` that connection, and returns whether it
-    /// was awaited. If the stripe is `missing`, its next attempt is the one that counts.
-    pub fn on_answer(&mut self, to: Link, question: Question, missing: bool) -> bool {
+    /// Takes the answer to a question that was put `to` that connection. Returns whether it was awaited.
+    pub fn on_answer(&mut self, to: Link, Answer { question, missing }: Answer) -> bool {
         let index = question.cookie.index();
         let is_awaited = self.unconfirmed >> index & 1 == 1
             && self.question(question.transfer, index) == Some((to, question));
@@ -270,10 +250,6 @@ impl Transfer {
         }
         std::mem::take(&mut self.waiting) | std::mem::take(&mut self.unconfirmed)
     }
-}
-
-fn route(route: Option<Route>) -> Route {
-    route.expect("a peer is opened for writes before any is made")
 }
 
 /// Moves a stripe of `len` bytes from a lane that is down to the least loaded one that works.

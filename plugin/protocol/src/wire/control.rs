@@ -16,38 +16,68 @@ const KIND: u8 = 4;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Control<'a> {
-    /// A sender asks a listener of `endpoint` for a connection. It wants its packets by `lane`.
-    Hello { endpoint: u64, from: Link, lane: u8, sender: Box<Introduction> },
-    /// The listener agrees, and lends the first credits. It wants its packets by `lane`.
-    Welcome { from: Link, lane: u8, credits: u8, receiver: Box<Introduction> },
+    /// A sender asks a listener of `endpoint` for a connection.
+    Hello {
+        endpoint: u64,
+        from: Link,
+        sender: Box<Introduction>,
+    },
+    /// The listener agrees, and lends the first credits.
+    Welcome {
+        from: Link,
+        credits: u8,
+        receiver: Box<Introduction>,
+    },
     /// The listener has these required settings, and the sender has others.
-    Disagree { settings: &'a str },
+    Disagree {
+        settings: &'a str,
+    },
     /// There is no such listener, or no such connection any more.
     Refuse,
     /// This end starts nothing more.
     Close(Close),
 
     /// The `len` bytes for number `seq` are in place. Their writes carried no cookies.
-    Written { seq: Seq, len: u32 },
+    Written {
+        seq: Seq,
+        len: u32,
+    },
     /// The checksums of the stripes that are written for number `seq`.
-    Sums { seq: Seq, sums: Sums },
+    Sums {
+        seq: Seq,
+        sums: Sums,
+    },
     /// A write has timed out. Has it landed?
     Ask(Question),
-    /// If it is `missing`, only the next attempt counts from now on.
-    Answer { question: Question, missing: bool },
+    Answer(Answer),
 
     /// Connection `from` waits in silence, gives its own [`Self::Count`] and wants that of `endpoint`.
     /// The `asker` says where it is, since it may have been forgotten.
-    CountRequest { endpoint: u64, from: Link, asker: Box<Contact>, count: Option<Seq> },
+    CountRequest {
+        endpoint: u64,
+        from: Link,
+        asker: Box<Contact>,
+        count: Option<Seq>,
+    },
     /// How far what this end sends has left it, unless some of that is still being sent.
     Count(Option<Seq>),
 
     /// GIN operation number `seq`, with an [`Self::Ack`]. Any `data` follows it, and ends the packet.
-    Operation { seq: Seq, ack: Seq, action: Action, data: Option<(Place, u16)> },
+    Operation {
+        seq: Seq,
+        ack: Seq,
+        action: Action,
+        data: Option<(Place, u16)>,
+    },
     /// All GIN operations before this number have taken effect.
     Ack(Seq),
     /// Part `number` of one `round` of all-gather number `gather`.
-    Chunk { gather: u32, round: u8, number: u32, bytes: &'a [u8] },
+    Chunk {
+        gather: u32,
+        round: u8,
+        number: u32,
+        bytes: &'a [u8],
+    },
 }
 
 /// The length and the checksum of each stripe.
@@ -70,10 +100,8 @@ pub enum Reason {
     Aborted,
     /// Something that the other end sent never arrived.
     Lost,
-    Oversized {
-        len: u32,
-        capacity: u32,
-    },
+    /// The length of a message, and the smaller size of its receive.
+    Oversized(u32, u32),
     /// This rank of the GIN group has died or aborted.
     RankFailed(u32),
 }
@@ -87,6 +115,14 @@ pub struct Question {
     pub seq: Seq,
     /// The write's cookie.
     pub cookie: Cookie,
+}
+
+/// If the stripe is `missing`, only its next attempt counts from now on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Answer {
+    pub question: Question,
+    pub missing: bool,
 }
 
 /// A byte of a GIN window. Windows are numbered alike on all ranks.

@@ -136,15 +136,14 @@ impl<'a> Flow<'a> {
                 (layout.lead, Self::Grant { seq: Seq(layout.seq.get()), grant, keys }, rest)
             }
             EAGER => {
-                let (EagerLayout { lead, seq, seen, tag, len }, rest) =
-                    FromBytes::read_from_prefix(bytes).ok()?;
-                let (seq, seen, len) = (Seq(seq.get()), Seq(seen.get()), checked(len, rest)?);
-                (lead, Self::Eager { seq, seen, tag: tag.get(), len }, rest)
+                let (it, rest) = EagerLayout::read_from_prefix(bytes).ok()?;
+                let (seq, seen, tag) = (Seq(it.seq.get()), Seq(it.seen.get()), it.tag.get());
+                (it.lead, Self::Eager { seq, seen, tag, len: checked(it.len, rest)? }, rest)
             }
             DELIVER => {
-                let (DeliverLayout { lead, seq, len }, rest) =
-                    FromBytes::read_from_prefix(bytes).ok()?;
-                (lead, Self::Deliver { seq: Seq(seq.get()), len: checked(len, rest)? }, rest)
+                let (it, rest) = DeliverLayout::read_from_prefix(bytes).ok()?;
+                let (seq, len) = (Seq(it.seq.get()), checked(it.len, rest)?);
+                (it.lead, Self::Deliver { seq, len }, rest)
             }
             _ => return None,
         };

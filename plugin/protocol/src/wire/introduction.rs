@@ -35,6 +35,12 @@ pub struct Contact {
     pub second: Option<Address>,
 }
 
+impl Contact {
+    pub(crate) fn new(endpoint: u64, inboxes: &[Address]) -> Self {
+        Self { endpoint, first: inboxes[0].clone(), second: inboxes.get(1).cloned() }
+    }
+}
+
 /// An endpoint's addresses, limits and required settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Introduction {
@@ -64,8 +70,7 @@ impl Introduction {
 
     /// How to reach this endpoint without its introduction.
     pub fn contact(&self) -> Contact {
-        let (first, second) = (self.inboxes[0].clone(), self.inboxes.get(1).cloned());
-        Contact { endpoint: self.endpoint, first, second }
+        Contact::new(self.endpoint, &self.inboxes)
     }
 
     /// Cuts its texts to their limits, between characters.

@@ -422,7 +422,8 @@ impl Network {
                 self.copy(flight, &write, write.source.len());
                 let Some(cookie) = write.cookie else { return self.count("writes with no cookie") };
                 let (from, len) = (Some(from.into()), write.source.len() as u32);
-                self.announce(flight, holdup, || Event::Landed(Landing { from, cookie, len }));
+                let landing = Landing { rail: to.1, from, cookie, len };
+                self.announce(flight, holdup, || Event::Landed(landing));
             }
             Work::Flush(buffer) => {
                 self.hosts[to.0].memory.bytes(buffer);

@@ -86,7 +86,8 @@ fn pass_on(
     match completion {
         Completion::Finished(op) => handle(rails, rail as u8, Event::Finished(op)),
         Completion::Landed { from, data, len } => {
-            let landing = Landing { from: from.map(Route), cookie: Cookie(data), len };
+            let landing =
+                Landing { rail: rail as u8, from: from.map(Route), cookie: Cookie(data), len };
             handle(rails, rail as u8, Event::Landed(landing));
         }
         Completion::Packet(packet) => {

@@ -106,8 +106,8 @@ fn junk_is_dropped_and_counted() {
         let rest: Vec<u8> = (0..rng.random_range(0..80)).map(|_| rng.random()).collect();
         rig.inject(1, Event::Packet([&[rng.random_range(1..6)], &rest[..]].concat().into()));
         // Among these is the cookie of a whole message for the posted buffer, but from a stranger.
-        let landing = Landing { from: Some(Route(0x900)), cookie: Cookie(low_bits << 6), len: 1 };
-        rig.inject(1, Event::Landed(landing));
+        let (from, cookie) = (Some(Route(0x900)), Cookie(low_bits << 6));
+        rig.inject(1, Event::Landed(Landing { rail: 0, from, cookie, len: 1 }));
     }
     rig.settle();
     assert!(rig.nodes[1].dropped() >= 2048);

@@ -81,24 +81,24 @@ fn frames_have_the_bytes_of_version_2() {
 
     let them = "19 02 02a1a1 02a2a2 02 02b1b1 02b2b2 01 02c1c1 8040 0168 77 03413d31";
     check(
-        Control::Hello { endpoint: 5, from, lane: 1, sender: introduction() },
-        &format!("04 00 05 09 01 {them}"),
+        Control::Hello { endpoint: 5, from, sender: introduction() },
+        &format!("04 00 05 09 {them}"),
     );
     check(
-        Control::Welcome { from, lane: 1, credits: 8, receiver: introduction() },
-        &format!("04 01 09 01 08 {them}"),
+        Control::Welcome { from, credits: 8, receiver: introduction() },
+        &format!("04 01 09 08 {them}"),
     );
     check(Control::Disagree { settings: "A=1" }, "04 02 03413d31");
     check(Control::Refuse, "04 03");
     let close = |reason| Control::Close(Close { count: Some(seq), reason });
     check(close(Reason::Lost), "04 04 0106 02");
-    check(close(Reason::Oversized { len: 3, capacity: 2 }), "04 04 0106 03 03 02");
+    check(close(Reason::Oversized(3, 2)), "04 04 0106 03 03 02");
     check(close(Reason::RankFailed(5)), "04 04 0106 04 05");
     check(Control::Written { seq, len: 300 }, "04 05 06 ac02");
     check(Control::Sums { seq, sums: [(1, 2)].into_iter().collect() }, "04 06 06 01 01 02");
     let question = Question { transfer: 4, seq, cookie: Cookie(0x55) };
     check(Control::Ask(question), "04 07 04 06 55");
-    check(Control::Answer { question, missing: true }, "04 08 04 06 55 01");
+    check(Control::Answer(Answer { question, missing: true }), "04 08 04 06 55 01");
     let asker = introduction().contact().into();
     check(
         Control::CountRequest { endpoint: 5, from, asker, count: None },

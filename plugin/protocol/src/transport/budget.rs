@@ -1,18 +1,15 @@
-//! What the receive comms of an endpoint share. No transfer ever waits for any of it.
+//! Room in the completion queues, and bounce buffers. No transfer ever waits for any of it.
 
 use weft_buffer::Buffer;
 
 use crate::limits::MAX_EAGER_BYTES;
 
-/// The most credits of one comm: the depth of NCCL's pipeline.
-pub const MAX_CREDITS: u8 = 8;
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Budget {
     /// The most completions that granted buffers can put on one rail, and the most that fit there.
     landings: usize,
     max_landings: usize,
-    has_overflowed: bool,
+    pub has_overflowed: bool,
     bounces: Buffer,
     /// The bounce buffers that are empty, and how many of those no credit stands for.
     free_bounces: Vec<u16>,
@@ -23,14 +20,7 @@ impl Budget {
     pub fn new(max_landings: usize, bounces: Buffer) -> Self {
         let count = (bounces.len() / MAX_EAGER_BYTES as u64) as u16;
         let (free_bounces, spare_credits) = ((0..count).rev().collect(), count.into());
-        Self {
-            landings: 0,
-            max_landings,
-            has_overflowed: false,
-            bounces,
-            free_bounces,
-            spare_credits,
-        }
+        Self { max_landings, bounces, free_bounces, spare_credits, ..Self::default() }
     }
 
     /// Reserves room in the completion queues, which nothing else protects from overrun. A buffer
@@ -53,11 +43,7 @@ impl Budget {
         self.landings > 0
     }
 
-    pub fn has_overflowed(&self) -> bool {
-        self.has_overflowed
-    }
-
-    /// Whether a new comm gets credits. Half are kept for those that turn out to carry small messages.
+    /// Whether a new connection gets credits. Half are kept for those that turn out to carry small messages.
     pub fn has_plenty_of_credits(&self) -> bool {
         self.spare_credits > self.bounces.len() as usize / MAX_EAGER_BYTES / 2
     }

@@ -54,25 +54,24 @@ impl Endpoint {
         now: Instant,
     ) -> Polled<SendId> {
         self.transport.now = now;
-        if let Some(outcome) = self.finish_dial(handle) {
+        let finish = |Self { transport, dispatch }: &mut Self| {
+            dispatch.handshakes.finish_dial(transport, &mut dispatch.comms, (owner, handle))
+        };
+        if let Some(outcome) = finish(self) {
             return outcome.map(Some);
         }
         self.check()?;
         let Dispatch { handshakes, comms, .. } = &mut self.dispatch;
-        if handshakes.dial(&mut self.transport.with(nic), comms, owner, handle)? {
-            return Ok(None);
+        if !handshakes.dial(&mut self.transport.with(nic), comms, (owner, handle))? {
+            self.poll_without_inlining(nic);
         }
-        self.poll_without_inlining(nic);
-        self.finish_dial(handle).transpose()
-    }
-
-    fn finish_dial(&mut self, handle: &Handle) -> Option<Result<SendId>> {
-        self.dispatch.handshakes.finish_dial(&mut self.transport, &mut self.dispatch.comms, handle)
+        finish(self).transpose()
     }
 
     /// Gives up the connect to `handle`, if one is under way.
-    pub fn hang_up(&mut self, nic: &mut impl Nic, handle: &Handle) {
-        self.dispatch.handshakes.hang_up(&mut self.transport, &mut self.dispatch.comms, handle);
+    pub fn hang_up(&mut self, nic: &mut impl Nic, owner: Communicator, handle: &Handle) {
+        let Dispatch { handshakes, comms, .. } = &mut self.dispatch;
+        handshakes.hang_up(&mut self.transport, comms, (owner, handle));
         self.transport.transmit(nic);
     }
 

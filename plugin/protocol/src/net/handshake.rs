@@ -40,8 +40,15 @@ struct Welcomed {
 #[derive(Debug, Default)]
 pub struct Handshakes {
     listeners: Slab<Listener>,
-    /// The connects under way, by the endpoint and the listener that they ask for.
-    dials: BTreeMap<(u64, Link), SendId>,
+    /// The connects under way.
+    dials: BTreeMap<(Communicator, u64, Link), SendId>,
+}
+
+/// A communicator, and the handle of the listener that it connects to.
+pub type Dial<'a> = (Communicator, &'a Handle);
+
+fn key((owner, handle): Dial) -> (Communicator, u64, Link) {
+    (owner, handle.contact.endpoint, handle.listener)
 }
 
 impl Handshakes {
@@ -65,23 +72,17 @@ impl Handshakes {
 
     /// Closes a communicator's listeners, and forgets its connects.
     pub fn evict(&mut self, transport: &mut Transport, comms: &mut Comms, owner: Communicator) {
-        self.dials.retain(|_, id| comms.sends[id.0].base.communicator != owner);
+        self.dials.retain(|key, _| key.0 != owner);
         let theirs = self.listeners.iter().filter(|(_, listener)| listener.owner == owner);
         for id in theirs.map(|(index, _)| ListenerId(index)).collect::<Vec<_>>() {
             self.close_listener(transport, comms, id);
         }
     }
 
-    /// Queues a hello to `handle`, unless a connect to it is under way. Returns whether it has.
-    pub fn dial(
-        &mut self,
-        io: &mut Io<impl Nic>,
-        comms: &mut Comms,
-        owner: Communicator,
-        handle: &Handle,
-    ) -> Result<bool> {
-        let (endpoint, listener) = (handle.contact.endpoint, handle.listener);
-        if self.dials.contains_key(&(endpoint, listener)) {
+    /// Queues a hello, unless that connect is under way. Returns whether it has.
+    pub fn dial(&mut self, io: &mut Io<impl Nic>, comms: &mut Comms, dial: Dial) -> Result<bool> {
+        let ((owner, endpoint, listener), handle) = (key(dial), dial.1);
+        if self.dials.contains_key(&key(dial)) {
             return Ok(false);
         }
         if handle.fabric != io.transport.config.fabric {
@@ -94,29 +95,28 @@ impl Handshakes {
         let hello =
             Control::Hello { endpoint, from: comms.sends[comm.0].base.connection.link, sender };
         io.transport.queue(peer, |out| hello.encode(listener, out));
-        self.dials.insert((endpoint, listener), comm);
+        self.dials.insert(key(dial), comm);
         Ok(true)
     }
 
-    /// The outcome of the connect to `handle`, once there is one.
+    /// The outcome of a connect, once there is one.
     pub fn finish_dial(
         &mut self,
         transport: &mut Transport,
         comms: &mut Comms,
-        handle: &Handle,
+        dial: Dial,
     ) -> Option<Result<SendId>> {
-        let key = (handle.contact.endpoint, handle.listener);
-        let comm = *self.dials.get(&key)?;
+        let comm = *self.dials.get(&key(dial))?;
         let is_welcomed =
             !matches!(comms.sends[comm.0].base.connection.state(), State::Connecting(..));
         let outcome = conclude(transport, comms, CommId::Send(comm), is_welcomed)?;
-        self.dials.remove(&key);
+        self.dials.remove(&key(dial));
         Some(outcome.map(|()| comm))
     }
 
-    /// Gives up the connect to `handle`, if one is under way.
-    pub fn hang_up(&mut self, transport: &mut Transport, comms: &mut Comms, handle: &Handle) {
-        if let Some(comm) = self.dials.remove(&(handle.contact.endpoint, handle.listener)) {
+    /// Gives up a connect, if it is under way.
+    pub fn hang_up(&mut self, transport: &mut Transport, comms: &mut Comms, dial: Dial) {
+        if let Some(comm) = self.dials.remove(&key(dial)) {
             comms.discard(transport, CommId::Send(comm));
         }
     }
@@ -189,7 +189,7 @@ fn welcome(
         io.transport.reply(peer, to, &Control::Disagree { settings: &us.settings });
         return Err(Failure::disagreement(&us.settings, &sender.settings));
     }
-    let opened = comms.check_room().and_then(|()| Ok(io.meet(peer, sender, true)?));
+    let opened = comms.check_room().and_then(|()| Ok(io.connect(peer, sender)?));
     opened.inspect_err(|_| io.transport.reply(peer, to, &Control::Refuse))?;
 
     let id = comms.add_receive(io, owner, peer, to);

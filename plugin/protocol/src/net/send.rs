@@ -66,7 +66,7 @@ impl SendComm {
         self.base.connection.on_connected(to);
         self.grants.add_credits(credit);
         self.eager_bytes = them.eager_bytes.min(io.transport.config.introduction.eager_bytes);
-        if let Err(error) = io.meet(self.base.connection.peer, them, true) {
+        if let Err(error) = io.connect(self.base.connection.peer, them) {
             self.base.failure.get_or_insert(error.into());
         }
     }

@@ -54,6 +54,14 @@ impl<N: Nic> Io<'_, N> {
         peer.introduce(&self.transport.config, them);
         if write { peer.lanes.open(self.nic, &them.rails) } else { Ok(()) }
     }
+
+    /// Meets a peer, and inserts all of its addresses while it is known to live. Later one of them
+    /// could belong to another peer, whose writes the provider would then put down to this one.
+    pub fn connect(&mut self, id: PeerId, them: &Introduction) -> Result<(), NicError> {
+        self.meet(id, them, true)?;
+        let peer = &mut self.transport.peers[id];
+        each_bit(peer.lanes.for_packets()).try_for_each(|lane| peer.route(self.nic, lane).map(drop))
+    }
 }
 
 /// What runs on a [`Transport`].

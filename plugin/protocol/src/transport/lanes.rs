@@ -22,8 +22,8 @@ const SUSPECT_WRITES: u8 = 3 * MAX_RAILS as u8;
 pub struct Lane {
     pub local: u8,
     pub remote: u8,
-    /// Where its writes go, and its packets. Each is inserted when it is first needed, since a NIC
-    /// has few address handles and most ranks of a large group never talk.
+    /// Where its writes go, and its packets. In a group the second is inserted when it is first
+    /// needed, since a NIC has few address handles and most ranks of a large group never talk.
     pub write_route: Option<Route>,
     pub packet_route: Option<Route>,
     /// What it has in flight.
@@ -152,6 +152,11 @@ impl Lanes {
         }
         self.messages = (self.messages + 1) % pace::WRITES;
         self.best(if self.messages == 0 { 0 } else { self.slow }).unwrap_or(self.all)
+    }
+
+    /// The lanes that can take packets.
+    pub fn for_packets(&self) -> u8 {
+        if self.fails_over { self.all } else { 1 }
     }
 
     /// The lane for the next packet, unless all are down.

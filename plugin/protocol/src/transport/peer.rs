@@ -128,7 +128,8 @@ impl Peer {
         if !load.admits_packet(rail, lane.packets) {
             return Err(if lane.packets > 0 { Blocked::ByItself } else { Blocked::ByRail });
         }
-        let route = lane.packet_route.map_or_else(|| self.open_route(nic, index), Ok)?;
+        let route = lane.packet_route.map_or_else(|| self.route(nic, index), Ok);
+        let route = route.map_err(Blocked::Failed)?;
         let (stamp, frames) = self.outbox.front().ok_or(Blocked::ByItself)?;
         let op = Op { purpose: Purpose::Packet, index, id: id as u32, stamp };
         let post = nic.send(rail, route, frames, payload, op);
@@ -141,8 +142,7 @@ impl Peer {
     #[cold]
     fn post_probes(&mut self, id: usize, nic: &mut impl Nic, load: &mut Load) -> Posted {
         while let Some(index) = self.lanes.next_probe() {
-            let route = self.lanes.get(index).packet_route;
-            let route = route.map_or_else(|| self.open_route(nic, index), Ok)?;
+            let route = self.route(nic, index).map_err(Blocked::Failed)?;
             let op = Op { purpose: Purpose::Probe, index, id: id as u32, stamp: 0 };
             let post = nic.send(self.lanes.get(index).local, route, PROBE, Buffer::EMPTY, op);
             check(post, &mut self.liveness.packets.was_refused)?;
@@ -151,11 +151,13 @@ impl Peer {
         Ok(())
     }
 
+    /// Where the packets of `lane` go.
     #[cold]
-    fn open_route(&mut self, nic: &mut impl Nic, lane: u8) -> Posted<Route> {
+    pub fn route(&mut self, nic: &mut impl Nic, lane: u8) -> Result<Route, NicError> {
         let lane = self.lanes.get_mut(lane);
         let inbox = &self.inboxes[usize::from(lane.remote) % self.inboxes.len()];
-        Ok(*lane.packet_route.insert(nic.insert(lane.local, inbox).map_err(Blocked::Failed)?))
+        let route = lane.packet_route.map_or_else(|| nic.insert(lane.local, inbox), Ok)?;
+        Ok(*lane.packet_route.insert(route))
     }
 
     /// Looks after its lanes, and asks it for a sign of life if that is due. An error means that it

@@ -17,7 +17,7 @@ use crate::nic::SimNic;
 use crate::scenario::*;
 use crate::world::{Turn, Workload, check_wait};
 
-/// How often the housekeeping thread ticks.
+/// How often the background thread ticks.
 const TICK: Micros = 50 * MILLISECOND;
 
 #[derive(Clone, Copy)]
@@ -337,7 +337,7 @@ impl End {
     /// Gives the buffers of the requests that were in flight.
     fn close(&mut self, endpoint: &mut Endpoint, nic: &mut SimNic) -> Vec<Buffer> {
         match std::mem::replace(&mut self.phase, Phase::Closed) {
-            Phase::Connecting(handle) => endpoint.hang_up(nic, &handle),
+            Phase::Connecting(handle) => endpoint.hang_up(nic, Communicator(self.owner), &handle),
             Phase::Accepting(listener) => endpoint.close_listener(nic, listener),
             Phase::Open(id) => endpoint.close(nic, id),
             Phase::Closed => {}
@@ -434,7 +434,7 @@ impl Workload for Streams {
         for end in ends.extract_if(.., |end| end.owner == owner) {
             self.abandoned[end.stream] = true;
             if let Phase::Connecting(handle) = &end.phase {
-                endpoint.hang_up(nic, handle);
+                endpoint.hang_up(nic, Communicator(owner), handle);
             }
             buffers.extend(end.started.iter().flat_map(|(_, awaited)| awaited.buffers()));
         }

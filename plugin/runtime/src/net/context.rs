@@ -42,7 +42,7 @@ struct Dial {
 
 impl Drop for Dial {
     fn drop(&mut self) {
-        self.tenant.tidy(|endpoint, rails| endpoint.hang_up(rails, &self.handle));
+        self.tenant.tidy(|endpoint, rails| endpoint.hang_up(rails, self.tenant.id, &self.handle));
     }
 }
 
@@ -113,9 +113,8 @@ impl Context {
         let tenant = Arc::new(Tenant::join(&self.network, device, Arc::clone(&self.name))?);
         state.current[device] = Arc::downgrade(&tenant);
         if self.is_announced {
-            for ended in state.held.extract_if(.., |tenant| !tenant.is_usable()) {
-                ended.leave(Instant::now() + LINGER);
-            }
+            // One that has failed stays for as long as it has comms, which must be told why.
+            state.held.retain(|tenant| Arc::strong_count(tenant) > 1 || tenant.is_usable());
             state.held.push(Arc::clone(&tenant));
         }
         Ok(tenant)

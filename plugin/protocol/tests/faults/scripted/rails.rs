@@ -73,3 +73,12 @@ fn an_eager_message_reaches_the_gpu_after_each_rail_has_failed_in_turn() {
     assert_eq!(rig.until(|rig| rig.received(pipe, receive).unwrap()), [8]);
     assert!(before == Some(1) && timeouts(&rig) > before && rig.read(1, target) == [7; 8]);
 }
+
+/// By the time of a later insert the peer may have died, and its address may be another peer's.
+#[test]
+fn every_address_of_a_peer_is_inserted_as_it_connects() {
+    let (rig, _) = Rig::pair(1, Scenario { fails_over: true, ..calm(2) });
+    for rank in 0..2 {
+        assert!(rig.host(rank).rails[..2].iter().all(|rail| rail.routes.len() == 2));
+    }
+}

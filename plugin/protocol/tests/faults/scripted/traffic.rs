@@ -47,3 +47,16 @@ fn more_receives_than_the_completion_queue_holds_are_served_last_to_first() {
     }
     assert!(rig.nodes[1].has_overflowed());
 }
+
+#[test]
+fn each_communicator_gets_its_own_comm_from_a_listener_until_the_backlog_is_full() {
+    let mut rig = Rig::new(1, calm(2));
+    let (_, handle) = rig.listen(1);
+    let dial = |rig: &mut Rig, owner| {
+        rig.on(0, |it, nic| it.connect(nic, Communicator(owner), &handle, nic.now())).transpose()
+    };
+    assert!((0..1024).all(|owner| dial(&mut rig, owner).is_none()));
+    rig.settle();
+    assert!((0..1024).all(|owner| matches!(dial(&mut rig, owner), Some(Ok(_)))));
+    assert_eq!(rig.until(|rig| dial(rig, 0)), Err(Failure::Refused));
+}

@@ -39,7 +39,7 @@ macro_rules! has {
 pub(crate) use has;
 
 /// Keeps the control calls on a shared domain apart, as `FI_PROGRESS_CONTROL_UNIFIED` promises.
-/// The data path never takes it, and a domain that has one rail has none.
+/// Posting and polling never take it, and a domain that has one rail has none.
 #[derive(Clone, Default)]
 pub(crate) struct ControlLock(Option<Arc<ReentrantMutex<()>>>);
 

@@ -45,8 +45,8 @@ pub struct Profile {
     /// A transfer can go again by another rail. That needs a provider which says truly whether a
     /// write has landed, and keeps no order that a loss would stall.
     pub fails_over: bool,
-    /// Closing a region stops peers' writes into it, and the endpoint stays usable. Each such write
-    /// fails at its writer.
+    /// Closing a region stops the writes into it and from it, and the endpoint stays usable. Each such
+    /// write fails at its writer.
     pub keys_fence_writes: bool,
     /// A completion is only our own kernel's word, and a broken connection loses bytes without an
     /// error. So peers need a keepalive and loss detection.

@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-/// The plugin's housekeeping runs by the clock, and on no call's path.
-const UNCOUNTED_THREAD: &CStr = c"weft-keeper";
+/// The plugin's background thread runs by the clock, and on no call's path.
+const UNCOUNTED_THREAD: &CStr = c"weft-background";
 const DEPTH: usize = 24;
 
 /// The base address of the library that is watched, or 0.

@@ -186,7 +186,7 @@ impl<T: Copy + Default> Rail<T> {
     /// Closes a region.
     ///
     /// # Safety
-    /// No operation in flight has it as its source. None has it as its target either, unless
+    /// No operation in flight has it as its source or its target, unless
     /// [`Profile::keys_fence_writes`], since elsewhere closing it would not stop one.
     pub unsafe fn deregister(&mut self, region: RegionId) {
         self.regions.try_remove(region.0);

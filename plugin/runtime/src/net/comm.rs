@@ -172,7 +172,7 @@ fn too_large(len: usize) -> Error {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        self.tenant.deregister_all(self.owner.comm);
+        self.tenant.deregister_all(Some(self.owner.comm));
         self.tenant.tidy(|endpoint, rails| endpoint.close(rails, self.owner.comm));
     }
 }

@@ -13,7 +13,7 @@ use crate::rails::Rails;
 pub(super) struct Net {
     pub endpoint: Endpoint,
     /// The registrations of evicted communicators that the NIC is still reading.
-    draining: Vec<u32>,
+    draining: Vec<(Communicator, u32)>,
 }
 
 impl Net {
@@ -22,27 +22,38 @@ impl Net {
     }
 
     /// Ends all that one communicator has on the port, and closes its regions. Those that the NIC is
-    /// reading stay open until it has finished. Gives their numbers.
+    /// reading stay open until it has finished.
     ///
     /// # Safety
-    /// The provider's keys fence writes.
-    pub unsafe fn evict(&mut self, rails: &mut Rails, communicator: Communicator) -> Vec<u32> {
+    /// The provider's keys fence writes, or the communicator has no registrations.
+    pub unsafe fn evict(&mut self, rails: &mut Rails, communicator: Communicator) {
         self.endpoint.evict(rails, communicator);
-        let mut sources = Vec::new();
+
         for (number, is_source) in rails.registry.all_of(communicator) {
             if is_source && self.endpoint.is_transferring(number) {
-                sources.push(number);
+                self.draining.push((communicator, number));
             } else {
                 // SAFETY: the endpoint posts nothing more for it, and its key fences what is in flight.
                 unsafe { rails.release(number) };
             }
         }
-        self.draining.extend(&sources);
-        sources
     }
 
-    pub fn is_draining(&self, number: u32) -> bool {
-        self.draining.contains(&number)
+    pub fn is_draining(&self, communicator: Communicator) -> bool {
+        self.draining.iter().any(|&(owner, _)| owner == communicator)
+    }
+
+    /// Closes the regions that an eviction has left open. Their numbers stay taken until the writes end.
+    ///
+    /// # Safety
+    /// As for [`Self::evict`].
+    pub unsafe fn revoke(&self, rails: &mut Rails, communicator: Communicator) {
+        for &(_, number) in self.draining.iter().filter(|&&(owner, _)| owner == communicator) {
+            if let Some(region) = rails.registry.take_region(number) {
+                // SAFETY: the endpoint posts nothing more for it, and its key fences what is in flight.
+                unsafe { rails.close_region(&region) };
+            }
+        }
     }
 }
 
@@ -51,7 +62,7 @@ impl Machine for Net {
 
     fn tick(&mut self, rails: &mut Rails) -> bool {
         let has_events = self.endpoint.tick(rails, Instant::now());
-        for number in self.draining.extract_if(.., |&mut it| !self.endpoint.is_transferring(it)) {
+        for (_, number) in self.draining.extract_if(.., |it| !self.endpoint.is_transferring(it.1)) {
             // SAFETY: its last write has ended.
             unsafe { rails.release(number) };
         }

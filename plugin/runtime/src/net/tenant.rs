@@ -20,7 +20,8 @@ use crate::rails::Rails;
 
 /// How long a deregistration waits for the writes of a comm that has failed, before it aborts.
 const FAILED_WRITES: Duration = Duration::from_millis(200);
-/// How long an eviction waits for the NIC to finish reading the communicator's memory.
+/// How long an eviction waits for the NIC to finish reading the communicator's memory. A write that
+/// is still under way then fails by its key, which is the less proven way of ending it.
 const EVICTED_WRITES: Duration = Duration::from_millis(500);
 
 pub(super) struct Tenant {
@@ -128,14 +129,17 @@ impl Tenant {
         Ok(())
     }
 
-    /// Deregisters what a comm that is closing has left.
-    pub fn deregister_all(&self, comm: CommId) {
+    /// Deregisters what a `comm` that is closing has left, or with `None` what all its comms have.
+    pub fn deregister_all(&self, comm: Option<CommId>) {
         while !fork::is_child()
-            && let Ok(Some(handle)) =
-                self.with(|_, rails| Ok(rails.registry.first_of(self.id, comm)))
+            && let Some(handle) = self.first_handle(comm)
         {
             let _ = self.deregister(handle);
         }
+    }
+
+    fn first_handle(&self, comm: Option<CommId>) -> Option<MemoryHandle> {
+        self.with(|_, rails| Ok(rails.registry.first_of(self.id, comm))).ok()?
     }
 
     /// Stops all of the communicator's transfers. Only closing the port does that on most providers.
@@ -170,17 +174,19 @@ impl Tenant {
         self.port.abort(error);
     }
 
-    /// Ends all that the communicator has on a port that `can_evict`. Later calls get the `error`.
+    /// Ends all that the communicator has on the port. Later calls get the `error`. Unless the port
+    /// `can_evict`, the communicator has no registration left.
     fn evict(&self, error: Error) {
-        let sources = self.port.with(|net, rails| {
+        self.port.tidy(|net, rails| {
             let _ = self.ended.set(error);
-            // SAFETY: the caller has seen that this port's keys fence writes.
-            Ok(unsafe { net.evict(rails, self.id) })
+            // SAFETY: the caller has seen that this port's keys fence writes, or that there are no keys.
+            unsafe { net.evict(rails, self.id) }
         });
-        let (sources, deadline) = (sources.unwrap_or_default(), Instant::now() + EVICTED_WRITES);
-        let _ = self.port.wait(|net, _| {
-            Ok(!sources.iter().any(|&number| net.is_draining(number)) || Instant::now() >= deadline)
-        });
+        let deadline = Instant::now() + EVICTED_WRITES;
+        let _ =
+            self.port.wait(|net, _| Ok(!net.is_draining(self.id) || Instant::now() >= deadline));
+        // SAFETY: as above.
+        self.port.tidy(|net, rails| unsafe { net.revoke(rails, self.id) });
     }
 
     /// The communicator has been finalized. If it is the port's last, that closes by the `deadline`.
@@ -189,12 +195,19 @@ impl Tenant {
             return;
         }
         let mut held = self.shared.lock();
-        let Some(shared) = held.take() else { return };
+        let Some(shared) = held.clone() else { return };
         let mut tenants = shared.tenants.lock();
+        if *tenants > 1 && !shared.can_evict && self.first_handle(None).is_some() {
+            // The port will stay open, so memory that a peer may still write to takes an abort.
+            drop((tenants, held));
+            self.deregister_all(None);
+            return self.leave(deadline);
+        }
+        *held = None;
         *tenants -= usize::from(self.ended.get().is_none());
         if *tenants == 0 {
             self.port.close(deadline);
-        } else if shared.can_evict && self.ended.get().is_none() {
+        } else if self.ended.get().is_none() {
             drop(tenants);
             self.evict(Error::finalized());
         }

@@ -204,9 +204,19 @@ impl Registry {
         Ok((index as u32, (!entry.is_lent).then_some(owner.comm)))
     }
 
-    pub fn first_of(&self, communicator: Communicator, comm: CommId) -> Option<MemoryHandle> {
-        let owner = Some(Owner { communicator, comm });
-        let &(_, index) = self.by_owner.range((owner, 0)..=(owner, usize::MAX)).next()?;
+    /// A handle of that `comm`, or with `None` of any comm of the communicator.
+    pub fn first_of(
+        &self,
+        communicator: Communicator,
+        comm: Option<CommId>,
+    ) -> Option<MemoryHandle> {
+        let index = match comm.map(|comm| Some(Owner { communicator, comm })) {
+            Some(owner) => self.by_owner.range((owner, 0)..=(owner, usize::MAX)).next()?.1,
+            None => {
+                let first = (Some(communicator), Access::Source, 0, 0);
+                self.by_address.range(first..).next().filter(|key| key.0 == first.0)?.3
+            }
+        };
         Some(self.entries[index].handle)
     }
 
@@ -243,10 +253,16 @@ impl Registry {
 
     /// Forgets a handle, and gives its region if that was its last.
     pub fn remove(&mut self, number: u32) -> Option<Region> {
-        let index = number as usize;
-        let Entry { wanted, region, .. } = self.entries.remove(index);
+        let (index, region) = (number as usize, self.take_region(number));
+        let Entry { wanted, .. } = self.entries.remove(index);
         self.by_address.remove(&wanted.key(index));
         self.by_owner.remove(&(wanted.owner, index));
+        region
+    }
+
+    /// Leaves a handle with no region, and gives the one that it had if it was the last on that.
+    pub fn take_region(&mut self, number: u32) -> Option<Region> {
+        let region = std::mem::take(&mut self.entries[number as usize].region);
         Arc::into_inner(region).inspect(|region| self.registered_bytes -= region.len as u64)
     }
 

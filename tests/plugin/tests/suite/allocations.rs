@@ -115,7 +115,7 @@ fn finish(pending: &mut [Pending]) {
 /// Counts what each way takes, once it is warm.
 struct Meter<W> {
     writes: W,
-    /// The first time that a thread has to wait for a lock, which the housekeeping thread may hold
+    /// The first time that a thread has to wait for a lock, which the background thread may hold
     /// at any moment, it is given a place to sleep. So one stretch in a test may be done again.
     has_excuse: bool,
 }

@@ -25,7 +25,7 @@ fn connection(rank: &Rank, context: &Context) -> Box<dyn Fn()> {
     }
 }
 
-/// Waits until both ends' housekeeping has had time to finish with what was closed.
+/// Waits until both ends' background threads have had time to finish with what was closed.
 fn settle(rank: &Rank) {
     rank.barrier();
     thread::sleep(Duration::from_millis(200));

@@ -45,7 +45,7 @@ fn nics_by_device(rank: &Rank, start: &Start) -> Vec<Vec<usize>> {
         true => rank.counts::<32>(0, |it| it.send_bytes + it.read_bytes),
         false => rank.counts(0, |it| it.write_bytes),
     };
-    // The farewells of the device before may still be leaving, and are sends too.
+    // The `Close` frames of the device before may still be leaving, and are sends too.
     let (stray_bytes, mut used) = (if is_emulated { 4096 } else { 0 }, BTreeSet::new());
     let nics_of = |device| {
         let (before, (sender, receiver)) = (written(), connect_locally(&start.context, device));

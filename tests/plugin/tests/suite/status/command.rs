@@ -255,6 +255,15 @@ fn it_is_kept_from_other_users_and_from_children_and_has_no_name_to_leave_behind
 }
 
 #[test]
+fn a_job_can_turn_its_status_off() {
+    prepare(Test::solo()).env("WEFT_DISABLE_STATUS", "1").run(|rank| {
+        let (sender, receiver) = connect_locally(&rank.init(), 0);
+        assert_carries(&sender, &receiver);
+        assert_eq!(boards(process::id()).len(), 0);
+    });
+}
+
+#[test]
 fn a_job_that_cannot_post_its_status_goes_on() {
     prepare(Test::solo()).run(|rank| {
         // The log is echoed to a file, which the limit would also cut off.

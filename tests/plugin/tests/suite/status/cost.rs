@@ -59,7 +59,7 @@ fn connect(from: &Context, to: &Context) -> (SendComm, RecvComm) {
 fn add_peer(rank: &Rank, hub: &Context) -> RecvComm {
     let spoke = rank.init();
     let (_, receiver) = connect(&spoke, hub);
-    // With the farewells exchanged, the communicator ends at once.
+    // With the `Close` frames exchanged, the communicator ends at once.
     let idle = [&spoke, hub].map(|context| context.listen(0).unwrap().0);
     idle.iter().cycle().take(16).for_each(|idle| assert!(idle.accept().unwrap().is_none()));
     receiver

@@ -12,9 +12,9 @@ use crate::assert_contains;
 const PROFILE: &str = "p5";
 const BAD_RAIL: usize = 2;
 
-/// Rank 0 sends under `faults` until it has logged `news`. Then `check` gets its port. Every
+/// Rank 0 sends under `faults` until it has logged `warning`. Then `check` gets its port. Every
 /// format must blame the bad rail alone, for being `state`.
-fn impair(faults: &str, news: &str, state: &str, check: impl Fn(&Value) + Sync) {
+fn impair(faults: &str, warning: &str, state: &str, check: impl Fn(&Value) + Sync) {
     look_for_promtool();
     let messages = Message::series([MIB; 2]);
     let test = prepare(Test::pair()).on(PROFILE, MemoryKind::Host).env_of(1, "EFA_SIM_HOST", "1");
@@ -26,7 +26,7 @@ fn impair(faults: &str, news: &str, state: &str, check: impl Fn(&Value) + Sync) 
                 rank.tell(b"more");
                 send_all(&comm, &messages);
                 bytes += 2 * MIB as u64;
-                log::take_warnings().into_iter().find(|line| line.contains(news))
+                log::take_warnings().into_iter().find(|line| line.contains(warning))
             });
             let (port, pid) =
                 (own_port(|port| port["traffic"]["sent_bytes"] == bytes), process::id());

@@ -206,9 +206,12 @@ fn slow_down(rank: &Rank, site: Site, rate: usize) {
 }
 
 /// Two hosts with GPU memory where the rig has it. Those with `efa-direct` have few queue pairs.
+///
+/// An eviction closes the source of a write that does not end. The simulator takes that for misuse
+/// unless it is told otherwise, but libfabric's own `mr_abort` test does so on `efa-direct`.
 fn crowded(site: Site) -> Test {
     let buffers = if matches!(site, Site::Simulated(_)) { Cuda } else { Host };
-    let test = site.hosts_with(2, buffers);
+    let test = site.hosts_with(2, buffers).env("EFA_SIM_TOLERATE", "28");
     if site.profile() == Some("p4d") { test } else { test.env("EFA_SIM_MAX_QPS", "16") }
 }
 
@@ -292,6 +295,76 @@ fn abort_beside_the_same_buffer(site: Site) {
         for_a_while(|| {});
         Pattern::Blank.check(&*memory, lost.clone()).unwrap();
         Pattern::Seeded(1).check(&*memory, kept.clone()).unwrap();
+        log::take();
+    });
+}
+
+/// The path is down for longer than an eviction waits, and comes back before the write times out.
+fn abort_with_a_write_that_is_stuck(site: Site) {
+    crowded(site).env("EFA_SIM_TIMEOUT_MS", "60000").run(|rank| {
+        let mut job = Job::new(rank, site);
+        job.fill(2);
+        let doomed = job.streams.remove(0).end;
+        let memory = Rig::current().memory(MIB);
+        blank(&memory);
+        let registration = doomed.register(&memory, 0..MIB).unwrap();
+        let cut = |state| {
+            let faults: Vec<_> = (0..RAILS).map(|nic| format!("nic {nic} {state}")).collect();
+            rank.network().inject(&faults.join(";")).unwrap();
+        };
+        match &doomed {
+            End::Sender(comm) => {
+                rank.barrier();
+                for_a_while(|| {});
+                cut("down");
+                post(|| comm.isend(registration.region(0..MIB)));
+                registration.deregister().unwrap();
+                Pattern::Seeded(1).fill(&*memory, 0..MIB);
+                cut("up");
+                rank.barrier();
+            }
+            End::Receiver(comm) => {
+                let mut request = post(|| comm.irecv(&[registration.region(0..MIB)]));
+                assert_eq!(comm.test(&mut request), Ok(None));
+                rank.barrier();
+                rank.barrier();
+                for_a_while(|| {});
+                Pattern::Blank.check(&*memory, 0..MIB).expect("released memory was sent");
+                assert_fails(Code::RemoteError, outcome(&doomed, request));
+                drop(registration);
+            }
+        }
+        drop(doomed);
+        job.start_traffic(&[20 * KIB, 8]);
+        job.finish_traffic();
+        log::take();
+    });
+}
+
+/// Only closing the endpoint takes the grant back, though another communicator shares it.
+fn finalize_with_a_buffer_granted(site: Site) {
+    site.hosts(2).env_of(1, "WEFT_MAX_QUEUE_PAIRS", "1").run(|rank| {
+        let plugin = rank.load();
+        let open = |id| Stream::open(rank, &plugin.init(id).unwrap(), rank.index == 0);
+        let [mut doomed, other] = [FIRST_ID, FIRST_ID + 1].map(open);
+        doomed.add(&Message::series([20 * KIB]));
+        let memory = Arc::clone(&doomed.slots[0].memory);
+        if rank.index == 1 {
+            for_a_while(|| doomed.step().unwrap());
+            finalize_in_use(doomed.end.context().clone());
+            drop(doomed);
+            blank(&memory);
+            rank.barrier();
+            rank.barrier();
+            for_a_while(|| {});
+            Pattern::Blank.check(&*memory, 0..memory.size()).unwrap();
+        } else {
+            rank.barrier();
+            assert_fails(Code::RemoteError, doomed.finish());
+            rank.barrier();
+            drop(doomed);
+        }
+        drop(other);
         log::take();
     });
 }
@@ -385,6 +458,10 @@ on_sites! {
         => emulated_p5, emulated_p4d;
     an_abort_spares_a_communicator_with_the_same_buffer: abort_beside_the_same_buffer
         => emulated_p5, simulated_p5;
+    an_abort_takes_back_a_write_that_is_stuck: abort_with_a_write_that_is_stuck
+        => emulated_p5, simulated_p5;
+    a_finalize_takes_back_its_grants_on_a_shared_endpoint: finalize_with_a_buffer_granted
+        => emulated_p4d;
     a_finalize_ends_the_listeners_that_it_finds: dial_a_finalized_communicator => emulated_p5;
     a_victim_is_told_which_communicator_aborted: |site| exhaust_the_efa_fabric(site, Version::V12)
         => emulated_p4d;

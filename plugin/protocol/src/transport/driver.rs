@@ -452,8 +452,7 @@ impl Transport {
     fn on_probe_done(&mut self, nic: &mut impl Nic, Op { id, index, .. }: Op) {
         let peer = &mut self.peers[id as PeerId];
         peer.lanes.end_probe(index, &mut self.load);
-        peer.lanes.on_probe_answered(nic, index, &peer.host);
-        peer.liveness.is_heard = true;
+        peer.on_probe_answered(nic, index);
         self.peers.on_completion(id as PeerId);
     }
 

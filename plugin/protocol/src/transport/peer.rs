@@ -160,6 +160,12 @@ impl Peer {
         Ok(*lane.packet_route.insert(route))
     }
 
+    pub fn on_probe_answered(&mut self, nic: &mut impl Host, lane: u8) {
+        let address = self.host.is_empty().then(|| nic.describe(&self.inboxes[0]));
+        self.lanes.on_probe_answered(nic, lane, address.as_ref().unwrap_or(&self.host));
+        self.liveness.is_heard = true;
+    }
+
     /// Looks after its lanes, and asks it for a sign of life if that is due. An error means that it
     /// is lost.
     pub fn watch(&mut self, nic: &mut impl Host, config: &Config) -> Result<(), NicError> {

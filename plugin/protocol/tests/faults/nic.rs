@@ -134,6 +134,7 @@ impl Host for SimNic {
     }
 
     fn report(&mut self, rail: u8, host: &str, change: RailChange) {
+        assert!(!host.is_empty(), "a report on a rail names no peer");
         let mut network = self.net();
         trace!(network, "{:?} to {host}: {change:?}", self.spot(rail));
         let name = match change {

@@ -102,6 +102,14 @@ impl Member {
         self.outbound.is_idle() && self.outbound.writes == 0
     }
 
+    /// Whether it may wait for an operation of ours that has not been delivered.
+    pub fn is_owed(&self, transport: &Transport) -> bool {
+        let Self { outbound, connection, .. } = self;
+        let is_delivered =
+            outbound.in_flight() == 0 || connection.is_delivered(transport, outbound.last_packet);
+        !self.is_absent() && (outbound.has_unsent() || outbound.writes > 0 || !is_delivered)
+    }
+
     /// Tells it how far its operations have taken effect.
     pub fn acknowledge(&mut self, transport: &mut Transport) {
         self.acked = self.inbound.first();
@@ -281,8 +289,8 @@ impl Member {
         }
         let request = owner.item as usize;
         if !with_cookies {
-            local.requests.0[request].last_packet =
-                self.connection.queue(transport, &Control::Written { seq: owner.seq, len });
+            let mark = self.connection.queue(transport, &Control::Written { seq: owner.seq, len });
+            (local.requests.0[request].last_packet, self.outbound.last_packet) = (mark, mark);
         }
         local.requests.end_part(request);
         Ok(())

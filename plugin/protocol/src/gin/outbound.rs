@@ -12,7 +12,7 @@ use super::windows::NO_SUCH_WINDOW;
 use crate::failure::{Failure, Result};
 use crate::limits::{MAX_EAGER_BYTES, MAX_MESSAGE_BYTES};
 use crate::nic::Nic;
-use crate::transport::{Connection, Destination, Io};
+use crate::transport::{Connection, Destination, Io, Mark};
 use crate::wire::{Action, Control, Place, Seq};
 
 /// How the bytes of a piece travel.
@@ -67,6 +67,8 @@ pub struct Outbound {
     replies: usize,
     /// Our writes that have not ended.
     pub writes: usize,
+    /// The last packet that carries an operation, or tells of one.
+    pub last_packet: Mark,
     next: Seq,
     acked: Seq,
 }
@@ -217,7 +219,7 @@ impl Outbound {
                     Some(_) => io.transport.send_now(io.nic, connection.peer, encode, source),
                 };
                 let Some(mark) = mark else { break };
-                (request.last_packet, has_acked) = (mark, true);
+                (request.last_packet, self.last_packet, has_acked) = (mark, mark, true);
             }
             request.last_seq = seq;
             self.next.increment();

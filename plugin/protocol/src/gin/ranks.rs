@@ -26,7 +26,7 @@ const MAX_BLOCK_SHARE: usize = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Phase {
     Running,
-    /// What is queued still goes, and then each rank that is not a stranger gets a `Close`.
+    /// What is queued still goes. Once all is delivered, each rank that is not a stranger gets a `Close`.
     Leaving,
     Failed(Failure),
 }
@@ -151,10 +151,16 @@ impl Ranks {
         {
             self.fail(io.transport, failure);
         }
+        // A rank that goes with an operation undelivered must look dead, so that its target is told.
+        let may_close = self.phase == Phase::Leaving
+            && !self.active.iter().any(|&rank| self.members[rank].is_owed(io.transport));
         for _ in 0..self.active.len() {
             let Some(rank) = self.active.pop_front() else { break };
             self.serve(io, memory, rank);
             let member = &mut self.members[rank];
+            if may_close && member.has_sent_all() {
+                member.close(io.transport, Reason::Done);
+            }
             let is_untold = self.phase == Phase::Leaving && member.connection.is_open();
             member.is_active =
                 (member.has_work() || is_untold) && !matches!(self.phase, Phase::Failed(_));
@@ -172,9 +178,6 @@ impl Ranks {
             (usize::from(BLOCKS) / (self.active.len() + 1)).clamp(1, MAX_BLOCK_SHARE);
         let outcome = self.members[rank].serve(io, memory, &mut self.local);
         self.check(io.transport, rank, outcome);
-        if self.phase == Phase::Leaving && self.members[rank].has_sent_all() {
-            self.members[rank].close(io.transport, Reason::Done);
-        }
     }
 
     fn advance_gather(&mut self, io: &mut Io<impl Nic>) -> Result {

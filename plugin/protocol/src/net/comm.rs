@@ -147,10 +147,4 @@ pub trait Comm {
     /// Whether a transfer may yet touch memory of that registration, or with `None` of any.
     fn is_using(&self, region: Option<u32>) -> bool;
     fn report(&self, transport: &Transport, slice: &mut ReportSlice);
-
-    #[cold]
-    fn fail(&mut self, transport: &mut Transport, failure: Failure) {
-        self.base_mut().failure.get_or_insert(failure);
-        self.settle(transport);
-    }
 }

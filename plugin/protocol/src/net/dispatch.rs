@@ -2,13 +2,13 @@
 
 use super::comm::{CommId, RecvId};
 use super::comms::Comms;
-use super::eager::Eager;
+
 use super::handshake::Handshakes;
 use super::unattributed::Unattributed;
 use crate::failure::Failure;
 use crate::nic::{Fault, Landing, Nic, NicError};
 use crate::transport::{Client, Finished, Io, PeerId, State, Transport};
-use crate::wire::{Control, Flow, Link, Reason};
+use crate::wire::{Control, Deliver, Flow, Link, Reason};
 
 /// The transport's client for sends and receives.
 #[derive(Debug, Default)]
@@ -30,28 +30,21 @@ impl Dispatch {
 
     /// Like each handler of what peers send, returns false if it has ignored the frame.
     #[inline(always)]
-    fn on_flow(
-        &mut self,
-        io: &mut Io<impl Nic>,
-        rail: u8,
-        (to, flow, payload): (Link, Flow, &[u8]),
-    ) -> bool {
+    fn on_flow(&mut self, io: &mut Io<impl Nic>, rail: u8, frame: (Link, Flow, &[u8])) -> bool {
+        let (to, flow, data) = frame;
         let Comms { sends, receives, .. } = &mut self.comms;
         match (CommId::at_link_index(to.index()), flow) {
-            (CommId::Send(id), Flow::Grant { seq, grant, keys }) => {
+            (CommId::Send(id), Flow::Grant(grant, keys)) => {
                 let Some(comm) = sends.get_mut(id.0) else { return false };
-                comm.base.connection.hear(io.transport, to)
-                    && comm.grants.on_grant(seq, grant, keys)
+                comm.base.connection.hear(io.transport, to) && comm.grants.on_grant(grant, keys)
             }
-            (CommId::Recv(id), Flow::Eager { seq, seen, tag, .. }) => {
+            (CommId::Recv(id), Flow::Eager(eager)) => {
                 let Some(comm) = receives.get_mut(id.0) else { return false };
-                comm.base.connection.hear(io.transport, to)
-                    && comm.on_eager(io, rail, Eager { seq, seen, tag }, payload)
+                comm.base.connection.hear(io.transport, to) && comm.on_eager(io, rail, eager, data)
             }
-            (CommId::Recv(id), Flow::Deliver { seq, .. }) => {
+            (CommId::Recv(id), Flow::Deliver(Deliver { seq, .. })) => {
                 let Some(comm) = receives.get_mut(id.0) else { return false };
-                comm.base.connection.hear(io.transport, to)
-                    && comm.on_deliver(io, rail, seq, payload)
+                comm.base.connection.hear(io.transport, to) && comm.on_deliver(io, rail, seq, data)
             }
             _ => false,
         }
@@ -155,7 +148,7 @@ impl Client for Dispatch {
                     if !self.on_flow(io, rail, frame) {
                         io.transport.dropped += 1;
                     }
-                    if matches!(flow, Flow::Grant { .. }) { rest } else { &[] }
+                    if matches!(flow, Flow::Grant(..)) { rest } else { &[] }
                 }
                 None => self.on_frame(io, rail, bytes),
             };

@@ -2,21 +2,13 @@
 
 use crate::limits::MAX_CREDITS;
 use crate::transport::Budget;
-use crate::wire::Seq;
-
-/// What an eager message says of itself. See [`crate::wire::Flow::Eager`].
-#[derive(Clone, Copy, Debug)]
-pub struct Eager {
-    pub seq: Seq,
-    pub seen: Seq,
-    pub tag: i32,
-}
+use crate::wire::{Eager, Seq};
 
 /// An eager message in a bounce buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Stashed {
     pub eager: Eager,
-    pub len: u32,
+
     pub bounce: u16,
 }
 

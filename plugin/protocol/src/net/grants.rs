@@ -7,15 +7,13 @@
 use zerocopy::little_endian::U64;
 
 use super::comm::WINDOW;
-use crate::limits::{MAX_CREDITS, MAX_RAILS};
+use crate::limits::MAX_CREDITS;
 use crate::ring::Ring;
+use crate::transport::Keys;
 use crate::wire::{Grant, Seq};
 
 /// The most eager messages whose grants are still to come.
 const MAX_DEBTS: usize = 32;
-
-/// The keys of one of the receiver's registrations, by its rails.
-pub type Keys = [u64; MAX_RAILS];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Stage {
@@ -37,8 +35,7 @@ struct Entry {
 /// Where the next message with some tag can go.
 #[derive(Debug)]
 pub enum Match<'a> {
-    /// Into the buffer with this number.
-    Buffer(Seq, &'a Grant, &'a Keys),
+    Buffer(&'a Grant, &'a Keys),
     /// No buffer is known, but there is credit for the eager message with this number.
     Credit(Seq),
     Wait,
@@ -72,9 +69,9 @@ impl Grants {
 
     /// Returns false for a grant that has come before, or that no true receiver could have sent.
     #[inline(always)]
-    pub fn on_grant(&mut self, seq: Seq, grant: Grant, keys: &[U64]) -> bool {
+    pub fn on_grant(&mut self, grant: Grant, keys: &[U64]) -> bool {
         // Eager messages can move the receiver's window past grants that are still on their way.
-        let entry = self.ring.reach(seq, WINDOW + MAX_DEBTS);
+        let entry = self.ring.reach(grant.seq, WINDOW + MAX_DEBTS);
         let Some(entry) = entry.filter(|entry| entry.stage == Stage::Missing) else { return false };
         (entry.stage, entry.grant) = (Stage::Early(!keys.is_empty()), grant);
         entry.keys.iter_mut().zip(keys).for_each(|(place, key)| *place = key.get());
@@ -99,9 +96,9 @@ impl Grants {
     pub fn find(&self, tag: i32) -> Match<'_> {
         let mut in_oldest = true;
         let in_effect = self.ring.iter().take_while(|it| it.0 != self.seen);
-        for (seq, Entry { stage, grant, keys }) in in_effect {
+        for (_, Entry { stage, grant, keys }) in in_effect {
             if grant.tag == tag && *stage == Stage::Unused {
-                return if in_oldest { Match::Buffer(seq, grant, keys) } else { Match::Wait };
+                return if in_oldest { Match::Buffer(grant, keys) } else { Match::Wait };
             }
             in_oldest &= !grant.ends_group;
         }

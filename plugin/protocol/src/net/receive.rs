@@ -11,14 +11,14 @@ use weft_status::{Awaited, Direction};
 use zerocopy::little_endian::U64;
 
 use super::comm::{Base, Comm, NO_SUCH_REQUEST, Polled, RequestId, Sizes, WINDOW};
-use super::eager::{Eager, EagerQueue, Stashed};
+use super::eager::{EagerQueue, Stashed};
 use crate::failure::{Failure, Result};
 use crate::limits::{MAX_GROUP, MAX_RAILS, MAX_REQUESTS};
 use crate::nic::{Landing, Nic, Target};
 use crate::report::ReportSlice;
 use crate::ring::Ring;
 use crate::transport::{Arrival, Budget, Counts, Finished, Io, Kind, State, TransferId, Transport};
-use crate::wire::{Control, Cookie, Flow, Grant, Question, Seq, Sums};
+use crate::wire::{Control, Cookie, Eager, Flow, Grant, Question, Seq, Sums};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Stage {
@@ -159,9 +159,9 @@ impl RecvComm {
         let credits =
             if self.wants_credits { self.eager.top_up(&mut io.transport.budget) } else { 0 };
         let Some(Slot { stage, buffer, tag, .. }) = self.slots.get_mut(seq) else { return };
-        let (capacity, on_host) = (buffer.len() as u32, buffer.on_host());
+        let (tag, capacity, on_host) = (*tag, buffer.len() as u32, buffer.on_host());
         let mut grant =
-            Grant { tag: *tag, capacity, credits, on_host, ends_group, ..Grant::default() };
+            Grant { seq, tag, capacity, credits, on_host, ends_group, ..Grant::default() };
         let mut keys = &[][..];
         if *stage == Stage::Posted {
             if !buffer.is_empty() {
@@ -176,9 +176,8 @@ impl RecvComm {
             }
             *stage = Stage::Granted { takes_cookies: grant.takes_cookies };
         }
-        io.transport.queue(connection.peer, |out| {
-            Flow::Grant { seq, grant, keys }.encode(connection.remote(), out)
-        });
+        let encode = |out: &mut _| Flow::Grant(grant, keys).encode(connection.remote(), out);
+        io.transport.queue(connection.peer, encode);
     }
 
     /// See [`Endpoint::flush`](super::Endpoint::flush).
@@ -270,7 +269,7 @@ impl RecvComm {
             },
         };
         if let Err(failure) = verdict {
-            self.fail(io.transport, failure);
+            self.base.failure.get_or_insert(failure);
         }
         self.on_message(io.transport, bytes as usize);
         self.finish(io.transport, seq, bytes);
@@ -283,11 +282,8 @@ impl RecvComm {
         let slot = self.slots.get(seq).filter(|slot| slot.is_granted() && slot.is_empty());
         let Some(slot) = slot else { return false };
         if !slot.takes_copy_of(bytes.len()) {
-            self.fail(
-                io.transport,
-                Failure::Violation("it delivered a message that its buffer cannot take"),
-            );
-            return true;
+            return self
+                .violate(io.transport, "it delivered a message that its buffer cannot take");
         }
         io.nic.place(bytes, slot.buffer);
         self.base.connection.count_bytes(io.transport, rail, bytes.len());
@@ -304,8 +300,7 @@ impl RecvComm {
         }
         let is_small = data.len() <= io.transport.config.introduction.eager_bytes.into();
         if !is_small || !self.eager.spend_credit() {
-            self.fail(io.transport, Failure::Violation("it sent an eager message without credit"));
-            return true;
+            return self.violate(io.transport, "it sent an eager message without credit");
         }
         self.base.connection.count_bytes(io.transport, rail, data.len());
         self.on_message(io.transport, data.len());
@@ -324,6 +319,14 @@ impl RecvComm {
         true
     }
 
+    /// Fails the comm for a frame, which thus has been heeded.
+    #[cold]
+    fn violate(&mut self, transport: &mut Transport, what: &'static str) -> bool {
+        self.base.failure.get_or_insert(Failure::Violation(what));
+        self.settle(transport);
+        true
+    }
+
     /// The buffer for the next eager message in order.
     #[inline(always)]
     fn slot_for(&self, Eager { seen, tag, .. }: Eager) -> Option<(Seq, &Slot)> {
@@ -333,9 +336,9 @@ impl RecvComm {
     /// Keeps an eager message in a bounce buffer, and matches all that are then in order.
     #[inline(never)]
     fn stash(&mut self, io: &mut Io<impl Nic>, eager: Eager, payload: &[u8]) {
-        let (bounce, len) = (io.transport.budget.take_bounce(), payload.len() as u32);
-        io.nic.stash(payload, io.transport.budget.bounce(bounce, len));
-        self.eager.stash(Stashed { eager, len, bounce });
+        let bounce = io.transport.budget.take_bounce();
+        io.nic.stash(payload, io.transport.budget.bounce(bounce, eager.len));
+        self.eager.stash(Stashed { eager, bounce });
         while let Some(stashed) = self.eager.take_next() {
             match self.slot_for(stashed.eager) {
                 Some((seq, _)) => self.unstash(io, seq, stashed),
@@ -348,7 +351,7 @@ impl RecvComm {
     #[inline(never)]
     fn unstash(&mut self, io: &mut Io<impl Nic>, seq: Seq, stashed: Stashed) {
         let Some(&Slot { buffer, .. }) = self.slots.get(seq) else { return };
-        let (Stashed { len, bounce, .. }, capacity) = (stashed, buffer.len() as u32);
+        let (len, bounce, capacity) = (stashed.eager.len, stashed.bounce, buffer.len() as u32);
         let from = io.transport.budget.bounce(bounce, len);
         match buffer.get(0, len.into()) {
             None => _ = self.base.failure.get_or_insert(Failure::Oversized { len, capacity }),

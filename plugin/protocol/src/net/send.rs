@@ -15,7 +15,7 @@ use crate::report::ReportSlice;
 use crate::transport::{
     Counts, Destination, Finished, Io, Kind, Mark, State, TransferId, Transport,
 };
-use crate::wire::{Control, Flow, Introduction, Link, Seq, Sums};
+use crate::wire::{Control, Deliver, Eager, Flow, Grant, Introduction, Link, Seq, Sums};
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
@@ -96,33 +96,29 @@ impl SendComm {
 
     #[inline(always)]
     fn start(&mut self, io: &mut Io<impl Nic>, buffer: Buffer, tag: i32) -> Polled<Stage> {
-        let (len, peer, to) =
-            (buffer.len() as u32, self.base.connection.peer, self.base.connection.remote());
+        let (peer, to) = (self.base.connection.peer, self.base.connection.remote());
+        let len = buffer.len() as u32;
         let fits_packet = buffer.is_empty() || (buffer.on_host() && len <= self.eager_bytes.into());
         let mark = match self.grants.find(tag) {
-            Match::Buffer(_, grant, _) if len > grant.capacity => {
-                let failure = Failure::Oversized { len, capacity: grant.capacity };
-                self.base.failure = Some(failure.clone());
+            Match::Buffer(&Grant { capacity, .. }, _) if len > capacity => {
+                self.base.failure = Some(Failure::Oversized { len, capacity });
                 self.wind_down(io.transport);
-                return Err(failure);
+                return self.base.check().map(|()| None);
             }
-            Match::Buffer(seq, grant, keys) => {
+            Match::Buffer(&Grant { seq, address, on_host, takes_cookies, .. }, &keys) => {
                 // A write needs no copy. A packet is better only if it takes waiting frames along.
-                let is_small = fits_packet && grant.on_host && len <= self.options.small_bytes;
-                if buffer.is_empty() || (is_small && io.transport.has_frames_for(peer, len)) {
-                    let deliver = Flow::Deliver { seq, len: len as u16 };
-                    let mark =
-                        io.transport.send_now(io.nic, peer, |out| deliver.encode(to, out), buffer);
-                    mark.inspect(|_| self.grants.spend_grant(seq))
-                } else {
-                    let (address, takes_cookies) = (grant.address, grant.takes_cookies);
-                    let destination = Destination { address, keys: *keys, takes_cookies };
+                let is_small = fits_packet && on_host && len <= self.options.small_bytes;
+                if len > 0 && !(is_small && io.transport.has_frames_for(peer, len)) {
                     self.grants.spend_grant(seq);
-                    return Ok(Some(self.write(io, seq, buffer, destination)));
+                    let to = Destination { address, keys, takes_cookies };
+                    return Ok(Some(self.write(io, seq, buffer, to)));
                 }
+                let encode = |out: &mut _| Flow::Deliver(Deliver { seq, len }).encode(to, out);
+                let mark = io.transport.send_now(io.nic, peer, encode, buffer);
+                mark.inspect(|_| self.grants.spend_grant(seq))
             }
             Match::Credit(seq) if fits_packet => {
-                let eager = Flow::Eager { seq, seen: self.grants.seen(), tag, len: len as u16 };
+                let eager = Flow::Eager(Eager { seq, seen: self.grants.seen(), tag, len });
                 let mark = io.transport.send_now(io.nic, peer, |out| eager.encode(to, out), buffer);
                 mark.inspect(|_| self.grants.spend_credit(tag))
             }

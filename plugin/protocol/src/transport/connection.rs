@@ -125,7 +125,7 @@ impl Connection {
     pub fn on_connected(&mut self, remote: Link) {
         if let State::Connecting(theirs) = self.state {
             (self.remote, self.loss) = (remote, LossDetector::default());
-            self.state = theirs.map_or(State::Open, |theirs| State::CloseReceived(theirs));
+            self.state = theirs.map_or(State::Open, State::CloseReceived);
         }
     }
 

@@ -10,7 +10,7 @@ use weft_buffer::Buffer;
 use super::budget::Budget;
 use super::config::{Config, WATCH_INTERVAL};
 use super::lanes::each_bit;
-use super::load::Load;
+use super::load::{Load, Pool};
 use super::outbox::Mark;
 use super::peer::{Blocked, Peer};
 use super::peers::{PeerId, Peers};
@@ -329,7 +329,7 @@ impl Transport {
         self.polls = self.polls.wrapping_add(1);
         let is_ending = !self.endings.is_empty();
         let all = all || is_ending || self.polls.is_multiple_of(FULL_POLL_INTERVAL);
-        let rails = if all { u8::MAX } else { self.active_inboxes | self.load.busy_rails() };
+        let rails = if all { u8::MAX } else { self.active_inboxes | self.load.busy };
         let has_events = nic.poll(
             rails,
             #[inline(always)]
@@ -480,7 +480,7 @@ impl Transport {
     fn on_part_done(&mut self, nic: &mut impl Nic, client: &mut impl Client, rail: u8, op: Op) {
         let (transfer, index) = (&mut self.transfers[op.id as usize], op.index);
         transfer.on_completion(index);
-        self.load.end_transfer(rail);
+        self.load.end(Pool::Transfers, rail);
         if let Some(id) = transfer.peer() {
             let (lane, len) = (transfer.way(index), transfer.stripe_len(index));
             let peer = &mut self.peers[id];
@@ -507,7 +507,7 @@ impl Transport {
         let Op { id, index, .. } = op;
         let transfer = &mut self.transfers[id as usize];
         transfer.on_completion(index);
-        self.load.end_transfer(rail);
+        self.load.end(Pool::Transfers, rail);
         let outcome = match (transfer.peer(), error) {
             (Some(peer), error) => self.on_stripe_failed(peer, op, error),
             // Nobody else is involved in an upload, so it is simply done again. But only a read through
@@ -541,10 +541,7 @@ impl Transport {
             return Ok(true);
         };
         peer.lanes.fail(lane, error, &mut self.load)?;
-        if let Some(error) = peer.loss.clone().or_else(|| peer.lanes.check_last_round().err()) {
-            self.lose(to, error.clone());
-            return Err(error);
-        }
+        peer.loss.clone().map_or_else(|| peer.lanes.check_last_round(), Err)?;
         let may_retry = transfer.is_stopped() || transfer.on_timeout(id, index, peer);
         peer.lanes.get_mut(lane).count(&mut self.load, |it| it.retries += u64::from(may_retry));
         Ok(may_retry)

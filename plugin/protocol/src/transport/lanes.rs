@@ -6,7 +6,7 @@
 use arrayvec::ArrayVec;
 use weft_status::{LaneState, Traffic};
 
-use super::load::Load;
+use super::load::{Load, Pool};
 use super::pace::{self, Pace};
 use crate::limits::MAX_RAILS;
 use crate::nic::{Fault, Host, Nic, NicError, RailChange, Route};
@@ -199,13 +199,13 @@ impl Lanes {
     pub fn begin_packet(&mut self, lane: u8, load: &mut Load) {
         self.packets += 1;
         self.get_mut(lane).packets += 1;
-        load.begin_packet(self.get(lane).local);
+        load.begin(Pool::Packets, self.get(lane).local);
     }
 
     pub fn end_packet(&mut self, lane: u8, load: &mut Load) {
         self.packets -= 1;
         self.get_mut(lane).packets -= 1;
-        load.end_packet(self.get(lane).local);
+        load.end(Pool::Packets, self.get(lane).local);
     }
 
     /// Something has failed on `lane`. Gives the error back unless another lane may take over.
@@ -246,20 +246,28 @@ impl Lanes {
         self.to_probe |= lanes & !self.probing;
     }
 
-    /// The next lane that waits for its probe to be posted.
-    pub fn next_probe(&self) -> Option<u8> {
-        (self.to_probe != 0).then(|| self.to_probe.trailing_zeros() as u8)
+    /// The lanes that wait for their probes to be posted.
+    pub fn to_probe(&self) -> u8 {
+        self.to_probe
+    }
+
+    /// The same, less those that are down and whose rails are crowded. The next watch asks for those again.
+    pub fn due_probes(&mut self, load: &Load) -> u8 {
+        if self.down != self.all {
+            self.to_probe &= !(self.down & self.select(|lane| load.is_crowded(lane.local)));
+        }
+        self.to_probe
     }
 
     pub fn begin_probe(&mut self, lane: u8, load: &mut Load) {
         self.to_probe &= !(1 << lane);
         self.probing |= 1 << lane;
-        load.begin_packet(self.get(lane).local);
+        load.begin(Pool::Packets, self.get(lane).local);
     }
 
     pub fn end_probe(&mut self, lane: u8, load: &mut Load) {
         self.probing &= !(1 << lane);
-        load.end_packet(self.get(lane).local);
+        load.end(Pool::Packets, self.get(lane).local);
     }
 
     /// A probe by `lane` has reached the peer on `host`.

@@ -5,13 +5,20 @@ use weft_status::Traffic;
 use crate::limits::MAX_RAILS;
 use crate::nic::Capacity;
 
+/// The two kinds of operation that a rail has a [`Capacity`] for.
+#[derive(Clone, Copy)]
+pub enum Pool {
+    Packets,
+    Transfers,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RailLoad {
     /// The bytes of the stripes that it has yet to finish, posted or not.
     pub bytes: u64,
     pub traffic: Traffic,
-    packets: usize,
-    transfers: usize,
+    /// Its operations in flight, by their [`Pool`].
+    used: [usize; 2],
 }
 
 #[derive(Debug, Default)]
@@ -21,7 +28,7 @@ pub struct Load {
     pub messages: (u64, u64),
     rails: [RailLoad; MAX_RAILS],
     /// A bit for each rail that has an operation in flight.
-    busy: u8,
+    pub busy: u8,
 }
 
 impl Load {
@@ -33,54 +40,34 @@ impl Load {
         &mut self.rails[usize::from(rail) % MAX_RAILS]
     }
 
-    pub fn busy_rails(&self) -> u8 {
-        self.busy
-    }
-
-    /// Whether a peer that has `own` packets in flight on `rail` may post another.
-    pub fn admits_packet(&self, rail: u8, own: u16) -> bool {
-        admits(self.capacity.packets, self.rail(rail).packets, own)
-    }
-
-    /// Whether a peer that has `own` writes in flight on `rail` may post another.
-    pub fn admits_write(&self, rail: u8, own: u16) -> bool {
-        admits(self.capacity.transfers, self.rail(rail).transfers, own)
-    }
-
-    pub fn begin_packet(&mut self, rail: u8) {
-        self.rail_mut(rail).packets += 1;
-        self.busy |= 1 << rail;
-    }
-
-    pub fn end_packet(&mut self, rail: u8) {
-        self.rail_mut(rail).packets -= 1;
-        self.note_if_idle(rail);
-    }
-
-    pub fn begin_transfer(&mut self, rail: u8) {
-        self.rail_mut(rail).transfers += 1;
-        self.busy |= 1 << rail;
-    }
-
-    pub fn end_transfer(&mut self, rail: u8) {
-        self.rail_mut(rail).transfers -= 1;
-        self.note_if_idle(rail);
-    }
-
-    fn note_if_idle(&mut self, rail: u8) {
-        if self.rail(rail).packets | self.rail(rail).transfers == 0 {
-            self.busy &= !(1 << rail);
+    /// Whether a peer that has `own` such operations in flight on `rail` may post another. One for a
+    /// stopped peer may stay in flight for ever, so no peer may fill a rail.
+    ///
+    /// A peer takes at most a third of what the others have left of the first three quarters. The rest
+    /// is for peers with nothing in flight, but for a sixteenth that only probes and flushes use.
+    #[inline(always)]
+    pub fn admits(&self, pool: Pool, rail: u8, own: u16) -> bool {
+        let capacity = [self.capacity.packets, self.capacity.transfers][pool as usize];
+        let used = self.rail(rail).used[pool as usize];
+        match own {
+            0 => used < capacity - capacity / 16,
+            _ => used + 2 * usize::from(own) < capacity - capacity / 4,
         }
     }
-}
 
-/// An operation for a stopped peer may stay in flight for ever, so no peer may fill a rail.
-///
-/// A peer takes at most a third of what the others have left of the first three quarters. The rest is
-/// for peers with nothing in flight, but for a sixteenth that only probes and flushes use.
-fn admits(capacity: usize, used: usize, own: u16) -> bool {
-    match own {
-        0 => used < capacity - capacity / 16,
-        _ => used + 2 * usize::from(own) < capacity - capacity / 4,
+    pub fn is_crowded(&self, rail: u8) -> bool {
+        self.rail(rail).used[Pool::Packets as usize] > self.capacity.packets / 2
+    }
+
+    pub fn begin(&mut self, pool: Pool, rail: u8) {
+        self.rail_mut(rail).used[pool as usize] += 1;
+        self.busy |= 1 << rail;
+    }
+
+    pub fn end(&mut self, pool: Pool, rail: u8) {
+        self.rail_mut(rail).used[pool as usize] -= 1;
+        if self.rail(rail).used == [0; 2] {
+            self.busy &= !(1 << rail);
+        }
     }
 }

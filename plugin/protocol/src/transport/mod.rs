@@ -27,4 +27,4 @@ pub use connection::{Connection, Counts, State};
 pub use driver::{Client, Io, Transport};
 pub use outbox::Mark;
 pub use peers::PeerId;
-pub use transfer::{Destination, Finished, Kind, TransferId};
+pub use transfer::{Destination, Finished, Keys, Kind, TransferId};

@@ -7,11 +7,11 @@ use crate::limits::MAX_PACKET_BYTES;
 /// How far a packet's number may be past that of the oldest undelivered one.
 const WINDOW: u64 = u64::BITS as u64;
 
-/// The number of the packet that carries a frame. The default stands for no frame at all.
+/// How many packets there are up to the one that carries a frame. The default stands for no frame at all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mark(u64);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Outbox {
     /// The packet that frames are being added to, which has the number `next`.
     open: Vec<u8>,
@@ -23,12 +23,6 @@ pub struct Outbox {
     delivered: u64,
 }
 
-impl Default for Outbox {
-    fn default() -> Self {
-        Self { open: Vec::new(), next: 1, sealed: VecDeque::new(), undelivered: 1, delivered: 0 }
-    }
-}
-
 impl Outbox {
     /// Adds the frame that `encode` appends.
     #[inline(always)]
@@ -38,7 +32,7 @@ impl Outbox {
         if self.open.len() > MAX_PACKET_BYTES {
             self.seal(start);
         }
-        Mark(self.next)
+        Mark(self.next + 1)
     }
 
     #[cold]
@@ -105,7 +99,7 @@ impl Outbox {
 
     /// Whether that packet and all before it have been delivered.
     pub fn is_delivered(&self, mark: Mark) -> bool {
-        mark.0 < self.undelivered
+        mark.0 <= self.undelivered
     }
 
     fn offset(&self, number: u32) -> u32 {

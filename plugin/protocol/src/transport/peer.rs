@@ -6,9 +6,9 @@ use weft_buffer::Buffer;
 use weft_status::Traffic;
 
 use super::config::Config;
-use super::lanes::Lanes;
+use super::lanes::{Lanes, each_bit};
 use super::liveness::Liveness;
-use super::load::Load;
+use super::load::{Load, Pool};
 use super::outbox::Outbox;
 use crate::nic::{Host, Nic, NicError, Op, Post, Purpose, Route};
 use crate::wire::{Address, Contact, Introduction, PROBE};
@@ -88,7 +88,7 @@ impl Peer {
 
     /// Whether anything waits to be posted.
     pub fn has_work(&self) -> bool {
-        !self.outbox.is_empty() || !self.transfers.is_empty() || self.lanes.next_probe().is_some()
+        !self.outbox.is_empty() || !self.transfers.is_empty() || self.lanes.to_probe() != 0
     }
 
     /// Whether the NIC has taken every packet for it, or never will.
@@ -104,13 +104,15 @@ impl Peer {
     /// Posts the probes and the packets that wait. This is peer number `id`.
     #[inline(always)]
     pub fn post_packets(&mut self, id: usize, nic: &mut impl Nic, load: &mut Load) -> Posted {
-        if self.lanes.next_probe().is_some() {
-            self.post_probes(id, nic, load)?;
-        }
+        let probes =
+            if self.lanes.to_probe() == 0 { Ok(()) } else { self.post_probes(id, nic, load) };
         while !self.outbox.is_empty() {
-            self.post_packet(id, nic, load, Buffer::EMPTY)?;
+            match self.post_packet(id, nic, load, Buffer::EMPTY) {
+                Err(Blocked::ByItself) => return probes,
+                posted => _ = posted?,
+            }
         }
-        Ok(())
+        probes
     }
 
     /// Posts the front packet of the outbox with `payload` behind it, and gives its lane.
@@ -125,7 +127,7 @@ impl Peer {
         let index = self.lanes.for_packet().ok_or(Blocked::ByItself)?;
         let lane = self.lanes.get(index);
         let rail = lane.local;
-        if !load.admits_packet(rail, lane.packets) {
+        if !load.admits(Pool::Packets, rail, lane.packets) {
             return Err(if lane.packets > 0 { Blocked::ByItself } else { Blocked::ByRail });
         }
         let route = lane.packet_route.map_or_else(|| self.route(nic, index), Ok);
@@ -139,16 +141,21 @@ impl Peer {
         Ok(index)
     }
 
+    /// A rail that is full, as a dead one soon is, holds up no other lane.
     #[cold]
     fn post_probes(&mut self, id: usize, nic: &mut impl Nic, load: &mut Load) -> Posted {
-        while let Some(index) = self.lanes.next_probe() {
+        let mut outcome = Ok(());
+        for index in each_bit(self.lanes.due_probes(load)) {
             let route = self.route(nic, index).map_err(Blocked::Failed)?;
             let op = Op { purpose: Purpose::Probe, index, id: id as u32, stamp: 0 };
             let post = nic.send(self.lanes.get(index).local, route, PROBE, Buffer::EMPTY, op);
-            check(post, &mut self.liveness.packets.was_refused)?;
-            self.lanes.begin_probe(index, load);
+            match check(post, &mut self.liveness.packets.was_refused) {
+                Ok(()) => self.lanes.begin_probe(index, load),
+                Err(Blocked::ByRail) => outcome = Err(Blocked::ByRail),
+                failure => return failure,
+            }
         }
-        Ok(())
+        outcome
     }
 
     /// Where the packets of `lane` go.

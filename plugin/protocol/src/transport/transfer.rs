@@ -7,7 +7,7 @@ use weft_buffer::Buffer;
 
 use super::arrival::Attempts;
 use super::lanes::each_bit;
-use super::load::Load;
+use super::load::{Load, Pool};
 use super::peer::{Blocked, Peer, Posted, check};
 use super::peers::PeerId;
 use super::stripe::{self, Cut};
@@ -32,12 +32,14 @@ pub struct Owner {
     pub seq: Seq,
 }
 
+/// The keys of one of the target's registrations, by its rails.
+pub type Keys = [u64; MAX_RAILS];
+
 /// Where a write goes.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
     pub address: u64,
-    /// By the target's rails.
-    pub keys: [u64; MAX_RAILS],
+    pub keys: Keys,
     /// If the stripes carry no cookies, the client must tell the target once they are in place.
     pub takes_cookies: bool,
 }
@@ -143,7 +145,7 @@ impl Transfer {
                 *way = relocate(peer, load, *way, len)?;
             }
             let (stamp, lane) = (peer.lanes.stamp(nic, len), peer.lanes.get_mut(*way));
-            if !load.admits_write(lane.local, lane.writes) {
+            if !load.admits(Pool::Transfers, lane.local, lane.writes) {
                 return Err(if lane.writes > 0 { Blocked::ByItself } else { Blocked::ByRail });
             }
             let write = Write {
@@ -157,7 +159,7 @@ impl Transfer {
             let post = nic.write(&write, Op { purpose: Purpose::Transfer, index, id, stamp });
             check(post, &mut peer.liveness.writes.was_refused)?;
             lane.writes += 1;
-            load.begin_transfer(write.rail);
+            load.begin(Pool::Transfers, write.rail);
             (self.waiting, self.posted) = (self.waiting & !(1 << index), self.posted | 1 << index);
         }
         Ok(())
@@ -173,7 +175,7 @@ impl Transfer {
                 Work::Write { .. } => return Ok(()),
             };
             check(post, &mut false)?;
-            load.begin_transfer(rail);
+            load.begin(Pool::Transfers, rail);
             (self.waiting, self.posted) = (self.waiting & !(1 << index), self.posted | 1 << index);
         }
         Ok(())

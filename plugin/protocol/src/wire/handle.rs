@@ -1,9 +1,8 @@
 //! What `listen` gives NCCL to carry to the sender.
 
-use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+use serde::{Deserialize, Serialize};
 
-use super::introduction::{Address, Contact};
+use super::introduction::Contact;
 use super::numbers::Link;
 
 /// The version of all wire formats. It is byte 4 of a handle in every release, and no endpoint sends
@@ -12,7 +11,7 @@ pub const VERSION: u8 = 2;
 const MAGIC: [u8; 4] = *b"WEFT";
 
 /// How to reach a listener.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Handle {
     /// Equal on endpoints whose providers understand each other.
     pub fabric: u32,
@@ -36,65 +35,30 @@ pub enum HandleError {
     Damaged,
 }
 
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Layout {
-    magic: [u8; 4],
-    version: u8,
-    fabric: U32,
-    endpoint: U64,
-    listener: [u8; 7],
-    first_len: u8,
-    first: [u8; Address::MAX_BYTES],
-    /// 0 if there is none. EFA's addresses have 32 bytes, and one that does not fit is left out.
-    second_len: u8,
-    second: [u8; 38],
-}
-
 impl Handle {
     /// NCCL's `NCCL_NET_HANDLE_MAXSIZE`.
     pub const BYTES: usize = 128;
 
-    /// The bytes for NCCL.
+    /// The bytes for NCCL. EFA's addresses have 32 bytes, and a second that does not fit is left out.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let [_, listener @ ..] = self.listener.lead(0).to_bytes();
-        let mut layout = Layout {
-            magic: MAGIC,
-            version: VERSION,
-            fabric: self.fabric.into(),
-            endpoint: self.contact.endpoint.into(),
-            listener,
-            ..Layout::new_zeroed()
-        };
-        let fill = |place: &mut [u8], address: &Address| {
-            let bytes = address.as_bytes();
-            place.get_mut(..bytes.len())?.copy_from_slice(bytes);
-            Some(bytes.len() as u8)
-        };
-        let Contact { first, second, .. } = &self.contact;
-        layout.first_len = fill(&mut layout.first, first).unwrap_or(0);
-        layout.second_len =
-            second.as_ref().and_then(|it| fill(&mut layout.second, it)).unwrap_or(0);
-        transmute!(layout)
+        let mut bytes = [0; Self::BYTES];
+        if postcard::to_slice(&(MAGIC, VERSION, self), &mut bytes).is_ok() {
+            return bytes;
+        }
+        Self { contact: Contact { second: None, ..self.contact.clone() }, ..*self }.encode()
     }
 
     /// Reads what [`Self::encode`] wrote.
     pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, HandleError> {
-        let layout: Layout = transmute!(*bytes);
-        if layout.magic != MAGIC {
-            return Err(HandleError::Foreign);
+        match (bytes.starts_with(&MAGIC), bytes[4]) {
+            (true, VERSION) => {
+                let handle = postcard::from_bytes::<Self>(&bytes[5..]).ok();
+                handle
+                    .filter(|it| !it.contact.first.as_bytes().is_empty())
+                    .ok_or(HandleError::Damaged)
+            }
+            (true, version) => Err(HandleError::Version(version)),
+            (false, _) => Err(HandleError::Foreign),
         }
-        if layout.version != VERSION {
-            return Err(HandleError::Version(layout.version));
-        }
-        let address = |bytes: &[u8], len: u8| bytes.get(..len.into()).and_then(Address::new);
-        let contact = Contact {
-            endpoint: layout.endpoint.get(),
-            first: address(&layout.first, layout.first_len).ok_or(HandleError::Damaged)?,
-            second: address(&layout.second, layout.second_len),
-        };
-        let [a, b, c, d, e, f, g] = layout.listener;
-        let listener = Link::from_lead(U64::from_bytes([0, a, b, c, d, e, f, g]));
-        Ok(Self { fabric: layout.fabric.get(), contact, listener })
     }
 }

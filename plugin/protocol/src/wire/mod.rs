@@ -13,7 +13,7 @@ mod numbers;
 
 pub use control::{Action, Answer, Close, Control, Place, Question, Reason, Sums};
 pub use cookie::Cookie;
-pub use flow::{Flow, Grant};
+pub use flow::{Deliver, Eager, Flow, Grant};
 pub use handle::{Handle, HandleError, VERSION};
 pub use introduction::{Address, Contact, Introduction};
 pub use numbers::{Link, Seq};

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Names a connection or a listener at its own endpoint, and proves a right to speak to it:
 /// 24 bits of index, and above them 32 of secret.
@@ -42,7 +43,20 @@ impl Link {
 }
 
 /// A sequence number, which wraps.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+)]
+#[repr(transparent)]
 pub struct Seq(pub u32);
 
 impl Seq {

@@ -131,11 +131,14 @@ impl Tenant {
 
     /// Deregisters what a `comm` that is closing has left, or with `None` what all its comms have.
     pub fn deregister_all(&self, comm: Option<CommId>) {
-        while !fork::is_child()
-            && let Some(handle) = self.first_handle(comm)
-        {
+        if fork::is_child() {
+            return;
+        }
+        while let Some(handle) = self.first_handle(comm) {
             let _ = self.deregister(handle);
         }
+        // Another thread's abort may still be waiting for the NIC.
+        drop(self.shared.lock());
     }
 
     fn first_handle(&self, comm: Option<CommId>) -> Option<MemoryHandle> {
@@ -177,11 +180,9 @@ impl Tenant {
     /// Ends all that the communicator has on the port. Later calls get the `error`. Unless the port
     /// `can_evict`, the communicator has no registration left.
     fn evict(&self, error: Error) {
-        self.port.tidy(|net, rails| {
-            let _ = self.ended.set(error);
-            // SAFETY: the caller has seen that this port's keys fence writes, or that there are no keys.
-            unsafe { net.evict(rails, self.id) }
-        });
+        let _ = self.ended.set(error);
+        // SAFETY: the caller has seen that this port's keys fence writes, or that there are no keys.
+        self.port.tidy(|net, rails| unsafe { net.evict(rails, self.id) });
         let deadline = Instant::now() + EVICTED_WRITES;
         let _ =
             self.port.wait(|net, _| Ok(!net.is_draining(self.id) || Instant::now() >= deadline));

@@ -182,3 +182,27 @@ fn an_offset_outside_a_window_from_a_peer_is_an_error_and_writes_nothing() {
         assert!((0..2).all(|rank| rig.read(rank, parts[rank]) == [0; 64]));
     }
 }
+
+/// Rank 3 is no neighbour of rank 0, and would wait for its signal for ever.
+#[test]
+fn a_rank_that_leaves_with_a_signal_undelivered_is_taken_for_dead() {
+    let mut rig = Rig::join(1, calm(8), true);
+    let parts: Vec<_> = (0..8).map(|rank| rig.lend(rank, vec![0; 8], true)).collect();
+    let window = (0..8).map(|rank| rig.add_window(rank, Some(parts[rank]))).max().unwrap();
+    rig.gather();
+    rig.settle();
+    // Rank 3 has no receive for a packet until rank 0 has gone.
+    rig.host(3).stopped_until = Micros::MAX;
+    rig.host(3).unseen = vec![3; 1000];
+    rig.net().scenario.receives = 1000;
+    let at = Place { window, offset: 0 };
+    rig.nodes[0].group.put(3, at, at, 0, Some(Signal { at, value: 1 })).unwrap();
+    rig.nodes[0].group.leave();
+    (0..1000).for_each(|_| rig.step());
+    rig.host(0).gone = true;
+    rig.host(3).stopped_until = 0;
+    rig.host(3).unseen.clear();
+    rig.pass(10 * SECOND);
+    assert_eq!(rig.read(3, parts[3]), [0; 8]);
+    assert!(matches!(rig.nodes[3].group.check(), Err(Failure::Rank { rank: 0, .. })));
+}

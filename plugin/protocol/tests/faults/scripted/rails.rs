@@ -82,3 +82,24 @@ fn every_address_of_a_peer_is_inserted_as_it_connects() {
         assert!(rig.host(rank).rails[..2].iter().all(|rail| rail.routes.len() == 2));
     }
 }
+
+/// The rail has room for one packet, and the probe of one peer holds that for the NIC's timeout.
+#[test]
+fn probes_of_a_dead_rail_hold_up_no_packet_on_another() {
+    let mut rig = Rig::new(1, Scenario { fails_over: true, capacity: 1, ..calm(3) });
+    let pipes = [1, 2].map(|to| rig.connect(0, to));
+    rig.host(0).rails[1].outages.push(0..Micros::MAX);
+    for pipe in pipes {
+        rig.expect(pipe, LEN, true);
+        rig.deliver(pipe, vec![7; LEN]);
+    }
+    rig.settle();
+    rig.net().scenario.timeout = 5 * SECOND;
+    rig.net().run_for(SECOND);
+    for pipe in pipes {
+        let (_, receive) = rig.expect(pipe, LEN, true);
+        rig.step();
+        rig.close_sender(pipe);
+        assert_eq!(rig.until(|rig| rig.received(pipe, receive).err()), Failure::PeerClosed);
+    }
+}

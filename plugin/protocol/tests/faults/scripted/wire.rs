@@ -5,10 +5,6 @@ use std::fmt::Debug;
 use weft_protocol::wire::*;
 use zerocopy::little_endian::U64;
 
-fn link() -> Link {
-    Link::new(0x03_0201, 0x0706_0504)
-}
-
 fn introduction() -> Box<Introduction> {
     let address = |byte| Address::new(&[byte; 2]).unwrap();
     Box::new(Introduction {
@@ -55,29 +51,15 @@ fn check(frame: impl Debug, hex: &str) {
 fn frames_have_the_bytes_of_version_2() {
     assert_eq!(VERSION, 2);
     let (seq, from, at) = (Seq(6), Link::new(9, 0), Place { window: 1, offset: 8 });
-    let grant = Grant {
-        tag: -1,
-        capacity: 16,
-        address: 0x1000,
-        credits: 3,
-        on_host: true,
-        ..Grant::default()
-    };
-    check(
-        Flow::Grant { seq, grant, keys: &[] },
-        "01 06000000 ffffffff 10000000 0010000000000000 03 01 00 00",
-    );
-    let (grant, keys) =
-        (Grant { ends_group: true, takes_cookies: true, ..Grant::default() }, &[U64::new(7)]);
-    check(
-        Flow::Grant { seq, grant, keys },
-        "01 06000000 00000000 00000000 0000000000000000 00 00 03 01 0700000000000000",
-    );
-    check(
-        Flow::Eager { seq, seen: Seq(2), tag: 3, len: 1 },
-        "02 06000000 02000000 03000000 0100 ee",
-    );
-    check(Flow::Deliver { seq, len: 1 }, "03 06000000 0100 ee");
+    let grant = Grant { seq, tag: -1, address: 0x1000, capacity: 16, ..Grant::default() };
+    let head = "06000000 ffffffff 0010000000000000 10000000";
+    let first = Grant { credits: 3, on_host: true, ..grant };
+    check(Flow::Grant(first, &[]), &format!("01 {head} 03 01 00 00"));
+    let last = Grant { ends_group: true, takes_cookies: true, ..grant };
+    check(Flow::Grant(last, &[U64::new(7)]), &format!("11 {head} 00 00 01 01 0700000000000000"));
+    let eager = Eager { seq, seen: Seq(2), tag: 3, len: 1 };
+    check(Flow::Eager(eager), "02 06000000 02000000 03000000 01000000 ee");
+    check(Flow::Deliver(Deliver { seq, len: 1 }), "03 06000000 01000000 ee");
 
     let them = "19 02 02a1a1 02a2a2 02 02b1b1 02b2b2 01 02c1c1 8040 0168 77 03413d31";
     check(
@@ -121,11 +103,8 @@ fn frames_have_the_bytes_of_version_2() {
 
 #[test]
 fn a_handle_of_another_plugin_or_version_is_told_apart() {
-    let handle = Handle { fabric: 1, contact: introduction().contact(), listener: link() };
-    let head = b"WEFT\x02\x01\0\0\0\x19\0\0\0\0\0\0\0\x01\x02\x03\x04\x05\x06\x07\x02\xb1\xb1";
-    assert!(
-        handle.encode().starts_with(head) && handle.encode()[89..].starts_with(b"\x02\xb2\xb2")
-    );
+    let handle = Handle { fabric: 1, contact: introduction().contact(), listener: Link::new(9, 0) };
+    assert!(handle.encode().starts_with(b"WEFT\x02\x01\x19\x02\xb1\xb1\x01\x02\xb2\xb2\x09\0"));
     let changed = |place: usize, byte| {
         let mut bytes = handle.encode();
         bytes[place] = byte;
@@ -135,7 +114,11 @@ fn a_handle_of_another_plugin_or_version_is_told_apart() {
     assert_eq!(changed(0, b'X'), Err(HandleError::Foreign));
     let refusal = changed(4, 1).unwrap_err().to_string();
     assert!(refusal.starts_with("the peer speaks wire version 1 and this host version 2"));
-    assert!([0, 65].into_iter().all(|len| changed(24, len) == Err(HandleError::Damaged)));
+    assert!([0, 65].into_iter().all(|len| changed(7, len) == Err(HandleError::Damaged)));
+    let long = Address::new(&[7; Address::MAX_BYTES]).unwrap();
+    let contact = Contact { endpoint: u64::MAX, first: long.clone(), second: Some(long) };
+    let cut = Handle::decode(&Handle { contact: contact.clone(), ..handle }.encode()).unwrap();
+    assert_eq!(cut.contact, Contact { second: None, ..contact });
 }
 
 #[test]

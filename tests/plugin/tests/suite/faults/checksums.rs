@@ -43,12 +43,22 @@ fn assert_caught(rank: &Rank, rail: usize, traffic: impl FnOnce() -> Result<()>)
     rank.barrier();
 }
 
-fn damage_messages(buffers: MemoryKind, rail: usize, message: Message) {
+/// The rail that takes most packets of `traffic`, which differs from one pair of ports to the next.
+fn home_rail(rank: &Rank, traffic: impl FnOnce()) -> usize {
+    let sends = || rank.counts::<RAILS>(rank.index, |it| it.sends);
+    let before = sends();
+    traffic();
+    let after = sends();
+    (0..RAILS).max_by_key(|&rail| after[rail] - before[rail]).unwrap()
+}
+
+/// With no `rail`, it damages the one that packets take.
+fn damage_messages(buffers: MemoryKind, rail: Option<usize>, message: Message) {
     checked(on_p5(buffers)).run(|rank| {
         let mut stream = Stream::open(rank, &rank.init(), rank.index == 0);
-        stream.carry(&Message::series([8, 20 * KIB]));
+        let home = home_rail(rank, || stream.carry(&Message::series([8, 20 * KIB])));
         stream.add(&[message; 2]);
-        assert_caught(rank, rail, || stream.finish());
+        assert_caught(rank, rail.unwrap_or(home), || stream.finish());
         drop(stream);
         log::take();
     });
@@ -57,22 +67,23 @@ fn damage_messages(buffers: MemoryKind, rail: usize, message: Message) {
 #[test]
 fn a_damaged_stripe_fails_its_comm_and_names_its_rail() {
     for rail in 0..RAILS {
-        damage_messages(KINDS[rail % 2], rail, Message::new(0, 512 * KIB));
+        damage_messages(KINDS[rail % 2], Some(rail), Message::new(0, 512 * KIB));
     }
 }
 
 #[test]
 fn a_damaged_packet_fails_its_comm_and_names_its_rail() {
-    damage_messages(Host, 0, Message::new(0, 4 * KIB));
+    damage_messages(Host, None, Message::new(0, 4 * KIB));
 }
 
 #[test]
 fn a_damaged_put_fails_before_its_signal_and_names_its_rail() {
-    // With checksums, all of GIN goes in packets, and so by rail 0.
+    // With checksums, all of GIN goes in packets.
     for kind in KINDS {
         checked(on_p5(kind)).run(|rank| {
             let mut party = Party::join(rank, kind);
-            assert_caught(rank, 0, || party.run(1));
+            let home = home_rail(rank, || party.run(1).unwrap());
+            assert_caught(rank, home, || party.run(1));
             drop(party);
             log::take();
         });

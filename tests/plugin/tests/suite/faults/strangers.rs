@@ -2,12 +2,12 @@
 
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
-use std::ops::Range;
 use std::time::Duration;
 
 use rustix::net::{getsockname, sockopt};
 use weft_host::MemoryKind::Host;
 use weft_host::{Code, Handle, log};
+use weft_protocol::wire::{self, Link};
 use weft_tests::{KIB, Message, Rank, connect_locally, post};
 
 use super::party::{self, Party};
@@ -18,10 +18,6 @@ use super::{
 };
 use crate::assert_fails;
 
-/// Where a handle has the identity of its endpoint, and its listener's token.
-const IDENTITY: Range<usize> = 9..17;
-const TOKEN: Range<usize> = 20..24;
-
 /// Enough messages that fit a packet for slots and counters to be used again, and a few others.
 fn messages() -> Vec<Message> {
     Message::series([8, 100, KIB, 0, 8 * KIB, 24, 20 * KIB, 16].repeat(100))
@@ -29,7 +25,8 @@ fn messages() -> Vec<Message> {
 
 /// Every packet comes with a stray one. The second `life` may be sent those of the first.
 fn with_strays(kind: &str, life: fn(&Rank)) {
-    let faults = format!("host 0 nic 0 strays {kind}; host 1 nic 0 strays {kind}");
+    let on_both = |nic| format!("host 0 nic {nic} strays {kind}; host 1 nic {nic} strays {kind}");
+    let faults = (0..RAILS).map(on_both).collect::<Vec<_>>().join(";");
     on_p5(Host).env("EFA_SIM_FAULTS", &faults).run(|rank| {
         // The simulator remembers only while a port is open.
         let _open = rank.init().listen(0).unwrap();
@@ -74,15 +71,15 @@ macro_rules! for_each_stray {
 
 for_each_stray!(junk truncated replayed);
 
-/// Rank 0 first comes as another job would, with the right address and the wrong `secret`.
-fn refuse_another_job(fabric: Fabric, secret: Range<usize>) {
+/// Rank 0 first comes as another job would, with the right address and a secret that `spoil` makes wrong.
+fn refuse_another_job(fabric: Fabric, spoil: fn(&mut wire::Handle)) {
     fabric.pair().env("WEFT_CONNECT_TIMEOUT", "2s").run(|rank| {
         let context = rank.init();
         let mut stream = if rank.index == 0 {
             let mut handle = rank.hear_handle();
-            let mut wrong = handle.bytes();
-            wrong[secret.clone()].iter_mut().for_each(|byte| *byte ^= 0x55);
-            let (stranger, mut wrong) = (rank.init(), Handle::from(wrong));
+            let mut wrong = wire::Handle::decode(&handle.bytes()).unwrap();
+            spoil(&mut wrong);
+            let (stranger, mut wrong) = (rank.init(), Handle::from(wrong.encode()));
             assert_fails(
                 Code::RemoteError,
                 wait(|| Ok(stranger.connect(0, &mut wrong)?.is_some())),
@@ -104,8 +101,10 @@ fn refuse_another_job(fabric: Fabric, secret: Range<usize>) {
 }
 
 on_both_fabrics! {
-    a_handle_of_another_endpoint_connects_to_nothing: |fabric| refuse_another_job(fabric, IDENTITY);
-    a_handle_with_another_token_connects_to_nothing: |fabric| refuse_another_job(fabric, TOKEN);
+    a_handle_of_another_endpoint_connects_to_nothing: |fabric| refuse_another_job(fabric, |it| it.contact.endpoint ^= 0x55);
+    a_handle_with_another_token_connects_to_nothing: |fabric| refuse_another_job(fabric, |it| {
+        it.listener = Link::new(it.listener.index(), !it.listener.first_seq().0);
+    });
 }
 
 #[test]

@@ -45,9 +45,13 @@ fn gin_takes_the_largest_completion_queue_that_the_nic_has() {
         let _listener = party::init().unwrap().listen(0).unwrap();
         let lines = log::take();
         let refused = lines.iter().filter_map(|line| {
-            line.text.split_once("no completion queue of ")?.1.split(' ').next()
+            line.text.split_once(": no completion queue of ")?.1.split(' ').next()
         });
         assert_eq!(refused.collect::<Vec<_>>(), ["132864", "131072", "65536"].repeat(4));
+        assert_eq!(
+            lines.iter().filter(|line| line.text.contains("so with 32768 a large")).count(),
+            1
+        );
     });
 }
 

@@ -20,7 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::driver::{self, Call, Refusal};
 use crate::objects::Objects;
 use crate::process::{DeviceFile, Process};
-use crate::protocol::{self, Reply, Request};
+use crate::protocol::{self, Reply, Request, Rung};
 use crate::traffic::Traffic;
 
 /// The shortest and the longest time between two looks at the doorbells.
@@ -132,11 +132,21 @@ impl Network {
                 driver::ioctl(call, argument, &mut self.objects, &mut self.traffic)
             }),
             Request::Settle => {
+                self.run_freely();
                 while self.traffic.turn(&self.objects) {}
                 if process.config.fast {
                     self.still_until = Time::now() + STANDSTILL;
                 }
                 Ok(())
+            }
+            Request::Step(trip_steps) => {
+                self.traffic.step(trip_steps);
+                while self.traffic.turn(&self.objects) {}
+                self.still_until = Time::NEVER;
+                Ok(())
+            }
+            Request::Rung => {
+                return protocol::send(&self.clients[index].socket, &Reply::Rung(self.rung()), &[]);
             }
         };
         let done = |errno| Reply::Done { errno, unpinned: process.take_unpinned() };
@@ -150,6 +160,24 @@ impl Network {
         protocol::send(&client.socket, &reply, opened.as_ref().map(|file| file.as_fd()).as_slice())
     }
 
+    /// Lets the NICs go by the clock again.
+    fn run_freely(&mut self) {
+        self.traffic.stop_stepping();
+        self.still_until = Time::default();
+    }
+
+    fn rung(&self) -> Rung {
+        let mut rung = Rung::default();
+        for qp in self.objects.queue_pairs() {
+            let (sends, receives) = (qp.sends.newly_rung(), qp.receives.newly_rung());
+            rung.send_queues += u64::from(sends > 0);
+            rung.sends += u64::from(sends);
+            rung.receive_queues += u64::from(receives > 0);
+            rung.receives += u64::from(receives);
+        }
+        rung
+    }
+
     /// A forked child may use its parent's files, so this looks at those of every client.
     fn file(&self, inode: u64) -> Result<Rc<DeviceFile>, Refusal> {
         let mut files = self.clients.iter().flat_map(|client| &client.files);
@@ -159,6 +187,8 @@ impl Network {
     /// Frees what a process has left, as the kernel does when its files are closed.
     fn bury(&mut self, index: usize) {
         let client = self.clients.remove(index);
+        // It may be the one that was stepping the NICs.
+        self.run_freely();
         for object in self.objects.remove_all_of(&client.process) {
             self.traffic.forget(&object);
         }

@@ -44,6 +44,26 @@ pub enum Request {
     /// Does all the work that has been rung. In the fast mode the NICs then stand still until the
     /// next such request, so that what a program's calls find does not depend on timing.
     Settle,
+    /// Moves the NICs on by one step, of which a packet's trip takes so many. They then move only
+    /// by such steps, until the next [`Settle`](Self::Settle).
+    Step(u32),
+    /// Asks what has been rung since the last such request.
+    Rung,
+}
+
+/// What the queues of all NICs have been given between two looks. A doorbell is a store that
+/// overwrites the last, so a queue that was rung several times between them counts once.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Rung {
+    /// The send queues that were rung.
+    pub send_queues: u64,
+    /// Their new entries.
+    pub sends: u64,
+    /// The receive queues that were rung.
+    pub receive_queues: u64,
+    /// Their new entries.
+    pub receives: u64,
 }
 
 /// How the device replies to a [`Request`].
@@ -58,6 +78,8 @@ pub enum Reply {
     },
     /// The device needs something of the caller.
     Ask(Question),
+    /// The answer to [`Request::Rung`].
+    Rung(Rung),
 }
 
 /// What can be done only inside the caller.

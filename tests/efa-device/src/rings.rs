@@ -22,6 +22,8 @@ pub struct WorkRing<T> {
     pub doorbell: Pages,
     depth: usize,
     taken: Cell<usize>,
+    /// What the doorbell held at the last [`newly_rung`](Self::newly_rung).
+    seen: Cell<u16>,
     kind: PhantomData<T>,
 }
 
@@ -32,13 +34,23 @@ impl<T: FromBytes> WorkRing<T> {
             return Err(EINVAL);
         }
         let (entries, doorbell) = (file.pages(bytes as usize)?, file.pages(size_of::<u32>())?);
-        Ok(Self { entries, doorbell, depth, taken: Cell::new(0), kind: PhantomData })
+        let (taken, seen) = Default::default();
+        Ok(Self { entries, doorbell, depth, taken, seen, kind: PhantomData })
+    }
+
+    fn produced(&self) -> u16 {
+        // SAFETY: the doorbell is an aligned word of a mapping that lives as long as the ring.
+        unsafe { AtomicU32::from_ptr(self.doorbell.entry(0)) }.load(Acquire) as u16
     }
 
     pub fn is_empty(&self) -> bool {
-        // SAFETY: the doorbell is an aligned word of a mapping that lives as long as the ring.
-        let produced = unsafe { AtomicU32::from_ptr(self.doorbell.entry(0)) }.load(Acquire);
-        produced as u16 == self.taken.get() as u16
+        self.produced() == self.taken.get() as u16
+    }
+
+    /// How many entries have been rung since the last call.
+    pub fn newly_rung(&self) -> u16 {
+        let produced = self.produced();
+        produced.wrapping_sub(self.seen.replace(produced))
     }
 
     /// Whether the next entry is on an odd lap of the ring.

@@ -54,11 +54,8 @@ fn open_socket() -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Makes one request. Gives the question that the device has asked, or the files that it has sent.
-pub fn call(
-    request: &Request,
-    files: &[BorrowedFd],
-) -> io::Result<(Option<Question>, Vec<OwnedFd>)> {
+/// Makes one request, and gives its reply.
+pub fn exchange(request: &Request, files: &[BorrowedFd]) -> io::Result<(Reply, Vec<OwnedFd>)> {
     let mut socket = connection().socket.lock().unwrap();
     let socket = match &mut *socket {
         Some(socket) => socket,
@@ -66,7 +63,16 @@ pub fn call(
     };
     let exchange =
         protocol::send(&socket, request, files).and_then(|()| protocol::receive(&socket));
-    match exchange.inspect_err(|why| say(format_args!("cannot reach the device: {why}")))? {
+    exchange.inspect_err(|why| say(format_args!("cannot reach the device: {why}")))
+}
+
+/// Makes one request. Gives the question that the device has asked, or the files that it has sent.
+pub fn call(
+    request: &Request,
+    files: &[BorrowedFd],
+) -> io::Result<(Option<Question>, Vec<OwnedFd>)> {
+    match exchange(request, files)? {
+        (Reply::Rung(_), _) => Err(io::ErrorKind::InvalidData.into()),
         (Reply::Ask(question), files) => Ok((Some(question), files)),
         (Reply::Done { errno, unpinned }, files) => {
             stand_in::unpin(&unpinned);

@@ -3,13 +3,14 @@
 //!
 //! It starts no thread, and nothing in it runs while messages move.
 
+mod clock;
 mod connection;
 mod pin;
 mod system_calls;
 
 use std::ffi::c_int;
 
-use efa_device::protocol::Request;
+use efa_device::protocol::{Reply, Request, Rung};
 
 /// libfabric asks whether the kernel keeps pinned pages safe across `fork`, as Linux does from 5.13.
 /// libibverbs would learn that by netlink, which is refused here.
@@ -24,4 +25,20 @@ extern "C" fn ibv_is_fork_initialized() -> c_int {
 extern "C" fn efa_device_settle() {
     // If the device has gone, the next transfer shows it.
     let _ = connection::call(&Request::Settle, &[]);
+}
+
+/// Moves the NICs on by one step, of which a packet's trip takes `trip_steps`.
+#[unsafe(no_mangle)]
+extern "C" fn efa_device_step(trip_steps: u32) {
+    // As above.
+    let _ = connection::call(&Request::Step(trip_steps), &[]);
+}
+
+/// What has been rung since the last call. It is nothing if the device has gone.
+#[unsafe(no_mangle)]
+extern "C" fn efa_device_rung() -> Rung {
+    match connection::exchange(&Request::Rung, &[]) {
+        Ok((Reply::Rung(rung), _)) => rung,
+        _ => Rung::default(),
+    }
 }

@@ -6,6 +6,7 @@
 //! cancels.
 
 mod burst;
+mod child;
 mod contestant;
 mod crowd;
 pub mod gin;
@@ -14,6 +15,7 @@ mod instructions;
 mod lineup;
 mod link;
 mod nccl;
+mod pipes;
 mod plan;
 mod plot;
 mod process;
@@ -70,7 +72,7 @@ pub struct Options {
 enum Other {
     /// Time GIN's put-with-signal beside send and receive, and its rate of signals
     Gin(gin::Options),
-    /// Count each plugin's own instructions per message, under callgrind
+    /// Count the instructions per message of each plugin and of libfabric beneath it
     Instructions(instructions::Options),
     /// Time real NCCL's all-reduce on a GPU, through each plugin and through NCCL's own sockets
     Nccl(nccl::Options),
@@ -153,6 +155,13 @@ impl Common {
     fn log_of<T>(&self, rank: &Finished<T>) -> impl Iterator<Item = String> {
         let shown = rank.output.iter().filter(|line| self.verbose || !line.starts_with("INFO "));
         shown.map(|line| format!("[{}] {line}", rank.index))
+    }
+
+    /// Shows the same of a child's output.
+    fn show_log(&self, name: &str, child: &child::Child) {
+        for line in child.log.iter().filter(|line| self.verbose || !line.starts_with("INFO ")) {
+            eprintln!("[{name}] {line}");
+        }
     }
 
     fn patience(&self) -> Duration {

@@ -15,12 +15,15 @@ pub fn profile() -> Option<String> {
     env::var_os("EFA_SIM_DIR").and(env::var("EFA_SIM_PROFILE").ok())
 }
 
+/// Whether the rig is the emulated device, on which libfabric's real provider runs.
+pub fn is_device() -> bool {
+    // Inside `on-device`, `on-sim` puts the simulator in the provider's place by the second.
+    env::var_os("EFA_DEVICE_SOCKET").is_some() && env::var_os("FI_PROVIDER_PATH").is_none()
+}
+
 /// Which of the two rigs it is, in words.
 pub fn rig() -> &'static str {
-    match env::var_os("EFA_DEVICE_SOCKET") {
-        Some(_) => "the emulated device",
-        None => "the simulator",
-    }
+    if is_device() { "the emulated device" } else { "the simulator" }
 }
 
 /// On the emulated device, waits until the NICs have done all that they were given. In its fast mode
@@ -31,6 +34,36 @@ pub fn settle() {
         unsafe { Library::this().get(b"efa_device_settle").ok().map(|symbol| *symbol) }
     });
     SETTLE.inspect(|settle| settle());
+}
+
+/// On the emulated device, stops this process's monotonic clock for good.
+pub fn stop_clock() {
+    // SAFETY: as in `settle`.
+    if let Ok(stop) = unsafe { Library::this().get::<extern "C" fn()>(b"efa_device_stop_clock") } {
+        stop();
+    }
+}
+
+/// The emulated device's NICs, for a program that moves them by steps of its own.
+#[derive(Clone, Copy)]
+pub struct Stepper {
+    step: extern "C" fn(u32),
+}
+
+impl Stepper {
+    pub fn find() -> Result<Self> {
+        const MISSING: &str = "this needs `scripts/on-device`, with a rig as new as this program";
+        let process = Library::this();
+        // SAFETY: the device's preloaded library declares it so, and is never unloaded.
+        let step = *unsafe { process.get(b"efa_device_step") }.context(MISSING)?;
+        Ok(Self { step })
+    }
+
+    /// Takes one step, of which a packet's trip takes `trip_steps`. Nothing then moves until the
+    /// next step, or until [`settle`].
+    pub fn step(self, trip_steps: u8) {
+        (self.step)(trip_steps.into());
+    }
 }
 
 /// How many operations all NICs have started so far.

@@ -4,6 +4,7 @@
 //! of one land in any order, and either end may complete first.
 
 mod landing;
+mod steps;
 mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,6 +17,7 @@ use efa_model::nic::NicId;
 use efa_model::time::Time;
 
 use self::landing::{Landing, take_receive};
+use self::steps::Steps;
 use self::work::{Stage, Work, send_completion};
 use crate::abi::queues::{CompletionEntry, completion};
 use crate::objects::{Object, Objects, QueuePair};
@@ -38,6 +40,8 @@ enum Event {
 /// What becomes of work after a step.
 enum Next {
     After(Duration),
+    /// It goes on once a packet has made its trip, which by the clock takes this long.
+    Trip(Duration),
     Done(Status),
 }
 
@@ -47,6 +51,8 @@ pub struct Traffic {
     events: BTreeMap<(Time, u64), Event>,
     serial: u64,
     landing: Landing,
+    /// Set while a program times the trips by steps of its own.
+    steps: Option<Steps<Box<Work>>>,
     /// The completions of this turn, which wait for the copies that they tell of.
     completed: Vec<(Rc<QueuePair>, CompletionEntry)>,
     /// Each NIC with the peers that have ever answered it.
@@ -91,12 +97,26 @@ impl Traffic {
             while let Some((entry, is_whole)) = work::take_entry(qp) {
                 was_rung = true;
                 match is_whole.and_then(|()| Work::start(qp, entry, objects)) {
-                    Ok((work, delay)) => self.after(delay, Event::Advance(work.into())),
+                    Ok((work, delay)) => self.travel(delay, work.into()),
                     Err(status) => report(qp, send_completion(&entry, status)),
                 }
             }
         }
         was_rung
+    }
+
+    /// Makes due the work whose trip ends with this step. A trip now takes `trip_steps`.
+    pub fn step(&mut self, trip_steps: u32) {
+        for work in self.steps.get_or_insert_default().step(trip_steps) {
+            self.after(Duration::ZERO, Event::Advance(work));
+        }
+    }
+
+    /// Makes due all work that waits for a step. Later trips go by the clock.
+    pub fn stop_stepping(&mut self) {
+        for work in self.steps.take().into_iter().flat_map(Steps::finish) {
+            self.after(Duration::ZERO, Event::Advance(work));
+        }
     }
 
     /// Ends what is under way on an object that has been destroyed.
@@ -107,13 +127,20 @@ impl Traffic {
             }
             Object::Qp(qp) => {
                 // The provider reads these completions and drops them, so they count as no errors.
-                self.events.retain(|_, event| match event {
-                    Event::Advance(work) if Rc::ptr_eq(&work.qp, qp) => {
+                let survives = |work: &Work| {
+                    let is_flushed = Rc::ptr_eq(&work.qp, qp);
+                    if is_flushed {
                         qp.complete(send_completion(&work.entry, Status::Flushed));
-                        false
                     }
-                    _ => true,
+                    !is_flushed
+                };
+                self.events.retain(|_, event| match event {
+                    Event::Advance(work) => survives(work),
+                    Event::Complete(..) => true,
                 });
+                if let Some(steps) = &mut self.steps {
+                    steps.retain(|work| survives(work));
+                }
                 while let Some(receive) = take_receive(qp) {
                     let (status, flags) = (Status::Flushed as u8, completion::OF_RECEIVE_QUEUE);
                     qp.complete(CompletionEntry {
@@ -133,17 +160,28 @@ impl Traffic {
         self.events.insert((Time::now() + delay, self.serial), event);
     }
 
-    /// Takes work a step on, and says whether it got anywhere.
+    fn travel(&mut self, delay: Duration, work: Box<Work>) {
+        match &mut self.steps {
+            Some(steps) => steps.start(work),
+            None => self.after(delay, Event::Advance(work)),
+        }
+    }
+
+    /// Takes work a stage on, and says whether it got anywhere.
     fn advance(&mut self, mut work: Box<Work>, objects: &Objects) -> bool {
-        let next = self.step(&mut work, objects);
+        let next = self.next_stage(&mut work, objects);
         while let Some((qp, entry)) = self.landing.received.pop() {
             let delay = qp.process.scrambler().delay();
             self.after(delay, Event::Complete(Rc::downgrade(&qp), entry));
         }
+        let is_waiting = work.blocked_since.is_some() || work.refusals > 0;
         match next {
             Next::After(delay) => {
-                let is_waiting = work.blocked_since.is_some() || work.refusals > 0;
                 self.after(delay, Event::Advance(work));
+                !is_waiting
+            }
+            Next::Trip(delay) => {
+                self.travel(delay, work);
                 !is_waiting
             }
             Next::Done(status) => {
@@ -153,7 +191,7 @@ impl Traffic {
         }
     }
 
-    fn step(&mut self, work: &mut Work, objects: &Objects) -> Next {
+    fn next_stage(&mut self, work: &mut Work, objects: &Objects) -> Next {
         if work.has_lost_its_address() {
             return Next::Done(Status::BadAddressHandle);
         }
@@ -181,12 +219,12 @@ impl Traffic {
             Err(Status::ReceiverNotReady) if work.may_retry() => {
                 let [first, longest] = RNR_BACKOFF;
                 work.refusals += 1;
-                return Next::After(longest.min(first * (1 << work.refusals.min(16)) / 2));
+                return Next::Trip(longest.min(first * (1 << work.refusals.min(16)) / 2));
             }
             Err(status) => status,
         };
         (work.stage, work.refusals) = (Stage::Answered(status), 0);
-        Next::After(work.flight_time())
+        Next::Trip(work.flight_time())
     }
 
     /// A NIC retries for a while, and then gives up, whether or not the operation has landed.

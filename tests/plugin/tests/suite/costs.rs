@@ -21,6 +21,14 @@ mod command {
         command
     }
 
+    /// `scripts/on-device`, with the stand-in driver and any libfabric.
+    fn on_device(profile: &str) -> Command {
+        let mut command = Command::new(format!("{SCRIPTS}/on-device"));
+        command.arg(profile).env("EFA_SIM_REAL_GPU", "0");
+        command.env("WEFT_DISABLE_GDR_REQUIRED_CHECK", "1");
+        command
+    }
+
     /// Adds `weft bench SUBCOMMAND`, with Weft under test and as each of `peers`.
     fn bench(mut command: Command, subcommand: &str, peers: &[&str]) -> Command {
         command.arg(artifacts::weft()).args(["bench", subcommand, "--json", "--rounds=1"]);
@@ -84,17 +92,37 @@ mod command {
         if Command::new("valgrind").arg("--version").output().is_err() {
             return say_skipped("counting instructions", "valgrind");
         }
-        let mut command = Command::new(format!("{SCRIPTS}/on-device"));
-        command
-            .arg("p5en")
-            .env("EFA_SIM_REAL_GPU", "0")
-            .env("WEFT_DISABLE_GDR_REQUIRED_CHECK", "1");
-        let mut command = bench(command, "instructions", &[]);
-        command.args(["--sizes=128KiB", "--buffers=host", "--timeout=120"]);
+        let mut command = bench(on_device("p5en"), "instructions", &[]);
+        command.args(["--sizes=128KiB", "--buffers=host", "--patterns=single"]);
         let message = &report(&command.output().unwrap(), 0)["cases"][0]["results"][0];
-        assert_eq!(message["calls"], json!({"isend": 1.0, "irecv": 1.0, "test": 3.0}));
-        let mut files = message["excluded"].as_object().unwrap().keys();
-        assert!(files.any(|file| file.starts_with("libfabric.so")), "{message}");
+        assert_eq!([&message["calls"]["isend"], &message["calls"]["irecv"]], [1.0; 2]);
+        // One test for each end, and at most one that lets the receive be heard of.
+        assert!((2.0..=3.0).contains(&number(&message["calls"]["test"])), "{message}");
+        let mut files = message["excluded"].as_object().unwrap().iter();
+        let (_, beneath) = files.find(|(file, _)| file.starts_with("libfabric.so")).unwrap();
+        let [own, libfabric, total] = ["own", "libfabric", "total"].map(|it| number(&message[it]));
+        assert!((libfabric / number(beneath) - 1.0).abs() < 0.01, "{message}");
+        assert!((own + libfabric - total).abs() < 1e-6, "{message}");
+    }
+
+    #[test]
+    fn nccls_loop_pays_for_the_turns_that_a_trip_takes() {
+        if Command::new("valgrind").arg("--version").output().is_err() {
+            return say_skipped("counting instructions", "valgrind");
+        }
+        let mut command = bench(on_device("p5en"), "instructions", &[]);
+        command.args(["--sizes=128KiB", "--buffers=host", "--patterns=all-to-all"]);
+        let report = report(&command.args(["--fan-out=2", "--trip-turns=10"]).output().unwrap(), 0);
+
+        let section = &report["patterns"][0];
+        assert_eq!((&section["pattern"], &section["messages"]), (&json!("all-to-all"), &json!(2)));
+        let figure = &section["cases"][0]["results"][0];
+        let [calls, idle] = ["calls", "idle_calls"]
+            .map(|kind| ["isend", "irecv", "test"].map(|call| number(&figure[kind][call])));
+        // The peers' calls are left out, and every message is sent, received and seen done twice.
+        assert_eq!([0, 1, 2].map(|call| calls[call] - idle[call]), [1.0, 1.0, 2.0], "{figure}");
+        // The send waits one trip for its grant and two for its end, and the receive two in all.
+        assert!((8.0..=11.0).contains(&idle[0]) && (36.0..=42.0).contains(&idle[2]), "{figure}");
     }
 
     #[test]

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::{Burst, Job};
-use crate::bench::instructions::child::Child;
+use crate::bench::child::Child;
 use crate::bench::lineup::{Entrant, SOCKET};
 use crate::bench::statistics::Rounds;
 use crate::nccl_check;

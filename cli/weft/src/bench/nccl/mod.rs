@@ -16,7 +16,7 @@ use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
 use super::Common;
-use super::instructions::child;
+use super::child;
 use super::lineup::Lineup;
 use crate::cuda;
 use crate::nccl_check::nccl;

@@ -13,7 +13,7 @@ use std::{env, iter, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{Burst, Job};
-use crate::bench::instructions::child;
+use crate::bench::child;
 use crate::cuda::{DeviceArray, Gpu};
 use crate::library::functions;
 use crate::nccl_check::input;

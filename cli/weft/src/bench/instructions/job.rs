@@ -1,0 +1,124 @@
+//! What the command asks of a process under callgrind, and what that answers.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::bench::pipes::{Place, Setup};
+use crate::size::Size;
+
+/// An order of calls.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Pattern {
+    /// One message at a time, and an idle test
+    Single,
+    /// NCCL's proxy loop, on 4 channels each way between two ranks
+    Ring,
+    /// NCCL's proxy loop, each way between a rank and each of its peers
+    AllToAll,
+}
+
+/// One row of the result.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Case {
+    pub pattern: Pattern,
+    #[serde(rename = "buffers")]
+    pub place: Place,
+    /// `None` for an idle `test`.
+    #[serde(rename = "bytes")]
+    pub size: Option<Size>,
+}
+
+/// What a child is to do: one pattern with one plugin.
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub setup: Setup,
+    pub pattern: Pattern,
+    pub rounds: usize,
+    /// Receives that are posted ahead of a single message.
+    pub window: usize,
+    /// Of the all-to-all.
+    pub peers: usize,
+    /// The turns of NCCL's loop that a packet's trip takes.
+    pub trip_turns: u8,
+}
+
+/// How often the plugin was called.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Calls {
+    pub isend: f64,
+    pub irecv: f64,
+    pub test: f64,
+}
+
+/// What a child did in a case.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Tally {
+    /// Messages, or idle tests.
+    pub events: usize,
+    pub calls: Calls,
+    /// Those of `calls` that were refused, or found nothing done.
+    pub idle_calls: Calls,
+}
+
+impl Job {
+    pub fn cases(&self) -> Vec<Case> {
+        let (pattern, Setup { places, sizes, .. }) = (self.pattern, &self.setup);
+        let sized =
+            |&place| sizes.iter().map(move |&size| Case { pattern, place, size: Some(size) });
+        let idle = Case { pattern, place: Place::Host, size: None };
+        places.iter().flat_map(sized).chain((pattern == Pattern::Single).then_some(idle)).collect()
+    }
+}
+
+impl Tally {
+    /// Counts a call of the `kind` that `got` somewhere or did not, and passes that on.
+    pub fn count(&mut self, kind: fn(&mut Calls) -> &mut f64, got: bool) -> bool {
+        *kind(&mut self.calls) += 1.0;
+        *kind(&mut self.idle_calls) += f64::from(!got);
+        got
+    }
+}
+
+impl Calls {
+    pub fn per(&self, events: usize) -> Self {
+        let [isend, irecv, test] = [self.isend, self.irecv, self.test].map(|n| n / events as f64);
+        Self { isend, irecv, test }
+    }
+
+    pub fn sum(&self) -> f64 {
+        self.isend + self.irecv + self.test
+    }
+}
+
+impl Case {
+    pub fn file_name(&self) -> String {
+        let name = match (self.size, self.place) {
+            (None, _) => "idle".into(),
+            (Some(size), Place::Host) => format!("host-{}", size.0),
+            (Some(size), Place::Gpu) => format!("gpu-{}", size.0),
+        };
+        match self.pattern {
+            Pattern::Single => name,
+            pattern => format!("{pattern}-{name}"),
+        }
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.size, self.place) {
+            (None, _) => write!(f, "idle test"),
+            (Some(size), Place::Host) => write!(f, "{size}, host"),
+            (Some(size), Place::Gpu) => write!(f, "{size}, GPU"),
+        }
+    }
+}

@@ -13,8 +13,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (nic, mut now, owner) = (&mut Loopback::default(), Instant::now(), Communicator(0));
     let (bounces, checksums, on_host) =
         (buffer(1 << 19, 1 << 17, true), choices & 1 == 1, choices & 2 == 2);
-    let mut endpoint =
-        Endpoint::new(config(), Options { small_bytes: 64, bounces, checksums }, now);
+    let copied_bytes = (choices & 8 == 8).then_some(0);
+    let options =
+        Options { small_bytes: 64, copied_bytes, bounces, checksums, ..Options::default() };
+    let mut endpoint = Endpoint::new(config(), options, now);
     let (listener, handle) = endpoint.listen(nic, owner).unwrap();
     let sender = (0..9).find_map(|_| endpoint.connect(nic, owner, &handle, now).unwrap()).unwrap();
     let receiver = (0..9).find_map(|_| endpoint.accept(nic, listener, now).unwrap()).unwrap();
@@ -31,7 +33,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             let send = endpoint.send(nic, sender, buffer(1000, [500, 8][turn % 2], true), 0);
             requests.extend(send.ok().flatten().map(|it| (CommId::Send(sender), it)));
         }
-        requests.retain(|&(id, request)| endpoint.test(nic, id, request) == Ok(None));
+        requests.retain(|&(id, request)| endpoint.test(nic, id, request, |_| ()) == Ok(false));
     }
     endpoint.report(nic, now, 0);
     endpoint.evict(nic, owner);

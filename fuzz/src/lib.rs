@@ -34,8 +34,8 @@ pub fn config() -> Config {
         introduction,
         fabric: 0,
         fails_over: true,
-        min_stripe_bytes: 128,
-        threaded_bytes: None,
+        is_offloaded: true,
+        striping: Striping { stripe_bytes: 128, rounds_up: true, threaded_bytes: None },
         max_landings: 8,
         connect_timeout: Duration::from_secs(9),
         peer_timeout: Duration::from_secs(5),
@@ -84,7 +84,7 @@ impl Nic for Loopback {
         Capacity { packets: 16, transfers: 16 }
     }
     fn target(&self, buffer: Buffer) -> Target<'_> {
-        Target { address: buffer.address(), keys: &[1, 2] }
+        Target { address: buffer.address(), keys: &[1, 2], serial: 1 }
     }
     fn send(&mut self, rail: u8, _: Route, frames: &[u8], payload: Buffer, op: Op) -> Post {
         assert!(frames.len() + payload.len() as usize <= MAX_PACKET_BYTES);
@@ -92,7 +92,10 @@ impl Nic for Loopback {
         self.0.push_back((rail, Event::Packet(packet.into())));
         self.finish(rail, op)
     }
-    fn write(&mut self, write: &Write, op: Op) -> Post {
+    fn send_in_place(&mut self, rail: u8, to: Route, frame: &[u8], source: Buffer, op: Op) -> Post {
+        self.send(rail, to, frame, source, op)
+    }
+    fn write(&mut self, write: Write, op: Op) -> Post {
         self.finish(write.rail, op)
     }
     fn upload(&mut self, rail: u8, _: Buffer, _: Buffer, op: Op) -> Post {

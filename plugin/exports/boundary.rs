@@ -104,10 +104,11 @@ pub unsafe fn array<'a, T>(name: &str, pointer: *const T, len: usize) -> Result<
     Ok(unsafe { std::slice::from_raw_parts(pointer, len) })
 }
 
-/// A size, which older tables pass as an `int`.
+/// A size, which older tables pass as an `int`. That may have been widened already.
 #[inline]
 pub fn size(value: impl TryInto<usize>) -> Result<usize> {
-    value.try_into().map_err(|_| Error::argument("a size is negative"))
+    let size = value.try_into().ok().filter(|&size| size as isize >= 0);
+    size.ok_or_else(|| Error::argument("a size is negative"))
 }
 
 pub fn memory_kind(kind: c_int) -> Result<MemoryKind> {

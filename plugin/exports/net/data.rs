@@ -65,10 +65,11 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, mhandle: *mut c_void) -> nc
     })
 }
 
-pub unsafe extern "C" fn isend<Size: TryInto<usize>>(
+#[inline(never)]
+pub unsafe extern "C" fn isend(
     comm: *mut c_void,
     data: *mut c_void,
-    size: Size,
+    size: usize,
     tag: c_int,
     mhandle: *mut c_void,
     phandle: *mut c_void,
@@ -95,11 +96,12 @@ pub unsafe extern "C" fn isend<Size: TryInto<usize>>(
 
 /// `*request` may hold a hint that the receive can be reported done early. It is ignored: NCCL
 /// would then stop calling, and nothing would drive the network.
-pub unsafe extern "C" fn irecv<Size: TryInto<usize> + Copy>(
+#[inline(never)]
+pub unsafe extern "C" fn irecv(
     comm: *mut c_void,
     n: c_int,
     data: *mut *mut c_void,
-    sizes: *mut Size,
+    sizes: *mut usize,
     tags: *mut c_int,
     mhandles: *mut *mut c_void,
     phandles: *mut *mut c_void,
@@ -127,12 +129,35 @@ pub unsafe extern "C" fn irecv<Size: TryInto<usize> + Copy>(
     )
 }
 
+/// As [`irecv`], for the tables in which a size is an `int`.
+pub unsafe extern "C" fn irecv_of_ints(
+    comm: *mut c_void,
+    n: c_int,
+    data: *mut *mut c_void,
+    sizes: *mut c_int,
+    tags: *mut c_int,
+    mhandles: *mut *mut c_void,
+    request: *mut *mut c_void,
+) -> ncclResult_t {
+    let mut wide = [0; MAX_GROUP];
+    // SAFETY: the arguments are NCCL's. Those that are wrong are left for `irecv` to refuse.
+    unsafe {
+        let is_sound = !sizes.is_null() && (1..=MAX_GROUP as c_int).contains(&n);
+        for (place, size) in wide.iter_mut().enumerate().take(if is_sound { n as usize } else { 0 })
+        {
+            *size = sizes.add(place).read() as usize;
+        }
+        let sizes = if sizes.is_null() { null_mut() } else { wide.as_mut_ptr() };
+        irecv(comm, n, data, sizes, tags, mhandles, null_mut(), request)
+    }
+}
+
 /// # Safety
 /// As for [`Held::note_receive`].
 #[inline(never)]
-unsafe fn receive_many<Size: TryInto<usize> + Copy>(
+unsafe fn receive_many(
     held: &Held,
-    group: Group<'_, Size>,
+    group: Group<'_, usize>,
     phandles: *mut *mut c_void,
 ) -> Result<Option<RequestId>> {
     let messages = group.messages()?;

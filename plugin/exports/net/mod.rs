@@ -13,7 +13,7 @@ use weft_runtime::Nccl;
 use self::connect::{
     accept, close_listen, close_recv, close_send, connect, finalize, init, init_for_good, listen,
 };
-use self::data::{dereg_mr, iflush, irecv, isend, reg_mr, reg_mr_dmabuf, test};
+use self::data::{dereg_mr, iflush, irecv, irecv_of_ints, isend, reg_mr, reg_mr_dmabuf, test};
 pub use self::profiler::Profile;
 use crate::boundary::{Any, Out, Table, adapters};
 use crate::name::name;
@@ -43,13 +43,13 @@ macro_rules! table {
 }
 
 table!(ncclNetPlugin_v6: ncclNet_v6_t {
-    init: init_v6, listen: listen_v6, connect: connect_v6, accept: accept, isend: isend_v6, irecv: irecv_v6,
+    init: init_v6, listen: listen_v6, connect: connect_v6, accept: accept, isend: isend_v6, irecv: irecv_of_ints,
 });
 table!(ncclNetPlugin_v7: ncclNet_v7_t {
-    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
+    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_of_ints,
 } without getDeviceMr, irecvConsumed);
 table!(ncclNetPlugin_v8: ncclNet_v8_t {
-    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
+    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_of_ints,
 } without getDeviceMr, irecvConsumed);
 table!(ncclNetPlugin_v9: ncclNet_v9_t {
     init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v9, irecv: irecv_v9,
@@ -82,8 +82,7 @@ adapters! {
 
     accept_v7(listener: Any, out: Out, _: Offload) => accept(listener, out);
 
-    isend_v6(comm: Any, data: Any, size: c_int, tag: c_int, mhandle: Any, request: Out) => isend(comm, data, size, tag, mhandle, null_mut(), request);
+    isend_v6(comm: Any, data: Any, size: c_int, tag: c_int, mhandle: Any, request: Out) => isend(comm, data, size as usize, tag, mhandle, null_mut(), request);
     isend_v9(comm: Any, data: Any, size: usize, tag: c_int, mhandle: Any, request: Out) => isend(comm, data, size, tag, mhandle, null_mut(), request);
-    irecv_v6(comm: Any, n: c_int, data: Out, sizes: *mut c_int, tags: *mut c_int, mhandles: Out, request: Out) => irecv(comm, n, data, sizes, tags, mhandles, null_mut(), request);
     irecv_v9(comm: Any, n: c_int, data: Out, sizes: *mut usize, tags: *mut c_int, mhandles: Out, request: Out) => irecv(comm, n, data, sizes, tags, mhandles, null_mut(), request);
 }

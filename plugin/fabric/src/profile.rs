@@ -57,6 +57,14 @@ pub struct Profile {
     pub writes_are_streamed: bool,
     /// The largest message that is cheaper to copy into a packet than to post by itself.
     pub small_bytes: u32,
+    /// The NIC moves data by itself, so a rail need be polled only for its completions.
+    pub is_offloaded: bool,
+    /// A packet can be sent from the endpoint for writes, with a message that the NIC reads where it
+    /// lies. That spares the endpoint for packets, which must be another.
+    pub sends_in_place: bool,
+    /// That message can be in GPU memory. Before libfabric 2.6, the provider takes all parts of a
+    /// packet for the kind of memory that the first is.
+    pub sends_from_gpu: bool,
     /// How many endpoints a rail takes if it asks for a control endpoint. Any other takes one.
     pub endpoints_per_rail: usize,
     /// Its NICs are those that the instance type is known for. They are grouped by GPU, the
@@ -164,6 +172,9 @@ impl Profile {
             copies_in_kernel: tcp,
             writes_are_streamed: tcp,
             small_bytes: if tcp { u32::MAX } else { SMALL_BYTES },
+            is_offloaded: direct,
+            sends_in_place: direct && !has_one_endpoint,
+            sends_from_gpu: direct && gpu_memory && version >= Version(2, 6),
             endpoints_per_rail: if has_one_endpoint { 1 } else { 2 },
             uses_platform_nics: efa,
             shares_domains,

@@ -65,6 +65,13 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// The data path passes a failure in a box, so that its results fit in registers.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn boxed(&self) -> Box<Self> {
+        Box::new(self.clone())
+    }
+
     /// What the peer is told.
     pub(crate) fn reason(&self) -> Reason {
         match *self {

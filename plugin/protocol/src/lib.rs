@@ -17,6 +17,7 @@ pub mod net;
 mod nic;
 mod report;
 mod ring;
+mod table;
 mod transport;
 pub mod wire;
 
@@ -24,5 +25,5 @@ pub use failure::Failure;
 pub use limits::*;
 pub use nic::*;
 pub use report::{Report, ReportSlice};
-pub use transport::Config;
+pub use transport::{Config, Striping};
 pub use weft_buffer::Buffer;

@@ -20,8 +20,11 @@ pub trait Nic: Host + Sized {
 
     /// Sends `frames` followed by the host memory `payload`. Both are copied before it returns.
     fn send(&mut self, rail: u8, to: Route, frames: &[u8], payload: Buffer, op: Op) -> Post;
+    /// Sends a copy of `frame`, of at most 32 bytes, followed by `source`, which the NIC reads where it
+    /// lies. It takes the way of writes, and counts and ends as one of them does.
+    fn send_in_place(&mut self, rail: u8, to: Route, frame: &[u8], source: Buffer, op: Op) -> Post;
     /// Starts an RDMA write.
-    fn write(&mut self, write: &Write, op: Op) -> Post;
+    fn write(&mut self, write: Write, op: Op) -> Post;
     /// Fills the GPU memory `to` from a bounce buffer, by a write from `rail` to itself.
     fn upload(&mut self, rail: u8, from: Buffer, to: Buffer, op: Op) -> Post;
     /// Reads `buffer` through `rail`, which pushes that rail's earlier writes into GPU memory.
@@ -77,6 +80,8 @@ pub struct Target<'a> {
     pub address: u64,
     /// The key for each of our rails.
     pub keys: &'a [u64],
+    /// It is never 0, and is the same only for the same keys.
+    pub serial: u64,
 }
 
 /// A remote address as one local rail knows it.
@@ -105,8 +110,11 @@ pub struct Write {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Op {
     pub(crate) purpose: Purpose,
-    /// The lane of a packet or a probe, or the part of a transfer.
-    pub(crate) index: u8,
+    /// The lane of what goes to a peer.
+    pub(crate) lane: u8,
+    /// The part of a transfer, and the bytes that it sends to a peer.
+    pub(crate) part: u8,
+    pub(crate) len: u32,
     /// The peer of a packet or a probe, or the transfer.
     pub(crate) id: u32,
     /// The low bits of a packet's number, or [`Host::micros`] when a timed write was posted.
@@ -130,7 +138,7 @@ pub enum Post {
     /// The provider cannot take it now.
     Busy,
     /// It never will.
-    Failed(NicError),
+    Failed(Box<NicError>),
 }
 
 /// A completion.

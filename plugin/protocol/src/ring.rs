@@ -37,13 +37,15 @@ impl<T: Copy + Default> Ring<T> {
         self.entries.get_mut(self.place(seq)?)
     }
 
+    /// Adds an entry, which holds whatever was last in its place, so that it can be filled where it lies.
     #[inline(always)]
-    pub fn push(&mut self, entry: T) {
+    pub fn push(&mut self) -> &mut T {
         if self.len == self.entries.len() {
             self.grow();
         }
-        self.entries[self.end().0 as usize & (self.entries.len() - 1)] = entry;
+        let place = self.end().0 as usize & (self.entries.len() - 1);
         self.len += 1;
+        &mut self.entries[place]
     }
 
     /// The entry numbered `seq`, unless that is `limit` or more past the first, or before it. Default
@@ -52,23 +54,35 @@ impl<T: Copy + Default> Ring<T> {
     pub fn reach(&mut self, seq: Seq, limit: usize) -> Option<&mut T> {
         let offset = seq.since(self.first).filter(|&offset| offset < limit)?;
         while self.len <= offset {
-            self.push(T::default());
+            *self.push() = T::default();
         }
         self.get_mut(seq)
     }
 
-    /// Drops entries from the front for as long as they are finished.
+    /// Drops the first entry, which is there.
+    pub fn pop(&mut self) {
+        (self.first, self.len) = (self.first.plus(1), self.len - 1);
+    }
+
+    /// Drops entries from the front for as long as they are finished, and gives the first that stays.
     #[inline(always)]
-    pub fn retire(&mut self, is_finished: impl Fn(Seq, &T) -> bool) {
-        while self.get(self.first).is_some_and(|entry| is_finished(self.first, entry)) {
+    pub fn retire(&mut self, mut is_finished: impl FnMut(Seq, &T) -> bool) -> Option<&T> {
+        while self.len > 0 {
+            let entry = &self.entries[self.first.0 as usize & (self.entries.len() - 1)];
+            if !is_finished(self.first, entry) {
+                return Some(entry);
+            }
             (self.first, self.len) = (self.first.plus(1), self.len - 1);
         }
+        None
     }
 
     /// The entries from number `start` on, or all if that is before the first.
     pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, &T)> {
-        let start = if start.since(self.first).is_some() { start } else { self.first };
-        (0..).map(move |step| start.plus(step)).map_while(|seq| Some((seq, self.get(seq)?)))
+        (start.since(self.first).unwrap_or(0)..self.len).map(|step| {
+            let seq = self.first.plus(step);
+            (seq, &self.entries[seq.0 as usize & (self.entries.len() - 1)])
+        })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Seq, &T)> {

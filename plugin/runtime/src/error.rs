@@ -109,6 +109,14 @@ impl From<Failure> for Error {
     }
 }
 
+impl From<Box<Failure>> for Error {
+    #[cold]
+    #[inline(never)]
+    fn from(failure: Box<Failure>) -> Self {
+        Self::from(*failure)
+    }
+}
+
 impl From<weft_fabric::Error> for Error {
     fn from(error: weft_fabric::Error) -> Self {
         Self::new(ErrorKind::System, error)

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use weft_fabric::NicInfo;
+use weft_fabric::{NicInfo, Profile};
+
 use weft_gpu::{DeviceMemory, Driver};
+use weft_protocol::Striping;
 use weft_settings::Settings;
 use weft_topology::protocols::Order;
 
@@ -173,9 +175,16 @@ impl Network {
     }
 
     /// A NIC is kept busy by fewer and larger writes than a core is.
-    pub(crate) fn min_stripe_bytes(&self) -> u32 {
+    pub(crate) fn striping(&self, profile: &Profile, has_threads: bool) -> Striping {
+        let Settings { min_stripe_size, round_stripes_up, rail_thread_min_size, .. } =
+            self.settings;
         let usual = if self.rail_threads { 32 << 10 } else { 128 << 10 };
-        self.settings.min_stripe_size.unwrap_or(usual) as u32
+        Striping {
+            stripe_bytes: min_stripe_size.unwrap_or(usual) as u32,
+            rounds_up: round_stripes_up
+                .unwrap_or(profile.uses_platform_nics && min_stripe_size.is_none()),
+            threaded_bytes: has_threads.then_some(rail_thread_min_size as u32),
+        }
     }
 
     /// Fails if the job must stop.

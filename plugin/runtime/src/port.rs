@@ -232,11 +232,15 @@ impl<M: Machine> Pollable for Port<M> {
 #[inline(always)]
 fn run<S, T>(state: &mut Result<Box<S>>, body: impl FnOnce(&mut S) -> Result<T>) -> Result<T> {
     let open = state.as_mut().map_err(|error| error.clone())?;
-    catch_unwind(AssertUnwindSafe(|| body(open))).unwrap_or_else(|payload| {
+    // The value goes round `catch_unwind`, which would pack and unpack it.
+    let mut value = None;
+    let outcome = catch_unwind(AssertUnwindSafe(|| body(open).map(|it| value = Some(it))));
+    outcome.unwrap_or_else(|payload| {
         let error = Error::from_panic(&*payload);
         *state = Err(error.clone());
         Err(error)
-    })
+    })?;
+    Ok(value.expect("it has returned"))
 }
 
 /// Keeps a port open, and polled by the background thread.

@@ -117,9 +117,21 @@ settings! {
     min_stripe_size: Option<usize> = None, Optional(Size(128..=1 << 30), Sentinel::AUTO),
         "OFI_NCCL_MIN_STRIPE_SIZE";
 
+    /// Whether a remainder gets a stripe too, and the number of stripes then falls to a divisor of
+    /// the rails', as in aws-ofi-nccl. A stripe can then be half of `WEFT_MIN_STRIPE_SIZE`. With `auto`
+    /// this is on for EFA, unless that size is set.
+    round_stripes_up: Option<bool> = None, Optional(Flag, Sentinel::AUTO);
+
     /// The largest message that may be sent before its receive is granted, at the cost of a copy.
     eager_max_size: Option<usize> = Some(8 << 10),
         Optional(Size(0..=8 << 10), Sentinel::OFF_OR_NEGATIVE), "OFI_NCCL_EAGER_MAX_SIZE";
+
+    /// Let messages in GPU memory be eager too. It needs `efa-direct` of libfabric 2.6 or later.
+    eager_from_gpu: bool = true, Flag;
+
+    /// Let a message be eager while earlier ones of its connection are being written. With `auto`
+    /// this is off for EFA, and on elsewhere.
+    eager_behind_writes: Option<bool> = None, Optional(Flag, Sentinel::AUTO);
 
     /// The latency reported to NCCL, which picks algorithms by it. With `auto` it is the
     /// platform's.
@@ -128,6 +140,13 @@ settings! {
 
     /// Send control messages in the low-latency traffic class, where the fabric has one.
     use_low_latency_tc: bool = true, Flag, "OFI_NCCL_USE_LOW_LATENCY_TC";
+
+    /// On `efa-direct`, the largest message that may share that class, and a packet, with control
+    /// messages. Larger ones take the way of writes.
+    low_latency_max_size: usize = 0, Size(0..=8 << 10);
+
+    /// On `efa-direct`, how many receives for packets are posted again with one doorbell.
+    receive_batch: usize = 32, Count(1..=64);
 
     /// On `efa-direct`, let each RDMA write use up a posted receive, as NICs without unsolicited
     /// write receive must. Set it on all hosts if only some of them have that feature.

@@ -62,14 +62,19 @@ pub(super) struct Batch {
     pub error: Option<(Subject, Box<Error>)>,
     /// Whether there may be an error to tell or a receive to post, so that an idle poll looks once.
     pub pending: bool,
+    /// How many receives have been taken back since any were posted, and at how many they are.
+    idle_receives: usize,
+    receive_batch: usize,
 }
 
 // SAFETY: the pointers in the entries are compared, and never followed.
 unsafe impl Send for Batch {}
 
 impl Batch {
-    pub fn new(len: usize) -> Self {
+    pub fn new(len: usize, receive_batch: usize) -> Self {
         Self {
+            idle_receives: 0,
+            receive_batch,
             entries: vec![Default::default(); len].into(),
             sources: vec![0; len].into(),
             unread: 0..0,
@@ -122,15 +127,18 @@ impl<T: Copy + Default> Rail<T> {
             self.batch.error = Some((Subject::Rail, error));
             return false;
         }
-        self.batch.pending = self.contexts.has_idle(Role::Receive);
+        (self.batch.pending, self.batch.idle_receives) = (self.contexts.has_idle(Role::Receive), 0);
         true
     }
 
-    /// Has the next poll post a receive again, which keeps that off the way of the message.
+    /// Has a later poll post a receive again, which keeps that off the way of the message.
     #[inline]
     pub(super) fn repost(&mut self, context: usize) {
         self.contexts.release(context);
-        self.batch.pending = true;
+        self.batch.idle_receives += 1;
+        if self.batch.idle_receives >= self.batch.receive_batch {
+            self.batch.pending = true;
+        }
     }
 
     /// The next completion of the last batch.

@@ -114,6 +114,11 @@ impl<T: Copy + Default> Contexts<T> {
         self.idle[role.list()] != NONE
     }
 
+    /// The role of the receive that is taken next, if any is idle.
+    pub fn next_receive(&self) -> Option<Role> {
+        Some(self.all.get(self.idle[Role::Receive.list()] as usize)?.role)
+    }
+
     #[inline(always)]
     pub fn pointer(&self, index: usize) -> *mut c_void {
         self.scratch.for_nic().wrapping_byte_add(index.wrapping_mul(BYTES))

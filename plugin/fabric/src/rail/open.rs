@@ -25,6 +25,8 @@ use crate::{Arena, Error, Libfabric, NicInfo};
 /// A completion queue is not cut below this, which leaves room for writes beside all that we post.
 const LEAST_CQ_SIZE: usize = 4096;
 const SINK_BYTES: usize = 128;
+/// The room that each transfer has for what goes before a message that is sent in place.
+const HEAD_BYTES: usize = 32;
 
 /// How to open a [`Rail`].
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +52,8 @@ pub struct PacketOptions {
     pub own_endpoint: bool,
     /// Whether it asks for the low-latency traffic class, where there is one.
     pub low_latency: bool,
+    /// How many receives are posted again together, where that saves doorbells.
+    pub receive_batch: usize,
 }
 
 /// What an endpoint is bound to.
@@ -119,19 +123,21 @@ impl<T: Copy + Default> Rail<T> {
         let packet_bytes = options.packets.map(|packets| packets.max_bytes);
         let short_cq = (cq_entries < wanted).then_some(cq_entries);
         let pools = Pools::new(&profile, packet_bytes, control.is_some(), short_cq);
-        arena = Arena::new(SINK_BYTES + pools.packets.total() * pools.packet_bytes)?;
+        let spares = if profile.may_repeat_errors { pools.transfers } else { 0 };
+        let head_bytes = if profile.sends_in_place { HEAD_BYTES } else { 0 };
+        let heads = head_bytes * (pools.transfers + spares);
+        arena = Arena::new(SINK_BYTES + pools.packets.total() * pools.packet_bytes + heads)?;
         // Last, since the `efa` fabric leaks its shared memory if a region is open when that is turned off.
         let memory = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
         // SAFETY: the arena lives as long as its chunks, which the rail drops after its regions.
         let own = unsafe { Region::open(&domain, &memory, Access::Own) }?;
         let (descriptor, sink) = (own.descriptor(), arena.take(SINK_BYTES));
 
-        let spares = if profile.may_repeat_errors { pools.transfers } else { 0 };
         let mut contexts = Contexts::new(pools.most_contexts() + spares)?;
         let packets = pools.packets.roles().map(|role| (role, pools.packet_bytes));
         let each = packets
             .chain(repeat_n((Role::WriteReceive, 0), pools.write_receives))
-            .chain(repeat_n((Role::Transfer, 0), pools.transfers + spares));
+            .chain(repeat_n((Role::Transfer, head_bytes), pools.transfers + spares));
         contexts.add(each.map(|(role, len)| (role, arena.take(len))), descriptor);
         contexts.rest(spares);
 
@@ -139,9 +145,13 @@ impl<T: Copy + Default> Rail<T> {
             true => Sweeper::new(vec![data_address.clone(), control_address.clone()]),
             false => Sweeper::default(),
         };
+        let receive_batch = options
+            .packets
+            .filter(|_| profile.direct)
+            .map_or(1, |it| it.receive_batch.min(pools.packets.receives / 2));
         let mut rail = Self {
             addresses: Addresses::new(&domain),
-            batch: Batch::new(options.batch),
+            batch: Batch::new(options.batch, receive_batch),
             name: offer.domain.clone(),
             regions: Slab::from_iter([(0, own)]),
             cq_size: cq_entries.min(options.cq_size),
@@ -177,8 +187,8 @@ fn check_data_path(
     let complete = unsafe {
         has!(cq, ops.readfrom)
             && has!(data, rma.writedata)
-            && has!(data, msg.recv)
-            && has!(control, msg.recv)
+            && has!(data, msg.recvmsg)
+            && has!(control, msg.recvmsg)
             && has!(control, msg.send)
     };
     let lacking = || Error::invalid("fi_endpoint", "the provider lacks a function for transfers");
@@ -256,6 +266,14 @@ fn open_control(
     if packets.low_latency && offer.profile.efa {
         // SAFETY: this copy is the rail's own, and a NIC's entry has its `tx_attr`.
         unsafe { (*(*info.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
+    }
+    if offer.profile.direct {
+        // A packet names its own connection, so the provider need not look up where each is from.
+        // SAFETY: as above, and it has its `rx_attr`.
+        unsafe {
+            (*info.as_ptr()).caps &= !sys::FI_SOURCE;
+            (*(*info.as_ptr()).rx_attr).caps &= !sys::FI_SOURCE;
+        }
     }
     match open_endpoint(offer, info, to, false) {
         Err(error) if error.code == sys::FI_ENOSYS => do_without(one_per_vector),

@@ -85,24 +85,52 @@ impl<T: Copy + Default> Rail<T> {
         }
     }
 
+    /// Sends a copy of `head` followed by `body`, which the NIC reads where it lies. It leaves from the
+    /// endpoint for writes, and ends as a write does. Panics unless the profile
+    /// [`sends_in_place`](crate::Profile::sends_in_place) and `head` has at most 32 bytes.
+    ///
+    /// # Safety
+    /// As for [`Self::write`], whose source is `body` here.
+    pub unsafe fn send_in_place(
+        &mut self,
+        to: u64,
+        head: &[u8],
+        body: Local,
+        note: T,
+    ) -> Result<(), Refusal> {
+        let Some((index, context, pointer)) = self.contexts.take(Role::Transfer) else {
+            return Err(Refusal::Full);
+        };
+        context.note = note;
+        context.chunk[..head.len()].copy_from_slice(head);
+        let mut descriptors = [context.descriptor.0, body.descriptor.0];
+        let parts = [
+            sys::iovec { iov_base: context.chunk.for_nic(), iov_len: head.len() },
+            sys::iovec { iov_base: body.address as *mut c_void, iov_len: body.len as usize },
+        ];
+        let (parts, descriptors) = (parts.as_ptr(), descriptors.as_mut_ptr());
+        // SAFETY: each part is in the region of its descriptor. The provider copies both lists.
+        match unsafe { call!(self.data, msg.sendv(parts, descriptors, 2, to, pointer)) } {
+            0.. => Ok(()),
+            status => Err(self.refuse(index, "fi_sendv", status)),
+        }
+    }
+
     /// Posts a write.
     ///
     /// # Safety
     /// As for [`Self::send`]. Its source lies in an open region of this rail that has its descriptor.
     #[inline(always)]
     pub unsafe fn write(&mut self, write: Write, note: T) -> Result<(), Refusal> {
+        // Made anew where it is passed by reference, or it would go through memory on every way.
+        let Write { to, from, at, data } = write;
         // SAFETY: by the caller's promise.
         unsafe {
-            match write.data {
+            match data {
                 Some(_) if self.profile.write_style == WriteStyle::Plain => {
                     self.write_plainly(write, note)
                 }
-                Some(_) => self.write_with_care(write, note),
-                None => {
-                    // A NIC's acknowledgement means delivery. A software protocol has to be asked.
-                    let flags = if self.profile.direct { 0 } else { sys::FI_DELIVERY_COMPLETE };
-                    self.write_with_flags(write, flags, note)
-                }
+                _ => self.write_with_care(Write { to, from, at, data }, note),
             }
         }
     }
@@ -139,13 +167,19 @@ impl<T: Copy + Default> Rail<T> {
         }
     }
 
-    /// Writes in one of the styles that steer round a provider's fault.
+    /// Writes with no data, or in one of the styles that steer round a provider's fault.
     ///
     /// # Safety
     /// As for [`Self::write`].
     #[cold]
     #[inline(never)]
     unsafe fn write_with_care(&mut self, write: Write, note: T) -> Result<(), Refusal> {
+        if write.data.is_none() {
+            // A NIC's acknowledgement means delivery. A software protocol has to be asked.
+            let flags = if self.profile.direct { 0 } else { sys::FI_DELIVERY_COMPLETE };
+            // SAFETY: by the caller's promise.
+            return unsafe { self.write_with_flags(write, flags, note) };
+        }
         if self.profile.write_style == WriteStyle::DataFollows {
             // SAFETY: by the caller's promise.
             return unsafe { self.write_in_two(write, note) };
@@ -236,7 +270,7 @@ impl<T: Copy + Default> Rail<T> {
         .map(drop)
     }
 
-    /// Takes back a packet's buffer, which the next [`Self::poll`] posts again.
+    /// Takes back a packet's buffer, which a later [`Self::poll`] posts again.
     ///
     /// # Safety
     /// The packet came from this rail.
@@ -249,24 +283,26 @@ impl<T: Copy + Default> Rail<T> {
     #[inline(always)]
     pub(super) fn post_receives(&mut self) -> Result<(), Box<Error>> {
         while let Some((index, context, pointer)) = self.contexts.take(Role::Receive) {
-            let (endpoint, chunk) = match context.role {
+            let (role, mut descriptor) = (context.role, context.descriptor.0);
+            let (endpoint, chunk) = match role {
                 Role::Receive => (self.control.as_ref().unwrap_or(&self.data), &context.chunk),
                 _ => (&self.data, &self.sink),
             };
+            let buffer = sys::iovec { iov_base: chunk.for_nic(), iov_len: chunk.len() };
+            let message = sys::fi_msg {
+                msg_iov: &raw const buffer,
+                desc: &raw mut descriptor,
+                iov_count: 1,
+                addr: sys::FI_ADDR_UNSPEC,
+                context: pointer,
+                data: 0,
+            };
+            // The doorbell rings with the last of a run, or with one that is refused.
+            let has_more = self.profile.direct && self.contexts.next_receive() == Some(role);
+            let flags = sys::FI_COMPLETION | if has_more { sys::FI_MORE } else { 0 };
             // SAFETY: the chunk is in the region of that descriptor. A packet's is not handed out
             // before its completion, and nothing reads the sink. `open` has seen the function.
-            let status = unsafe {
-                call_known!(
-                    endpoint,
-                    msg.recv(
-                        chunk.for_nic(),
-                        chunk.len(),
-                        context.descriptor.0,
-                        sys::FI_ADDR_UNSPEC,
-                        pointer
-                    )
-                )
-            };
+            let status = unsafe { call_known!(endpoint, msg.recvmsg(&raw const message, flags)) };
             if status < 0 {
                 let Refusal::Failed(error) = self.refuse(index, "fi_recv", status) else { break };
                 return Err(error);

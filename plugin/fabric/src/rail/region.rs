@@ -87,7 +87,8 @@ impl Region {
         let mut attr = PaddedAttr::default();
         attr.0.iov_count = 1;
         attr.0.access = match access {
-            // The `efa` fabric makes large writes out of sends, or of reads by the target.
+            // The `efa` fabric makes large writes out of sends, or of reads by the target. For a send
+            // the NIC needs no right, and `FI_SEND` would only let peers read the region.
             Access::Source if profile.direct => sys::FI_WRITE,
             Access::Source => sys::FI_WRITE | sys::FI_SEND,
             Access::Target => sys::FI_REMOTE_WRITE | sys::FI_REMOTE_READ | sys::FI_RECV,

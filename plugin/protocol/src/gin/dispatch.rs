@@ -69,8 +69,8 @@ impl<M: Memory> Client for Dispatch<'_, M> {
     fn on_packet(&mut self, io: &mut Io<impl Nic>, rail: u8, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             let frame = Control::decode(bytes).filter(|&(to, ..)| {
-                let member = self.ranks.members.get(to.index());
-                member.is_some_and(|it| it.connection.hear(io.transport, to))
+                let member = self.ranks.members.get_mut(to.index());
+                member.is_some_and(|it| it.connection.hear(to))
             });
             let Some((to, frame, rest)) = frame else { return io.transport.dropped += 1 };
             let has_data = matches!(frame, Control::Operation { data: Some(_), .. });
@@ -120,5 +120,6 @@ impl<M: Memory> Client for Dispatch<'_, M> {
 
     fn watch(&mut self, io: &mut Io<impl Nic>, rank: usize) {
         self.ranks.watch(io.transport, rank);
+        self.ranks.members[rank].connection.update_liveness(io.transport);
     }
 }

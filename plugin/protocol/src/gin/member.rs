@@ -244,18 +244,13 @@ impl Member {
     pub fn on_landing(&mut self, transport: &mut Transport, landing: Landing) -> bool {
         let seq = landing.cookie.seq(self.inbound.first());
         let Some(Operation { arrival, .. }) = self.inbound.expect(seq) else { return false };
-        let is_new = self.connection.on_landing(transport, landing, seq, arrival);
-        if arrival.is_whole() {
-            self.connection.count_received(transport);
-        }
-        is_new
+        self.connection.on_landing(transport, landing, seq, arrival)
     }
 
     /// It says by `rail` that it has written the `len` bytes of operation `seq`, with no cookies.
     pub fn on_written(&mut self, transport: &mut Transport, rail: u8, seq: Seq, len: u32) -> bool {
         let Some(operation) = self.inbound.expect(seq) else { return false };
         operation.arrival = self.connection.on_written(transport, rail, len);
-        self.connection.count_received(transport);
         true
     }
 

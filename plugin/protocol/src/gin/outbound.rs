@@ -206,8 +206,8 @@ impl Outbound {
                 let address = part.address.get().wrapping_add(piece.to.offset);
                 let (keys, takes_cookies) =
                     (part.keys.map(|key| key.get()), local.mode.takes_cookies);
-                let destination = Destination { address, keys, takes_cookies };
-                _ = connection.write(io, (piece.request as u32, seq), source, destination);
+                let destination = Destination { address, keys: &keys, takes_cookies };
+                connection.write(io, (piece.request as u32, seq), source, destination);
                 (request.parts, self.writes) = (request.parts + 1, self.writes + 1);
             } else {
                 let action = if is_last { piece.action } else { Action::None };
@@ -215,7 +215,10 @@ impl Outbound {
                 let frame = Control::Operation { seq, ack, action, data };
                 let encode = |out: &mut _| frame.encode(connection.remote(), out);
                 let mark = match data {
-                    None => Some(connection.queue(io.transport, &frame)),
+                    None => {
+                        connection.count_sent(io.transport);
+                        Some(connection.queue(io.transport, &frame))
+                    }
                     Some(_) => io.transport.send_now(io.nic, connection.peer, encode, source),
                 };
                 let Some(mark) = mark else { break };
@@ -223,7 +226,6 @@ impl Outbound {
             }
             request.last_seq = seq;
             self.next.increment();
-            connection.count_sent(io.transport);
             if is_last { self.pop(local, piece) } else { self.queue[0].skip(len) }
         }
         Ok(has_acked)

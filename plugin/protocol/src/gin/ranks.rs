@@ -287,7 +287,7 @@ impl Ranks {
         if !member.is_absent()
             && (is_watched || member.is_active || unacked.is_some() && transport.config.is_lossy())
         {
-            member.connection.on_wait(transport);
+            member.connection.on_wait();
         }
         if is_joining {
             return;

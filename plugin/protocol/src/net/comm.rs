@@ -2,11 +2,9 @@
 
 use std::time::Instant;
 
-use arrayvec::ArrayVec;
 use weft_buffer::Buffer;
 
 use crate::failure::{Failure, Result};
-use crate::limits::MAX_GROUP;
 use crate::nic::{Fault, Nic, NicError};
 use crate::report::ReportSlice;
 use crate::transport::{Connection, Counts, Io, PeerId, Transport};
@@ -20,6 +18,14 @@ pub const WINDOW: usize = 512;
 pub struct Options {
     /// A message up to this size is cheaper to copy into a packet than a second packet is to send.
     pub small_bytes: u32,
+    /// Set if an eager message larger than this is not copied into a packet. The NIC then reads it
+    /// where it lies, and it takes the way of writes.
+    pub copied_bytes: Option<u32>,
+    /// Whether a message in GPU memory may be eager in that way.
+    pub is_eager_from_gpu: bool,
+    /// Whether a message may be eager while earlier ones of its comm are being written. It then
+    /// costs a copy, though it is not needed before they are.
+    pub is_eager_behind_writes: bool,
     /// The host memory that is cut into bounce buffers. The endpoint alone uses it.
     pub bounces: Buffer,
     /// Whether written messages are checked. It is the same on all endpoints that connect.
@@ -69,11 +75,15 @@ impl CommId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RequestId(pub u16);
 
-/// The bytes moved: one number for a send, one for each buffer of a receive, none for a flush.
-pub type Sizes = ArrayVec<u32, MAX_GROUP>;
-
 /// The outcome of a call that may have to be made again: `Ok(None)` means "not yet".
-pub type Polled<T> = Result<Option<T>>;
+pub type Polled<T> = Result<Option<T>, Box<Failure>>;
+
+/// What a test finds.
+pub enum Tested {
+    Done,
+    /// It is not done. A bit for each rail by which its end is expected.
+    Awaits(u8),
+}
 
 pub const NO_SUCH_REQUEST: Failure = Failure::Misuse("the request was already reported done");
 
@@ -108,8 +118,9 @@ impl Base {
         }
     }
 
-    pub fn check(&self) -> Result {
-        self.failure.clone().map_or(Ok(()), Err)
+    #[inline(always)]
+    pub fn check(&self) -> Result<(), Box<Failure>> {
+        self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.boxed()))
     }
 
     /// The listener has turned this comm down, so no `Close` is owed or awaited.

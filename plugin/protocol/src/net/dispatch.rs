@@ -1,14 +1,16 @@
 //! Passing what the transport reports to the comm or the listener that it concerns.
 
+use zerocopy::little_endian::U64;
+
 use super::comm::{CommId, RecvId};
 use super::comms::Comms;
-
 use super::handshake::Handshakes;
+use super::receive::RecvComm;
 use super::unattributed::Unattributed;
 use crate::failure::Failure;
 use crate::nic::{Fault, Landing, Nic, NicError};
 use crate::transport::{Client, Finished, Io, PeerId, State, Transport};
-use crate::wire::{Control, Deliver, Flow, Link, Reason};
+use crate::wire::{Control, Deliver, Flow, Grant, Link, Reason};
 
 /// The transport's client for sends and receives.
 #[derive(Debug, Default)]
@@ -30,38 +32,44 @@ impl Dispatch {
 
     /// Like each handler of what peers send, returns false if it has ignored the frame.
     #[inline(always)]
-    fn on_flow(&mut self, io: &mut Io<impl Nic>, rail: u8, frame: (Link, Flow, &[u8])) -> bool {
-        let (to, flow, data) = frame;
-        let Comms { sends, receives, .. } = &mut self.comms;
-        match (CommId::at_link_index(to.index()), flow) {
-            (CommId::Send(id), Flow::Grant(grant, keys)) => {
-                let Some(comm) = sends.get_mut(id.0) else { return false };
-                comm.base.connection.hear(io.transport, to) && comm.grants.on_grant(grant, keys)
-            }
-            (CommId::Recv(id), Flow::Eager(eager)) => {
-                let Some(comm) = receives.get_mut(id.0) else { return false };
-                comm.base.connection.hear(io.transport, to) && comm.on_eager(io, rail, eager, data)
-            }
-            (CommId::Recv(id), Flow::Deliver(Deliver { seq, .. })) => {
-                let Some(comm) = receives.get_mut(id.0) else { return false };
-                comm.base.connection.hear(io.transport, to) && comm.on_deliver(io, rail, seq, data)
-            }
-            _ => false,
-        }
+    fn on_grant(&mut self, rail: u8, to: Link, grant: Grant, keys: &[U64]) -> bool {
+        let CommId::Send(id) = CommId::at_link_index(to.index()) else { return false };
+        let Some(comm) = self.comms.sends.get_mut(id.0) else { return false };
+        comm.grant_rail = 1 << rail;
+        comm.base.connection.hear(to) && comm.grants.on_grant(grant, keys)
     }
 
-    /// Handles the control frame at the start of `bytes`, and gives what follows it.
-    #[cold]
+    /// The receive comm that a frame `to` that link is for.
+    #[inline(always)]
+    fn receiver(&mut self, to: Link) -> Option<&mut RecvComm> {
+        let comm = self.comms.receives.get_mut(to.index())?;
+        comm.base.connection.hear(to).then_some(comm)
+    }
+
+    /// Handles the frame at the start of `bytes`, and gives what follows it.
     #[inline(never)]
     fn on_frame<'a>(&mut self, io: &mut Io<impl Nic>, rail: u8, bytes: &'a [u8]) -> &'a [u8] {
-        let (is_heeded, rest) = match Control::decode(bytes) {
-            Some((to, control, rest)) => (self.on_control(io, rail, to, control), rest),
-            None => (false, &[][..]),
+        let (is_heeded, rest) = match Flow::decode(bytes) {
+            Some((to, Flow::Grant(grant, keys), rest)) => {
+                (self.on_grant(rail, to, grant, keys), rest)
+            }
+            Some((to, Flow::Eager(eager), data)) => {
+                (self.receiver(to).is_some_and(|it| it.on_eager(io, rail, eager, data)), &[][..])
+            }
+            Some((to, Flow::Deliver(Deliver { seq, .. }), data)) => {
+                (self.receiver(to).is_some_and(|it| it.on_deliver(io, rail, seq, data)), &[][..])
+            }
+            None => match Control::decode(bytes) {
+                Some((to, control, rest)) => (self.on_control(io, rail, to, control), rest),
+                None => (false, &[][..]),
+            },
         };
         io.transport.dropped += u64::from(!is_heeded);
         rest
     }
 
+    #[cold]
+    #[inline(never)]
     fn on_control(&mut self, io: &mut Io<impl Nic>, rail: u8, to: Link, frame: Control) -> bool {
         // Only someone who was given one of our handles knows our identity, and gets an answer.
         let us = io.transport.config.introduction.endpoint;
@@ -74,7 +82,7 @@ impl Dispatch {
                 let answer = id.map_or(Control::Refuse, |id| {
                     self.comms.update(io.transport, id, |comm, transport| {
                         let (counts, base) = (comm.counts(transport), comm.base_mut());
-                        base.connection.hear(transport, to);
+                        base.connection.hear(to);
                         base.connection.answer_count(counts, &base.failure)
                     })
                 });
@@ -84,7 +92,7 @@ impl Dispatch {
             }
             (frame, Some(id)) => {
                 let is_heeded = self.on_comm(io, rail, id, frame);
-                self.comms.update(io.transport, id, |it, tr| it.base().connection.hear(tr, to));
+                self.comms.update(io.transport, id, |it, _| it.base_mut().connection.hear(to));
                 is_heeded
             }
             (_, None) => false,
@@ -143,12 +151,12 @@ impl Client for Dispatch {
     #[inline(always)]
     fn on_packet(&mut self, io: &mut Io<impl Nic>, rail: u8, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            bytes = match Flow::decode(bytes) {
-                Some(frame @ (_, flow, rest)) => {
-                    if !self.on_flow(io, rail, frame) {
+            bytes = match Flow::decode_grant(bytes) {
+                Some((to, grant, rest)) => {
+                    if !self.on_grant(rail, to, grant, &[]) {
                         io.transport.dropped += 1;
                     }
-                    if matches!(flow, Flow::Grant(..)) { rest } else { &[] }
+                    rest
                 }
                 None => self.on_frame(io, rail, bytes),
             };
@@ -207,6 +215,7 @@ impl Client for Dispatch {
         let (counts, is_waiting) = (comm.counts(io.transport), comm.is_waiting());
         self.comms.update(io.transport, id, |comm, transport| {
             let base = comm.base_mut();
+            base.connection.update_liveness(transport);
             if base.failure.is_none() && base.released_at.is_none() {
                 let awaited = is_waiting.then_some(counts.arrived);
                 base.failure = base.connection.watch(transport, counts, awaited).err();

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use weft_buffer::Buffer;
 
-use super::comm::{CommId, Communicator, Options, Polled, RecvId, RequestId, SendId, Sizes};
+use super::comm::{CommId, Communicator, Options, Polled, RecvId, RequestId, SendId, Tested};
 use super::comms::Comms;
 use super::dispatch::Dispatch;
 use super::handshake::ListenerId;
@@ -58,14 +58,14 @@ impl Endpoint {
             dispatch.handshakes.finish_dial(transport, &mut dispatch.comms, (owner, handle))
         };
         if let Some(outcome) = finish(self) {
-            return outcome.map(Some);
+            return Ok(Some(outcome?));
         }
         self.check()?;
         let Dispatch { handshakes, comms, .. } = &mut self.dispatch;
         if !handshakes.dial(&mut self.transport.with(nic), comms, (owner, handle))? {
-            self.poll_without_inlining(nic);
+            self.transport.poll_all(nic, &mut self.dispatch);
         }
-        finish(self).transpose()
+        Ok(finish(self).transpose()?)
     }
 
     /// Gives up the connect to `handle`, if one is under way.
@@ -84,10 +84,10 @@ impl Endpoint {
         let mut outcome = take(self);
         // The first call leaves the network alone, so that the hellos of all connects go together.
         if self.dispatch.handshakes.note_accept(id) && outcome.is_none() {
-            self.poll_without_inlining(nic);
+            self.transport.poll_all(nic, &mut self.dispatch);
             outcome = take(self);
         }
-        outcome.map_or_else(|| self.check().map(|()| None), |outcome| outcome.map(Some))
+        Ok(outcome.map_or_else(|| self.check().map(|()| None), |outcome| outcome.map(Some))?)
     }
 
     /// Closes a listener, with the connections that have not been accepted.
@@ -105,15 +105,19 @@ impl Endpoint {
         buffer: Buffer,
         tag: i32,
     ) -> Polled<RequestId> {
-        let mut has_polled = false;
-        loop {
-            let comm = &mut self.dispatch.comms.sends[id.0];
-            let request = comm.send(&mut self.transport.with(nic), buffer, tag)?;
-            if request.is_some() || has_polled || !self.poll(nic) {
-                return Ok(request);
-            }
-            has_polled = true;
+        let Self { transport, dispatch } = self;
+        let comm = &dispatch.comms.sends[id.0];
+        let (needs_grant, grant_rail) = (comm.needs_grant(buffer), comm.grant_rail);
+        if needs_grant {
+            transport.poll_more(nic, dispatch, grant_rail | transport.driven_rails);
         }
+        let request = dispatch.comms.sends[id.0].send(&mut transport.with(nic), buffer, tag)?;
+        match request {
+            Some(_) => {}
+            None if needs_grant => transport.on_idle(nic, dispatch),
+            None => _ = transport.poll_all(nic, dispatch),
+        }
+        Ok(request)
     }
 
     /// Posts a group of buffers of at most 1 GiB, each with the tag of the message that it awaits.
@@ -127,7 +131,7 @@ impl Endpoint {
         let comm = &mut self.dispatch.comms.receives[id.0];
         let request = comm.receive(&mut self.transport.with(nic), group)?;
         if request.is_none() {
-            self.poll_without_inlining(nic);
+            self.transport.poll_all(nic, &mut self.dispatch);
         }
         Ok(request)
     }
@@ -138,27 +142,54 @@ impl Endpoint {
         self.dispatch.comms.receives[id.0].flush(&mut self.transport.with(nic), buffer)
     }
 
-    /// The sizes of `request` if it is done, in which case it is forgotten.
+    /// Whether `request` is done. If so it is forgotten, and `report` is given the bytes that it has
+    /// moved: one number for a send, one for each buffer of a receive, and none for a flush.
     #[inline(always)]
-    pub fn test(&mut self, nic: &mut impl Nic, id: CommId, request: RequestId) -> Polled<Sizes> {
-        let mut has_polled = false;
-        loop {
-            let Comms { sends, receives, .. } = &mut self.dispatch.comms;
-            let (sizes, base) = match id {
-                CommId::Send(id) => {
-                    (sends[id.0].test(&self.transport, request)?, &sends[id.0].base)
-                }
-                CommId::Recv(id) => (receives[id.0].test(request)?, &receives[id.0].base),
-            };
-            if sizes.is_some() || has_polled {
-                return Ok(sizes);
-            }
-            base.connection.on_wait(&mut self.transport);
-            if !self.poll(nic) {
-                return Ok(None);
-            }
-            has_polled = true;
+    pub fn test(
+        &mut self,
+        nic: &mut impl Nic,
+        id: CommId,
+        request: RequestId,
+        mut report: impl FnMut(&[u32]),
+    ) -> Result<bool, Box<Failure>> {
+        match id {
+            CommId::Send(id) => self.wait(
+                nic,
+                #[inline(always)]
+                |comms, transport| comms.sends[id.0].test(transport, request, &mut report),
+            ),
+            CommId::Recv(id) => self.wait(
+                nic,
+                #[inline(always)]
+                |comms, transport| comms.receives[id.0].test(transport, request, &mut report),
+            ),
         }
+    }
+
+    /// Reads the rails that `test` names, each at most once, for as long as that brings something.
+    #[inline(always)]
+    fn wait(
+        &mut self,
+        nic: &mut impl Nic,
+        mut test: impl FnMut(&mut Comms, &Transport) -> Result<Tested, Box<Failure>>,
+    ) -> Result<bool, Box<Failure>> {
+        let Self { transport, dispatch } = self;
+        let Tested::Awaits(rails) = test(&mut dispatch.comms, transport)? else { return Ok(true) };
+        // Most calls find nothing, and the first poll is apart so that they pay for no loop.
+        let mut read = rails | transport.driven_rails;
+        if transport.poll(nic, dispatch, read) {
+            loop {
+                let Tested::Awaits(rails) = test(&mut dispatch.comms, transport)? else {
+                    return Ok(true);
+                };
+                if rails & !read == 0 || !transport.poll_more(nic, dispatch, rails & !read) {
+                    break;
+                }
+                read |= rails;
+            }
+        }
+        transport.on_idle(nic, dispatch);
+        Ok(false)
     }
 
     /// Lets go of a comm and its requests. It does not wait for the peer.
@@ -265,22 +296,5 @@ impl Endpoint {
                 comm.report(&self.transport, slice);
             }
         })
-    }
-
-    /// Drives the network for a call that has to wait. Returns whether anything happened.
-    #[inline(always)]
-    fn poll(&mut self, nic: &mut impl Nic) -> bool {
-        let expects_writes = self.transport.budget.expects_landings();
-        let has_events = self.transport.poll(nic, &mut self.dispatch, expects_writes);
-        if has_events {
-            self.transport.transmit(nic);
-        }
-        has_events
-    }
-
-    /// Like [`Self::poll`], but not inlined, to keep the caller small.
-    #[inline(never)]
-    fn poll_without_inlining(&mut self, nic: &mut impl Nic) {
-        self.poll(nic);
     }
 }

@@ -1,8 +1,8 @@
 //! How a sender matches its messages with the receiver's buffers.
 //!
-//! Messages with one tag fill that tag's buffers in order. Grants arrive in any order, each into its
-//! own place in a ring, and take effect in the receiver's order. An eager message leaves a *debt*,
-//! which uses up the next grant that has its tag.
+//! Messages with one tag fill that tag's buffers in order. Grants arrive in any order, and take
+//! effect in the receiver's. An eager message leaves a *debt*, which uses up the next grant that has
+//! its tag.
 
 use zerocopy::little_endian::U64;
 
@@ -15,19 +15,9 @@ use crate::wire::{Grant, Seq};
 /// The most eager messages whose grants are still to come.
 const MAX_DEBTS: usize = 32;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Stage {
-    #[default]
-    Missing,
-    /// It has come before an earlier one, and has keys of its own or not.
-    Early(bool),
-    Unused,
-    Used,
-}
-
 #[derive(Clone, Copy, Debug, Default)]
 struct Entry {
-    stage: Stage,
+    is_used: bool,
     grant: Grant,
     keys: Keys,
 }
@@ -43,10 +33,11 @@ pub enum Match<'a> {
 
 #[derive(Debug)]
 pub struct Grants {
+    /// Those that have taken effect, from the first that is unused. The last had these `keys`.
     ring: Ring<Entry>,
-    /// The number of the first grant that has not taken effect, and the keys of the one before it.
-    seen: Seq,
     keys: Keys,
+    /// Those that have come before an earlier one, with their keys if they have any.
+    early: Vec<(Grant, Option<Keys>)>,
     /// The tags owed. Their order does not matter, since equal ones cannot be told apart.
     debts: Vec<i32>,
     credits: u8,
@@ -55,12 +46,21 @@ pub struct Grants {
 
 impl Grants {
     pub fn new(first: Seq) -> Self {
-        let (keys, debts, credits) = Default::default();
-        Self { ring: Ring::new(first), seen: first, keys, debts, credits, next_eager: first }
+        let (keys, early, debts, credits) = Default::default();
+        Self { ring: Ring::new(first), keys, early, debts, credits, next_eager: first }
     }
 
+    /// The number of the first grant that has not taken effect.
     pub fn seen(&self) -> Seq {
-        self.seen
+        self.ring.end()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ring.len() == 0
+    }
+
+    pub fn has_credit(&self) -> bool {
+        self.credits > 0 && self.debts.len() < MAX_DEBTS
     }
 
     pub fn add_credits(&mut self, credits: u8) {
@@ -70,48 +70,68 @@ impl Grants {
     /// Returns false for a grant that has come before, or that no true receiver could have sent.
     #[inline(always)]
     pub fn on_grant(&mut self, grant: Grant, keys: &[U64]) -> bool {
-        // Eager messages can move the receiver's window past grants that are still on their way.
-        let entry = self.ring.reach(grant.seq, WINDOW + MAX_DEBTS);
-        let Some(entry) = entry.filter(|entry| entry.stage == Stage::Missing) else { return false };
-        (entry.stage, entry.grant) = (Stage::Early(!keys.is_empty()), grant);
-        entry.keys.iter_mut().zip(keys).for_each(|(place, key)| *place = key.get());
-
-        while let Some(entry) = self.ring.get_mut(self.seen)
-            && let Stage::Early(has_keys) = entry.stage
-        {
-            self.keys = if has_keys { entry.keys } else { self.keys };
-            let debt = self.debts.iter().position(|&tag| tag == entry.grant.tag);
-            let paid = debt.map(|debt| self.debts.swap_remove(debt));
-            (entry.keys, entry.stage) = (self.keys, paid.map_or(Stage::Unused, |_| Stage::Used));
-            let credits = entry.grant.credits;
-            self.add_credits(credits);
-            self.seen.increment();
+        let is_next = grant.seq == self.seen() && self.ring.len() < WINDOW;
+        if !(is_next && keys.is_empty() && self.early.is_empty()) {
+            return self.sort_in(grant, keys);
         }
-        self.ring.retire(|_, entry| entry.stage == Stage::Used);
+        self.admit(grant);
         true
+    }
+
+    #[inline(never)]
+    fn sort_in(&mut self, grant: Grant, keys: &[U64]) -> bool {
+        // Eager messages can move the receiver's window past grants that are still on their way.
+        let unseen = self.ring.len()..WINDOW + MAX_DEBTS;
+        let is_due = grant.seq.since(self.ring.first()).is_some_and(|it| unseen.contains(&it));
+        if !is_due || self.early.iter().any(|(early, _)| early.seq == grant.seq) {
+            return false;
+        }
+        let all = std::array::from_fn(|rail| keys.get(rail).map_or(0, |key| key.get()));
+        self.early.push((grant, (!keys.is_empty()).then_some(all)));
+        while let Some(place) = self.early.iter().position(|(it, _)| it.seq == self.seen()) {
+            let (grant, keys) = self.early.swap_remove(place);
+            self.keys = keys.unwrap_or(self.keys);
+            self.admit(grant);
+        }
+        true
+    }
+
+    /// The next grant in the receiver's order takes effect.
+    #[inline(always)]
+    fn admit(&mut self, grant: Grant) {
+        let entry = self.ring.push();
+        (entry.is_used, entry.grant) = (false, grant);
+        entry.keys = self.keys;
+        if grant.credits > 0 {
+            self.add_credits(grant.credits);
+        }
+        if let Some(debt) = self.debts.iter().position(|&tag| tag == grant.tag) {
+            self.debts.swap_remove(debt);
+            self.spend_grant(grant.seq);
+        }
     }
 
     /// A message whose tag is only in a later receive than the oldest must wait, as NCCL expects.
     #[inline(always)]
     pub fn find(&self, tag: i32) -> Match<'_> {
         let mut in_oldest = true;
-        let in_effect = self.ring.iter().take_while(|it| it.0 != self.seen);
-        for (_, Entry { stage, grant, keys }) in in_effect {
-            if grant.tag == tag && *stage == Stage::Unused {
+        for (_, Entry { is_used, grant, keys }) in self.ring.iter() {
+            if grant.tag == tag && !is_used {
                 return if in_oldest { Match::Buffer(grant, keys) } else { Match::Wait };
             }
             in_oldest &= !grant.ends_group;
         }
-        let has_credit = self.credits > 0 && self.debts.len() < MAX_DEBTS;
-        if has_credit { Match::Credit(self.next_eager) } else { Match::Wait }
+        if self.has_credit() { Match::Credit(self.next_eager) } else { Match::Wait }
     }
 
     #[inline(always)]
     pub fn spend_grant(&mut self, seq: Seq) {
-        if let Some(entry) = self.ring.get_mut(seq) {
-            entry.stage = Stage::Used;
+        if seq == self.ring.first() {
+            self.ring.pop();
+            self.ring.retire(|_, entry| entry.is_used);
+        } else if let Some(entry) = self.ring.get_mut(seq) {
+            entry.is_used = true;
         }
-        self.ring.retire(|_, entry| entry.stage == Stage::Used);
     }
 
     pub fn spend_credit(&mut self, tag: i32) {

@@ -206,14 +206,14 @@ fn conclude(
     id: CommId,
     is_ready: bool,
 ) -> Option<Result> {
-    let (base, timeout) = (comms.get(id)?.base(), transport.config.connect_timeout);
+    let (base, timeout) = (comms.get_mut(id).base_mut(), transport.config.connect_timeout);
     let failure = match (&base.failure, base.connection.state()) {
         (Some(failure), _) => failure.clone(),
         _ if is_ready => return Some(Ok(())),
         (None, State::Lost(error)) => error.clone().into(),
         _ if transport.now >= base.opened_at + timeout => Failure::TimedOut(timeout),
         _ => {
-            base.connection.on_wait(transport);
+            base.connection.on_wait();
             return None;
         }
     };

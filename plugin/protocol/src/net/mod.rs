@@ -12,12 +12,13 @@ mod comms;
 mod dispatch;
 mod eager;
 mod endpoint;
+mod forecast;
 mod grants;
 mod handshake;
 mod receive;
 mod send;
 mod unattributed;
 
-pub use comm::{CommId, Communicator, Options, Polled, RecvId, RequestId, SendId, Sizes};
+pub use comm::{CommId, Communicator, Options, Polled, RecvId, RequestId, SendId};
 pub use endpoint::Endpoint;
 pub use handshake::ListenerId;

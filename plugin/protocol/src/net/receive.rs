@@ -5,19 +5,22 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use arrayvec::ArrayVec;
-use slab::Slab;
 use weft_buffer::Buffer;
 use weft_status::{Awaited, Direction};
 use zerocopy::little_endian::U64;
 
-use super::comm::{Base, Comm, NO_SUCH_REQUEST, Polled, RequestId, Sizes, WINDOW};
+use super::comm::{Base, Comm, NO_SUCH_REQUEST, Polled, RequestId, Tested, WINDOW};
 use super::eager::{EagerQueue, Stashed};
+use super::forecast::Forecast;
 use crate::failure::{Failure, Result};
 use crate::limits::{MAX_GROUP, MAX_RAILS, MAX_REQUESTS};
 use crate::nic::{Landing, Nic, Target};
 use crate::report::ReportSlice;
 use crate::ring::Ring;
-use crate::transport::{Arrival, Budget, Counts, Finished, Io, Kind, State, TransferId, Transport};
+use crate::table::Table;
+use crate::transport::{
+    Arrival, Budget, Connection, Counts, Finished, Io, Kind, State, TransferId, Transport,
+};
 use crate::wire::{Control, Cookie, Eager, Flow, Grant, Question, Seq, Sums};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,15 +68,22 @@ impl Slot {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Request {
     /// The buffers, or the flush, that it waits for. After a failure this no longer falls.
     unfinished: u8,
-    /// The size of each buffer, and once that is filled the size of its message.
-    sizes: Sizes,
-    since: Instant,
+    /// How many buffers it has. Of each the size, and once that is filled the size of its message.
+    count: u8,
+    sizes: [u32; MAX_GROUP],
+    since: Option<Instant>,
     /// A flush that is under way, and the buffer that it reads.
     flush: Option<(TransferId, Buffer)>,
+}
+
+impl Request {
+    fn sizes(&self) -> &[u32] {
+        &self.sizes[..self.count.into()]
+    }
 }
 
 /// With checksums on, what is known of a written message that has not been checked.
@@ -88,14 +98,17 @@ struct Audit {
 pub struct RecvComm {
     pub base: Base,
     slots: Ring<Slot>,
-    requests: Slab<Request>,
+    requests: Table<Request>,
     pub eager: EagerQueue,
     /// Counts the messages that have arrived whole.
     messages: Seq,
     /// Whether the last message was small enough to be eager. The next may well be too.
     wants_credits: bool,
-    /// The keys in the last grant that had any.
-    keys: ArrayVec<U64, MAX_RAILS>,
+    /// The [`Target::serial`] of the keys in the last grant that had any.
+    keys: u64,
+    /// How many buffers in the ring can be named by cookies.
+    cookie_span: usize,
+    forecast: Forecast,
     /// The most completions that one message puts on one rail.
     weight: usize,
     /// The room in the completion queues that it keeps for buffers that were fenced off.
@@ -107,14 +120,21 @@ pub struct RecvComm {
 impl RecvComm {
     pub fn new(base: Base, transport: &Transport, checksums: bool) -> Self {
         let first = base.connection.remote().first_seq();
+        let lanes = &transport.peers()[base.connection.peer].lanes;
         Self {
             slots: Ring::new(first),
-            requests: Slab::new(),
+            requests: Table::default(),
             eager: EagerQueue::new(first),
             messages: first,
             wants_credits: false,
-            keys: ArrayVec::new(),
-            weight: transport.peers()[base.connection.peer].lanes.stripes_per_rail(),
+            keys: 0,
+            cookie_span: if base.connection.link.index() < Cookie::CONNECTIONS {
+                Cookie::SPAN
+            } else {
+                0
+            },
+            forecast: Forecast::new(lanes.local_rails(), first),
+            weight: lanes.stripes_per_rail(),
             fenced_landings: 0,
             audits: checksums.then(BTreeMap::new),
             base,
@@ -124,102 +144,149 @@ impl RecvComm {
     /// Posts a group of buffers, each with the tag of the message that it awaits, if there is room.
     #[inline(always)]
     pub fn receive(&mut self, io: &mut Io<impl Nic>, group: &[(Buffer, i32)]) -> Polled<RequestId> {
-        self.base.check()?;
-        if !(1..=MAX_GROUP).contains(&group.len()) {
-            return Err(Failure::Misuse("a receive takes 1 to 8 buffers"));
+        let is_open = self.base.connection.is_open();
+        if !is_open {
+            self.base.check()?;
         }
-        if self.requests.len() == MAX_REQUESTS || self.slots.len() + group.len() > WINDOW {
+        if !(1..=MAX_GROUP).contains(&group.len()) {
+            return Err(Failure::Misuse("a receive takes 1 to 8 buffers").boxed());
+        }
+        if self.requests.vacant() as usize >= MAX_REQUESTS
+            || self.slots.len() + group.len() > WINDOW
+        {
             return Ok(None);
         }
-        let sizes = group.iter().map(|(buffer, _)| buffer.len() as u32).collect();
-        let request =
-            Request { unfinished: group.len() as u8, sizes, since: io.transport.now, flush: None };
-        let request = self.requests.insert(request) as u8;
+        let (item, entry) = self.requests.claim();
+        let (request, count) = (item as u8, group.len() as u8);
+        (entry.unfinished, entry.count, entry.since) = (count, count, Some(io.transport.now));
+        entry
+            .sizes
+            .iter_mut()
+            .zip(group)
+            .for_each(|(size, (buffer, _))| *size = buffer.len() as u32);
+        let mut is_changed = !is_open;
         for (position, &(buffer, tag)) in (0..).zip(group) {
-            let (seq, arrival) = (self.slots.end(), Arrival::default());
-            self.slots.push(Slot { stage: Stage::Posted, buffer, tag, arrival, request, position });
-            if let Some(stashed) = self.eager.take_unmatched(tag) {
-                self.unstash(io, seq, stashed);
-            }
+            let (seq, stashed) = (self.slots.end(), self.eager.take_unmatched(tag));
+            let (capacity, on_host, ends_group) =
+                (buffer.len() as u32, buffer.on_host(), position + 1 == count);
+            let grant = Grant { seq, tag, capacity, on_host, ends_group, ..Grant::default() };
             // A buffer that is already filled is granted too, since that settles the sender's debt.
-            if self.base.connection.is_open() {
-                let ends_group = usize::from(position) + 1 == group.len();
-                self.grant(io, seq, ends_group);
+            let unfilled = if stashed.is_none() { buffer } else { Buffer::EMPTY };
+            let stage = if is_open { self.grant(io, grant, unfilled) } else { Stage::Posted };
+            *self.slots.push() =
+                Slot { stage, buffer, tag, arrival: Arrival::default(), request, position };
+            if let Some(stashed) = stashed {
+                self.unstash(io, seq, stashed);
+                is_changed = true;
             }
         }
-        self.advance(io.transport);
+        if is_changed {
+            self.advance(io.transport);
+        }
         Ok(Some(RequestId(request.into())))
     }
 
+    /// Completes and queues the `grant` of the next buffer, of which the sender may write to `room`.
     #[inline(always)]
-    fn grant(&mut self, io: &mut Io<impl Nic>, seq: Seq, ends_group: bool) {
-        let connection = &self.base.connection;
-        let has_cookie =
-            self.slots.len() <= Cookie::SPAN && connection.link.index() < Cookie::CONNECTIONS;
-        let credits =
-            if self.wants_credits { self.eager.top_up(&mut io.transport.budget) } else { 0 };
-        let Some(Slot { stage, buffer, tag, .. }) = self.slots.get_mut(seq) else { return };
-        let (tag, capacity, on_host) = (*tag, buffer.len() as u32, buffer.on_host());
-        let mut grant =
-            Grant { seq, tag, capacity, credits, on_host, ends_group, ..Grant::default() };
-        let mut keys = &[][..];
-        if *stage == Stage::Posted {
-            if !buffer.is_empty() {
-                let Target { address, keys: wanted } = io.nic.target(*buffer);
-                grant.address = address;
-                grant.takes_cookies =
-                    has_cookie && io.transport.budget.reserve_landings(self.weight);
-                if !self.keys.iter().eq(wanted) {
-                    self.keys = wanted.iter().copied().map(U64::new).collect();
-                    keys = &self.keys;
-                }
-            }
-            *stage = Stage::Granted { takes_cookies: grant.takes_cookies };
+    fn grant(&mut self, io: &mut Io<impl Nic>, mut grant: Grant, room: Buffer) -> Stage {
+        let (peer, to) = (self.base.connection.peer, self.base.connection.remote());
+        if self.wants_credits {
+            grant.credits = self.eager.top_up(&mut io.transport.budget);
         }
-        let encode = |out: &mut _| Flow::Grant(grant, keys).encode(connection.remote(), out);
-        io.transport.queue(connection.peer, encode);
+        let mut new_keys = &[][..];
+        if !room.is_empty() {
+            let Target { address, keys, serial } = io.nic.target(room);
+            grant.address = address;
+            grant.takes_cookies = self.slots.len() < self.cookie_span
+                && io.transport.budget.reserve_landings(self.weight);
+            if std::mem::replace(&mut self.keys, serial) != serial {
+                new_keys = keys;
+            }
+        }
+        if !grant.takes_cookies {
+            self.forecast.expect_packet(self.messages);
+        }
+        match new_keys {
+            [] => _ = io.transport.queue(peer, |out| Flow::Grant(grant, &[]).encode(to, out)),
+            _ => queue_with_keys(io.transport, &self.base.connection, grant, new_keys),
+        }
+        Stage::Granted { takes_cookies: grant.takes_cookies }
     }
 
     /// See [`Endpoint::flush`](super::Endpoint::flush).
     pub fn flush(&mut self, io: &mut Io<impl Nic>, buffer: Buffer) -> Polled<RequestId> {
         self.base.check()?;
-        if self.requests.len() == MAX_REQUESTS {
-            return Err(Failure::Misuse("too many unfinished requests to flush"));
+        let item = self.requests.vacant();
+        if item as usize >= MAX_REQUESTS {
+            return Err(Failure::Misuse("too many unfinished requests to flush").boxed());
         }
-        let item = self.requests.vacant_key() as u32;
         Ok(self.base.connection.flush(io, item, buffer).map(|transfer| {
-            let (sizes, flush) = (Sizes::new(), Some((transfer, buffer)));
-            let request = Request { unfinished: 1, sizes, since: io.transport.now, flush };
-            RequestId(self.requests.insert(request) as u16)
+            let (since, flush) = (Some(io.transport.now), Some((transfer, buffer)));
+            *self.requests.claim().1 =
+                Request { unfinished: 1, since, flush, ..Request::default() };
+            RequestId(item as u16)
         }))
     }
 
-    /// The sizes of `request` if it is done, in which case it is forgotten.
+    /// If `request` is done, its sizes go to `report` and it is forgotten.
     #[inline(always)]
-    pub fn test(&mut self, request: RequestId) -> Polled<Sizes> {
-        let index = usize::from(request.0);
-        if self.requests.get(index).ok_or(NO_SUCH_REQUEST)?.unfinished > 0 {
-            return self.base.check().map(|()| None);
+    pub fn test(
+        &mut self,
+        transport: &Transport,
+        request: RequestId,
+        report: &mut impl FnMut(&[u32]),
+    ) -> Result<Tested, Box<Failure>> {
+        let Some(found) = self.requests.get(request.0.into()) else {
+            return Err(NO_SUCH_REQUEST.boxed());
+        };
+        if found.unfinished == 0 {
+            report(found.sizes());
+            self.requests.release(request.0.into());
+            return Ok(Tested::Done);
         }
-        Ok(Some(self.requests.remove(index).sizes))
+        self.base.check()?;
+        self.base.connection.on_wait();
+        let flush = found.flush.map(|(transfer, _)| transport.awaited_rails(transfer));
+        Ok(Tested::Awaits(flush.unwrap_or(self.forecast.rails())))
     }
 
     /// Like each handler of what peers send, it returns false if it has ignored the stripe.
     #[inline(always)]
     pub fn on_landing(&mut self, io: &mut Io<impl Nic>, landing: Landing) -> bool {
-        let (seq, index) = (landing.cookie.seq(self.slots.first()), landing.cookie.index());
-        let slot = self.slots.get_mut(seq).filter(|slot| slot.stage == WITH_COOKIES);
-        let Some(Slot { arrival, .. }) = slot else { return false };
-        if !self.base.connection.on_landing(io.transport, landing, seq, arrival) {
+        let seq = landing.cookie.seq(self.slots.first());
+        let Some(slot) = self.slots.get_mut(seq).filter(|it| it.stage == WITH_COOKIES) else {
+            return false;
+        };
+        if !self.base.connection.on_landing(io.transport, landing, seq, &mut slot.arrival) {
             return false;
         }
-        if let Some(audits) = &mut self.audits {
-            audits.entry(seq.0).or_default().rails[usize::from(index)] = landing.rail;
+        let Slot { arrival, buffer, request, position, .. } = *slot;
+        let is_sound = self.base.connection.is_open() && u64::from(arrival.bytes) <= buffer.len();
+        if !is_sound || self.audits.is_some() {
+            self.check_landing(io, seq, landing.cookie, landing.rail);
+            return true;
         }
         if arrival.is_whole() {
-            self.on_whole(io, seq);
+            slot.stage = Stage::Over;
+            io.transport.budget.release_landings(self.weight);
+            self.on_message(io.transport, arrival.bytes as usize);
+            self.fill((request, position), arrival.bytes);
+            self.retire(io.transport);
+        } else if seq == self.slots.first() {
+            self.forecast.update(Some(!arrival.rails), self.messages);
         }
         true
+    }
+
+    #[cold]
+    fn check_landing(&mut self, io: &mut Io<impl Nic>, seq: Seq, cookie: Cookie, rail: u8) {
+        if let Some(audits) = &mut self.audits {
+            audits.entry(seq.0).or_default().rails[usize::from(cookie.index())] = rail;
+        }
+        if self.slots.get(seq).is_some_and(|slot| slot.arrival.is_whole()) {
+            self.on_whole(io, seq);
+        }
+        self.retire(io.transport);
     }
 
     /// A frame about the writes to one buffer has come by `rail`.
@@ -254,8 +321,7 @@ impl RecvComm {
         true
     }
 
-    /// All stripes of buffer `seq` have landed.
-    #[inline(always)]
+    /// All stripes of buffer `seq` have landed, and have yet to be checked.
     fn on_whole(&mut self, io: &mut Io<impl Nic>, seq: Seq) {
         let Some(&Slot { buffer, arrival: Arrival { bytes, .. }, .. }) = self.slots.get(seq) else {
             return;
@@ -286,8 +352,7 @@ impl RecvComm {
                 .violate(io.transport, "it delivered a message that its buffer cannot take");
         }
         io.nic.place(bytes, slot.buffer);
-        self.base.connection.count_bytes(io.transport, rail, bytes.len());
-        self.on_message(io.transport, bytes.len());
+        self.on_packet(io.transport, rail, bytes.len());
         self.finish(io.transport, seq, bytes.len() as u32);
         self.advance(io.transport);
         true
@@ -302,8 +367,7 @@ impl RecvComm {
         if !is_small || !self.eager.spend_credit() {
             return self.violate(io.transport, "it sent an eager message without credit");
         }
-        self.base.connection.count_bytes(io.transport, rail, data.len());
-        self.on_message(io.transport, data.len());
+        self.on_packet(io.transport, rail, data.len());
         if self.eager.is_alone_and_next(eager.seq)
             && let Some((seq, slot)) = self.slot_for(eager)
             && slot.takes_copy_of(data.len())
@@ -378,7 +442,7 @@ impl RecvComm {
             self.finish(transport, owner.seq, len);
         } else {
             self.base.connection.on_flushed();
-            let request = &mut self.requests[owner.item as usize];
+            let request = &mut self.requests[owner.item];
             (request.flush, request.unfinished) = (None, self.base.failure.is_some().into());
         }
         self.advance(transport);
@@ -388,7 +452,15 @@ impl RecvComm {
     fn on_message(&mut self, transport: &mut Transport, len: usize) {
         self.messages.increment();
         self.wants_credits = len <= transport.config.introduction.eager_bytes.into();
+    }
+
+    /// A message of `len` bytes has come by `rail` in a packet.
+    #[inline(always)]
+    fn on_packet(&mut self, transport: &mut Transport, rail: u8, len: usize) {
+        self.base.connection.count_bytes(transport, rail, len);
         self.base.connection.count_received(transport);
+        self.forecast.on_packet(rail, self.messages);
+        self.on_message(transport, len);
     }
 
     /// Nothing will touch buffer `seq` again. Unless the comm has failed, it holds `len` bytes.
@@ -397,13 +469,19 @@ impl RecvComm {
         if let Some(audits) = &mut self.audits {
             audits.remove(&seq.0);
         }
-        if let Some((request, position)) = self.set_stage(transport, seq, Stage::Over)
+        if let Some(place) = self.set_stage(transport, seq, Stage::Over)
             && self.base.failure.is_none()
         {
-            let request = &mut self.requests[usize::from(request)];
-            request.sizes[usize::from(position)] = len;
-            request.unfinished -= 1;
+            self.fill(place, len);
         }
+    }
+
+    /// The buffer at that `position` of a `request` holds `len` bytes.
+    #[inline(always)]
+    fn fill(&mut self, (request, position): (u8, u8), len: u32) {
+        let request = &mut self.requests[request.into()];
+        request.sizes[usize::from(position) % MAX_GROUP] = len;
+        request.unfinished -= 1;
     }
 
     /// The sender will no longer write to buffer `seq`. Gives its request, and its place in that.
@@ -417,12 +495,28 @@ impl RecvComm {
     }
 
     /// Follows every change to its buffers.
-    #[inline(always)]
+    #[inline(never)]
     fn advance(&mut self, transport: &mut Transport) {
         if !self.base.connection.is_open() || self.base.failure.is_some() {
             self.settle(transport);
         }
-        self.slots.retire(|_, slot| slot.stage == Stage::Over);
+        self.retire(transport);
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, transport: &Transport) {
+        let oldest = self.slots.retire(|_, slot| {
+            let is_over = slot.stage == Stage::Over;
+            if is_over {
+                self.forecast.on_retired(slot.arrival);
+            }
+            is_over
+        });
+        let missing = oldest.and_then(|slot| match slot.stage {
+            Stage::Uploading(transfer) => Some(transport.awaited_rails(transfer)),
+            _ => slot.arrival.has_begun().then_some(!slot.arrival.rails),
+        });
+        self.forecast.update(missing, self.messages);
     }
 
     /// The comm has failed, and the keys of its buffers no longer work. Completions of earlier writes
@@ -521,7 +615,7 @@ impl Comm for RecvComm {
         buffers.any(|buffer| region.map_or(!buffer.is_empty(), |region| buffer.is_in(region)))
     }
 
-    fn report(&self, _: &Transport, slice: &mut ReportSlice) {
+    fn report(&self, transport: &Transport, slice: &mut ReportSlice) {
         let mut awaits = [Awaited::Flush; MAX_REQUESTS];
         for (_, slot) in self.slots.iter().filter(|(_, slot)| slot.stage != Stage::Over) {
             let awaits = &mut awaits[usize::from(slot.request)];
@@ -530,10 +624,17 @@ impl Comm for RecvComm {
         }
         let peer = self.base.connection.peer;
         for (index, request) in self.requests.iter().filter(|(_, it)| it.unfinished > 0) {
-            let bytes = request.sizes.iter().copied().map(u64::from).sum();
-            slice.add_wait(peer, (Direction::Receive, awaits[index]), bytes, request.since);
+            let bytes = request.sizes().iter().copied().map(u64::from).sum();
+            let since = request.since.unwrap_or(transport.now);
+            slice.add_wait(peer, (Direction::Receive, awaits[index as usize]), bytes, since);
         }
     }
+}
+
+#[inline(never)]
+fn queue_with_keys(transport: &mut Transport, to: &Connection, grant: Grant, keys: &[u64]) {
+    let keys: ArrayVec<U64, MAX_RAILS> = keys.iter().copied().map(U64::new).collect();
+    transport.queue(to.peer, |out| Flow::Grant(grant, &keys).encode(to.remote(), out));
 }
 
 /// Checks the stripes of a `message`, which came by these `rails`, against the sender's `sums`.

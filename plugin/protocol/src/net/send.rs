@@ -2,36 +2,37 @@
 
 use std::time::Instant;
 
-use slab::Slab;
 use weft_buffer::Buffer;
 use weft_status::{Awaited, Direction};
 
-use super::comm::{Base, Comm, NO_SUCH_REQUEST, Options, Polled, RequestId, Sizes};
+use super::comm::{Base, Comm, NO_SUCH_REQUEST, Options, Polled, RequestId, Tested};
 use super::grants::{Grants, Match};
 use crate::failure::{Failure, Result};
 use crate::limits::MAX_REQUESTS;
 use crate::nic::Nic;
 use crate::report::ReportSlice;
+use crate::table::Table;
 use crate::transport::{
-    Counts, Destination, Finished, Io, Kind, Mark, State, TransferId, Transport,
+    ALL_RAILS, Counts, Destination, Finished, Io, Kind, Mark, State, TransferId, Transport,
 };
 use crate::wire::{Control, Deliver, Eager, Flow, Grant, Introduction, Link, Seq, Sums};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 enum Stage {
-    /// Its stripes are under way, from the registration with that number.
+    /// The NIC is reading it, in the registration with that number.
     Writing(TransferId, u32),
     /// It is done once this packet is delivered, which holds the message or tells of its writes.
     InPacket(Mark),
+    #[default]
     Done,
     Failed,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Request {
     stage: Stage,
     len: u32,
-    since: Instant,
+    since: Option<Instant>,
 }
 
 /// The first send that has been answered "not yet" since one started.
@@ -47,7 +48,11 @@ pub struct SendComm {
     pub base: Base,
     pub grants: Grants,
     options: Options,
-    requests: Slab<Request>,
+    requests: Table<Request>,
+    /// How many of those are being written.
+    writes: u16,
+    /// A bit for the rail by which the last grant came.
+    pub grant_rail: u8,
     /// Counts the messages started.
     messages: Seq,
     refused: Option<Refused>,
@@ -58,8 +63,19 @@ pub struct SendComm {
 impl SendComm {
     pub fn new(base: Base, options: Options) -> Self {
         let first = base.connection.link.first_seq();
-        let (grants, requests) = (Grants::new(first), Slab::new());
-        Self { base, grants, options, requests, messages: first, refused: None, eager_bytes: 0 }
+        let (requests, writes, refused, eager_bytes) = Default::default();
+        let (grants, grant_rail) = (Grants::new(first), ALL_RAILS);
+        Self {
+            base,
+            grants,
+            options,
+            requests,
+            writes,
+            grant_rail,
+            messages: first,
+            refused,
+            eager_bytes,
+        }
     }
 
     pub fn on_welcome(&mut self, io: &mut Io<impl Nic>, to: Link, credit: u8, them: &Introduction) {
@@ -71,94 +87,167 @@ impl SendComm {
         }
     }
 
+    /// Whether a look for a grant should come before the sending of `buffer`. It is not worth a
+    /// delay if the CPU can put the message in its place at the other end.
+    #[inline(always)]
+    pub fn needs_grant(&self, buffer: Buffer) -> bool {
+        self.grants.is_empty()
+            && !(buffer.on_host() && self.grants.has_credit() && self.may_be_eager(buffer))
+    }
+
+    #[inline(always)]
+    fn may_be_eager(&self, buffer: Buffer) -> bool {
+        buffer.len() <= self.eager_bytes.into()
+            && (buffer.on_host() || self.options.is_eager_from_gpu)
+            && (self.writes == 0 || self.options.is_eager_behind_writes)
+    }
+
     /// Starts to send `buffer`, if the receiver is ready for it.
     #[inline(always)]
     pub fn send(&mut self, io: &mut Io<impl Nic>, buffer: Buffer, tag: i32) -> Polled<RequestId> {
         if !self.base.connection.is_open() {
-            return Err(self.base.failure.clone().unwrap_or(Failure::PeerClosed));
+            return Err(self.base.failure.as_ref().unwrap_or(&Failure::PeerClosed).boxed());
         }
-        let len = buffer.len() as u32;
-        let has_room = self.requests.len() < MAX_REQUESTS;
-        let Some(stage) = (if has_room { self.start(io, buffer, tag)? } else { None }) else {
-            self.refused.get_or_insert(Refused { tag, len: len.into(), since: io.transport.now });
-            self.base.connection.on_wait(io.transport);
-            return Ok(None);
-        };
-        self.messages.increment();
-        self.refused = None;
-        self.base.connection.count_sent(io.transport);
-        let request = self.requests.insert(Request { stage, len, since: io.transport.now });
-        if self.base.failure.is_some() {
-            self.wind_down(io.transport);
-        }
-        Ok(Some(RequestId(request as u16)))
-    }
-
-    #[inline(always)]
-    fn start(&mut self, io: &mut Io<impl Nic>, buffer: Buffer, tag: i32) -> Polled<Stage> {
-        let (peer, to) = (self.base.connection.peer, self.base.connection.remote());
-        let len = buffer.len() as u32;
-        let fits_packet = buffer.is_empty() || (buffer.on_host() && len <= self.eager_bytes.into());
-        let mark = match self.grants.find(tag) {
+        let (item, len) = (self.requests.vacant(), buffer.len() as u32);
+        let stage = match self.grants.find(tag) {
+            _ if item as usize >= MAX_REQUESTS => None,
             Match::Buffer(&Grant { capacity, .. }, _) if len > capacity => {
-                self.base.failure = Some(Failure::Oversized { len, capacity });
-                self.wind_down(io.transport);
-                return self.base.check().map(|()| None);
+                return Err(self.fail(io.transport, Failure::Oversized { len, capacity }));
             }
-            Match::Buffer(&Grant { seq, address, on_host, takes_cookies, .. }, &keys) => {
-                // A write needs no copy. A packet is better only if it takes waiting frames along.
-                let is_small = fits_packet && on_host && len <= self.options.small_bytes;
-                if len > 0 && !(is_small && io.transport.has_frames_for(peer, len)) {
-                    self.grants.spend_grant(seq);
-                    let to = Destination { address, keys, takes_cookies };
-                    return Ok(Some(self.write(io, seq, buffer, to)));
+            Match::Buffer(grant, _) if self.is_worth_a_packet(io.transport, buffer, grant) => {
+                self.deliver(io, grant.seq, buffer)
+            }
+            Match::Buffer(&Grant { seq, address, takes_cookies, .. }, keys) => {
+                let to = Destination { address, keys, takes_cookies };
+                let transfer = self.base.connection.write(io, (item, seq), buffer, to);
+                self.grants.spend_grant(seq);
+                self.writes += 1;
+                let request =
+                    self.begin(io.transport, Stage::Writing(transfer, buffer.region()), len);
+                if self.options.checksums {
+                    self.send_sums(io, seq, transfer);
                 }
-                let encode = |out: &mut _| Flow::Deliver(Deliver { seq, len }).encode(to, out);
-                let mark = io.transport.send_now(io.nic, peer, encode, buffer);
-                mark.inspect(|_| self.grants.spend_grant(seq))
+                return Ok(Some(request));
             }
-            Match::Credit(seq) if fits_packet => {
-                let eager = Flow::Eager(Eager { seq, seen: self.grants.seen(), tag, len });
-                let mark = io.transport.send_now(io.nic, peer, |out| eager.encode(to, out), buffer);
-                mark.inspect(|_| self.grants.spend_credit(tag))
+            Match::Credit(seq) if self.may_be_eager(buffer) => {
+                self.send_eager(io, seq, buffer, tag)
             }
             Match::Credit(_) | Match::Wait => None,
         };
-        Ok(mark.map(Stage::InPacket))
+        if stage.is_none() {
+            self.refused.get_or_insert(Refused { tag, len: len.into(), since: io.transport.now });
+            self.base.connection.on_wait();
+        }
+        Ok(stage.map(|stage| self.begin(io.transport, stage, len)))
     }
 
     #[inline(always)]
-    fn write(&mut self, io: &mut Io<impl Nic>, seq: Seq, buffer: Buffer, to: Destination) -> Stage {
-        let (name, connection) =
-            ((self.requests.vacant_key() as u32, seq), &mut self.base.connection);
-        let (transfer, stripes) = connection.write(io, name, buffer, to);
-        if self.options.checksums {
-            let sum = |(offset, len): (u32, u32)| {
-                Ok((len, io.nic.checksum(buffer.slice(offset.into(), len.into()))?))
+    fn begin(&mut self, transport: &Transport, stage: Stage, len: u32) -> RequestId {
+        self.messages.increment();
+        self.refused = None;
+        let (item, request) = self.requests.claim();
+        *request = Request { stage, len, since: Some(transport.now) };
+        RequestId(item as u16)
+    }
+
+    /// A write needs no copy. A packet is better only if it takes waiting frames along.
+    #[inline(always)]
+    fn is_worth_a_packet(&self, transport: &Transport, buffer: Buffer, grant: &Grant) -> bool {
+        let len = buffer.len() as u32;
+        len == 0
+            || (len <= self.options.small_bytes.min(self.eager_bytes.into())
+                && buffer.on_host()
+                && grant.on_host
+                && transport.has_frames_for(self.base.connection.peer, len))
+    }
+
+    #[inline(never)]
+    fn deliver(&mut self, io: &mut Io<impl Nic>, seq: Seq, buffer: Buffer) -> Option<Stage> {
+        let frame = Flow::Deliver(Deliver { seq, len: buffer.len() as u32 });
+        self.enclose(io, frame, buffer).inspect(|_| self.grants.spend_grant(seq))
+    }
+
+    #[inline(never)]
+    fn send_eager(
+        &mut self,
+        io: &mut Io<impl Nic>,
+        seq: Seq,
+        buffer: Buffer,
+        tag: i32,
+    ) -> Option<Stage> {
+        let frame = Eager { seq, seen: self.grants.seen(), tag, len: buffer.len() as u32 };
+        let stage =
+            if buffer.on_host() && self.options.copied_bytes.is_none_or(|it| frame.len <= it) {
+                self.enclose(io, Flow::Eager(frame), buffer)?
+            } else {
+                let transfer = self.base.connection.send(io, self.requests.vacant(), frame, buffer);
+                Stage::Writing(transfer, buffer.region())
             };
-            match stripes.map(sum).collect::<Result<Sums>>() {
-                Ok(sums) => _ = connection.queue(io.transport, &Control::Sums { seq, sums }),
-                Err(failure) => self.base.failure = Some(failure),
-            }
-            io.transport.transmit(io.nic);
-        }
-        Stage::Writing(transfer, buffer.region())
+        self.grants.spend_credit(tag);
+        Some(stage)
     }
 
-    /// The size of `request` if it is done, in which case it is forgotten.
+    /// Copies a message into a packet, behind its `frame`, if that can leave now.
     #[inline(always)]
-    pub fn test(&mut self, transport: &Transport, request: RequestId) -> Polled<Sizes> {
-        let index = usize::from(request.0);
-        let is_done = self.is_done(transport, self.requests.get(index).ok_or(NO_SUCH_REQUEST)?);
-        match &self.base.failure {
-            // What was done before a failure stays done, unless it may be the send that did not fit.
-            Some(failure) if !is_done || matches!(failure, Failure::Oversized { .. }) => {
-                Err(failure.clone())
-            }
-            _ => Ok(is_done.then(|| [self.requests.remove(index).len].into_iter().collect())),
-        }
+    fn enclose(&self, io: &mut Io<impl Nic>, frame: Flow, buffer: Buffer) -> Option<Stage> {
+        let (peer, to) = (self.base.connection.peer, self.base.connection.remote());
+        io.transport
+            .send_now(io.nic, peer, |out| frame.encode(to, out), buffer)
+            .map(Stage::InPacket)
     }
 
+    #[cold]
+    fn send_sums(&mut self, io: &mut Io<impl Nic>, seq: Seq, transfer: TransferId) {
+        let (buffer, cut) = io.transport.cut(transfer);
+        let sum = |index| {
+            let (offset, len) = cut.stripe(index);
+            Ok((len, io.nic.checksum(buffer.slice(offset.into(), len.into()))?))
+        };
+        match (0..cut.count).map(sum).collect::<Result<Sums>>() {
+            Ok(sums) => _ = self.base.connection.queue(io.transport, &Control::Sums { seq, sums }),
+            Err(failure) => _ = self.fail(io.transport, failure),
+        }
+        io.transport.transmit(io.nic);
+    }
+
+    #[cold]
+    fn fail(&mut self, transport: &mut Transport, failure: Failure) -> Box<Failure> {
+        let failure = self.base.failure.insert(failure).boxed();
+        self.wind_down(transport);
+        failure
+    }
+
+    /// If `request` is done, its size goes to `report` and it is forgotten.
+    #[inline(always)]
+    pub fn test(
+        &mut self,
+        transport: &Transport,
+        request: RequestId,
+        report: &mut impl FnMut(&[u32]),
+    ) -> Result<Tested, Box<Failure>> {
+        let Some(found) = self.requests.get(request.0.into()) else {
+            return Err(NO_SUCH_REQUEST.boxed());
+        };
+        let is_done = self.is_done(transport, found);
+        if let Some(failure) = &self.base.failure {
+            // What was done before a failure stays done, unless it may be the send that did not fit.
+            if !is_done || matches!(failure, Failure::Oversized { .. }) {
+                return Err(failure.boxed());
+            }
+        }
+        if is_done {
+            report(&[found.len]);
+            self.requests.release(request.0.into());
+            return Ok(Tested::Done);
+        }
+        self.base.connection.on_wait();
+        Ok(Tested::Awaits(match found.stage {
+            Stage::Writing(transfer, _) => transport.awaited_rails(transfer),
+            _ => transport.peers()[self.base.connection.peer].lanes.packet_rails(),
+        }))
+    }
+
+    #[inline(always)]
     fn is_done(&self, transport: &Transport, request: &Request) -> bool {
         match request.stage {
             Stage::Done => true,
@@ -167,24 +256,26 @@ impl SendComm {
         }
     }
 
-    /// The writes of a message have ended.
+    /// The NIC has finished reading a message.
     #[inline(always)]
     pub fn on_written(&mut self, transport: &mut Transport, finished: Finished) {
         let Finished { owner, kind, len, error } = finished;
         let Base { connection, failure, .. } = &mut self.base;
-        let stage = &mut self.requests[owner.item as usize].stage;
+        self.writes -= u16::from(kind != Kind::Send);
+        let stage = &mut self.requests[owner.item].stage;
         *stage = match error {
+            None if connection.is_open() && kind != Kind::Write(false) => Stage::Done,
             _ if failure.is_some() => Stage::Failed,
             // A receiver that has closed in good order has all that it granted. It may have gone
             // before its NIC's acknowledgement came.
             _ if !connection.is_open() => Stage::Done,
-            None if kind == Kind::Write(true) => Stage::Done,
+
             None => Stage::InPacket(
                 connection.queue(transport, &Control::Written { seq: owner.seq, len }),
             ),
             Some(error) => {
-                (*stage, *failure) = (Stage::Failed, Some(error.into()));
-                return self.wind_down(transport);
+                *stage = Stage::Failed;
+                return drop(self.fail(transport, error.into()));
             }
         };
     }
@@ -194,7 +285,7 @@ impl SendComm {
     #[inline(never)]
     fn wind_down(&mut self, transport: &mut Transport) {
         let Base { connection, failure, .. } = &self.base;
-        for (_, Request { stage, .. }) in &mut self.requests {
+        for Request { stage, .. } in self.requests.values_mut() {
             match *stage {
                 Stage::Writing(transfer, _) => transport.cancel(transfer),
                 Stage::InPacket(_) if failure.is_none() => *stage = Stage::Done,
@@ -255,10 +346,17 @@ impl Comm for SendComm {
             slice.add_wait(peer, (Direction::Send, Awaited::Connect), 0, self.base.opened_at);
         }
         for (_, it) in self.requests.iter().filter(|(_, it)| !self.is_done(transport, it)) {
-            slice.add_wait(peer, (Direction::Send, Awaited::Nic), it.len.into(), it.since);
+            slice.add_wait(
+                peer,
+                (Direction::Send, Awaited::Nic),
+                it.len.into(),
+                it.since.unwrap_or(transport.now),
+            );
         }
         // A send that only the application's own requests keep from starting waits for nobody.
-        if let Some(refused) = self.refused.filter(|_| self.requests.len() < MAX_REQUESTS) {
+        if let Some(refused) =
+            self.refused.filter(|_| (self.requests.vacant() as usize) < MAX_REQUESTS)
+        {
             let is_granted = matches!(self.grants.find(refused.tag), Match::Buffer(..));
             let awaits = if is_granted { Awaited::Nic } else { Awaited::Grant };
             slice.add_wait(peer, (Direction::Send, awaits), refused.len, refused.since);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::nic::Landing;
 use crate::wire::{Cookie, Seq};
 
 /// The stripes that have landed for one buffer or operation.
@@ -10,13 +11,21 @@ pub struct Arrival {
     /// A bit for each stripe that has landed, and for each that there is.
     landed: u8,
     all: u8,
+    /// A bit for each rail that a stripe has come by, and for that of the first stripe.
+    pub rails: u8,
+    pub first_rail: u8,
     pub bytes: u32,
 }
 
 impl Arrival {
     /// All `bytes` at once, for writes that carried no cookies.
     pub fn whole(bytes: u32) -> Self {
-        Self { landed: 1, all: 1, bytes }
+        Self { landed: 1, all: 1, bytes, ..Self::default() }
+    }
+
+    /// One stripe of so many `bytes`, which has come by `rail`.
+    pub fn by(rail: u8, bytes: u32) -> Self {
+        Self { rails: 1 << rail, first_rail: 1 << rail, ..Self::whole(bytes) }
     }
 
     pub fn has_begun(self) -> bool {
@@ -32,11 +41,17 @@ impl Arrival {
     }
 
     /// Adds a stripe. Returns false if it has landed before, or does not go with the others.
-    pub fn add(&mut self, cookie: Cookie, len: u32) -> bool {
+    #[inline(always)]
+    pub fn add(&mut self, Landing { rail, cookie, len, .. }: Landing) -> bool {
         let (bit, all) = (1 << cookie.index(), u8::MAX >> (8 - cookie.count()));
         let is_new = all & bit & !self.landed != 0 && (self.all == all || !self.has_begun());
         if is_new {
-            *self = Self { landed: self.landed | bit, all, bytes: self.bytes.saturating_add(len) };
+            (self.landed, self.all) = (self.landed | bit, all);
+            self.bytes = self.bytes.saturating_add(len);
+            self.rails |= 1 << rail;
+            if cookie.index() == 0 {
+                self.first_rail = 1 << rail;
+            }
         }
         is_new
     }
@@ -70,8 +85,13 @@ impl Attempts {
 pub struct AttemptLog(BTreeMap<u8, Attempts>);
 
 impl AttemptLog {
+    #[inline(always)]
     pub fn get(&self, seq: Seq) -> Attempts {
-        self.0.get(&(seq.0 as u8)).copied().unwrap_or_default()
+        if self.is_empty() {
+            Attempts(0)
+        } else {
+            self.0.get(&(seq.0 as u8)).copied().unwrap_or_default()
+        }
     }
 
     pub fn disown(&mut self, seq: Seq, cookie: Cookie) {

@@ -39,10 +39,6 @@ impl Budget {
         self.landings -= count;
     }
 
-    pub fn expects_landings(&self) -> bool {
-        self.landings > 0
-    }
-
     /// Whether a new connection gets credits. Half are kept for those that turn out to carry small messages.
     pub fn has_plenty_of_credits(&self) -> bool {
         self.spare_credits > self.bounces.len() as usize / MAX_EAGER_BYTES / 2

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::stripe::Striping;
 use crate::wire::Introduction;
 
 /// How often each peer and each connection is looked at.
@@ -16,11 +17,10 @@ pub struct Config {
     pub fabric: u32,
     /// Whether every rail takes packets, and one can stand in for another.
     pub fails_over: bool,
-    /// No stripe is cut smaller than this.
-    pub min_stripe_bytes: u32,
-    /// Set if threads drive the rails after the first. Those then take the messages of this size or
-    /// more, and the first rail takes the rest, which spares them the way to another core.
-    pub threaded_bytes: Option<u32>,
+    /// Whether the NICs move data by themselves, so that a rail need be read only for its completions.
+    pub is_offloaded: bool,
+    /// How messages are spread over the rails.
+    pub striping: Striping,
     /// How many completions of peers' writes one rail's queue has room for.
     pub max_landings: usize,
     /// How long a peer that has never answered is waited for.

@@ -9,11 +9,11 @@ use super::lanes::each_bit;
 use super::loss::LossDetector;
 use super::outbox::Mark;
 use super::peers::PeerId;
-use super::stripe;
-use super::transfer::{Destination, Owner, Transfer, TransferId, Work};
+use super::stripe::Cut;
+use super::transfer::{Destination, Job, Kind, Owner, Stripes, TransferId, Work};
 use crate::failure::{Failure, Result};
 use crate::nic::{Fault, Landing, Nic, NicError};
-use crate::wire::{Answer, Close, Control, Link, Question, Reason, Seq};
+use crate::wire::{Answer, Close, Control, Eager, Link, Question, Reason, Seq};
 
 /// How many watches go by before a peer's count is in.
 const WATCHES_TO_ASK: u32 = 2;
@@ -66,6 +66,9 @@ pub struct Connection {
     flushing: u8,
     flushes: u16,
     loss: LossDetector,
+    /// Whether a call has had to wait since the last watch, and whether a frame has come.
+    is_awaited: bool,
+    is_heard: bool,
 }
 
 impl Connection {
@@ -84,6 +87,8 @@ impl Connection {
             flushing: 0,
             flushes: 0,
             loss: LossDetector::default(),
+            is_awaited: false,
+            is_heard: false,
         }
     }
 
@@ -180,25 +185,34 @@ impl Connection {
     }
 
     /// A call has had to wait for the peer, which is therefore checked on if it stays silent.
-    pub fn on_wait(&self, transport: &mut Transport) {
-        transport.parts().1[self.peer].liveness.is_awaited = true;
+    pub fn on_wait(&mut self) {
+        self.is_awaited = true;
     }
 
     /// Whether a frame that is addressed `to` that link is for this end, and so is a sign of life.
     #[inline(always)]
-    pub fn hear(&self, transport: &mut Transport, to: Link) -> bool {
-        transport.parts().1[self.peer].liveness.is_heard |= to == self.link;
+    pub fn hear(&mut self, to: Link) -> bool {
+        if to == self.link {
+            self.is_heard = true;
+        }
         to == self.link
     }
 
-    /// Counts a message or an operation that has started.
+    /// Passes on what it has noted of the peer. Each watch does this before it comes to the peers.
+    pub fn update_liveness(&mut self, transport: &mut Transport) {
+        let liveness = &mut transport.parts().1[self.peer].liveness;
+        liveness.is_awaited |= std::mem::take(&mut self.is_awaited);
+        liveness.is_heard |= std::mem::take(&mut self.is_heard);
+    }
+
+    /// Counts an operation that has been queued. Those that are started at once count by themselves.
     pub fn count_sent(&self, transport: &mut Transport) {
         let (_, peers, load) = transport.parts();
         peers[self.peer].messages.0 += 1;
         load.messages.0 += 1;
     }
 
-    /// Counts a message or an operation that has arrived whole.
+    /// Counts a message or an operation that has come in a packet.
     pub fn count_received(&self, transport: &mut Transport) {
         let (_, peers, load) = transport.parts();
         peers[self.peer].messages.1 += 1;
@@ -216,35 +230,40 @@ impl Connection {
     }
 
     /// Starts to write `source`, which has 1 byte to 1 GiB, under that `name`.
-    /// Gives the transfer, and the offset and the length of each of its stripes.
     #[inline(always)]
-    pub fn write<N: Nic>(
+    pub fn write(
         &mut self,
-        io: &mut Io<N>,
+        io: &mut Io<impl Nic>,
         name: Name,
         source: Buffer,
-        destination: Destination,
-    ) -> (TransferId, impl Iterator<Item = (u32, u32)> + use<N>) {
-        let (config, peers, load) = io.transport.parts();
-        let lanes = &mut peers[self.peer].lanes;
-        let sizes = (config.min_stripe_bytes, config.threaded_bytes);
-        let (cut, ways) = stripe::plan(sizes, source.len() as u32, lanes, load, &mut self.turn);
-        for (index, way) in (0..).zip(each_bit(ways)) {
-            let (lane, len) = (lanes.get_mut(way), cut.stripe(index).1.into());
-            lane.count_sent(load, len);
-            load.rail_mut(lane.local).bytes += len;
-        }
-        let attempts = self.sent_attempts.get(name.1);
-        let work = Work::Write { peer: self.peer, to: self.remote, destination, cut, attempts };
-        let id = self.start(io, name, source, work, ways);
-        (id, (0..cut.count).map(move |index| cut.stripe(index)))
+        Destination { address, keys, takes_cookies }: Destination<'_>,
+    ) -> TransferId {
+        let (cut, attempts) = (Cut::whole(source.len() as u32), self.sent_attempts.get(name.1));
+        let work = Work::Write(Stripes { to: self.remote, address, cut, attempts });
+        let job = self.job(name, source, Kind::Write(takes_cookies), work);
+        io.transport.start_write(io.nic, job, keys, &mut self.turn)
+    }
+
+    /// Starts to send the eager message `source` from where it lies, behind its `frame`.
+    pub fn send(
+        &self,
+        io: &mut Io<impl Nic>,
+        item: u32,
+        frame: Eager,
+        source: Buffer,
+    ) -> TransferId {
+        let job =
+            self.job((item, frame.seq), source, Kind::Send, Work::Send { to: self.remote, frame });
+        let lane = io.transport.peers()[self.peer].lanes.for_packet().unwrap_or(0);
+        io.transport.start(io.nic, job, ([lane; _], 1))
     }
 
     /// Starts to move an eager message `from` a bounce buffer into the GPU memory `to`.
     pub fn upload(&self, io: &mut Io<impl Nic>, id: Name, from: Buffer, to: Buffer) -> TransferId {
         let lanes = &io.transport.peers()[self.peer].lanes;
-        let rails = 1 << lanes.for_packet().map_or(0, |lane| lanes.get(lane).local);
-        self.start(io, id, to, Work::Upload { from, rails, failures: 0 }, rails)
+        let rail = lanes.for_packet().map_or(0, |lane| lanes.get(lane).local);
+        let job = self.job(id, to, Kind::Upload(1 << rail), Work::Upload { from, failures: 0 });
+        io.transport.start(io.nic, job, ([rail; _], 1))
     }
 
     /// These `rails`, a bit for each, have written to our memory.
@@ -259,7 +278,10 @@ impl Connection {
         self.flushing |= std::mem::take(&mut self.unflushed);
         (self.flushing != 0).then(|| {
             self.flushes += 1;
-            self.start(io, (item, Seq::default()), byte, Work::Flush, self.flushing)
+            let (job, mut ways) =
+                (self.job((item, Seq::default()), byte, Kind::Flush, Work::Flush), [0; _]);
+            ways.iter_mut().zip(each_bit(self.flushing)).for_each(|(way, rail)| *way = rail);
+            io.transport.start(io.nic, job, (ways, self.flushing.count_ones() as u8))
         })
     }
 
@@ -271,9 +293,15 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn start(&self, io: &mut Io<impl Nic>, name: Name, on: Buffer, work: Work, ways: u8) -> u32 {
-        let owner = Owner { connection: self.link.index() as u32, item: name.0, seq: name.1 };
-        io.transport.start(io.nic, Transfer::new(owner, on, work, ways))
+    fn job(&self, (item, seq): Name, buffer: Buffer, kind: Kind, work: Work) -> Job {
+        let peer = matches!(kind, Kind::Write(_) | Kind::Send).then_some(self.peer as u32);
+        Job {
+            owner: Owner { connection: self.link.index() as u32, item, seq },
+            buffer,
+            peer,
+            kind,
+            work,
+        }
     }
 
     /// Adds a stripe to the `arrival` of number `seq`. Returns false if it is
@@ -282,26 +310,38 @@ impl Connection {
     pub fn on_landing(
         &mut self,
         transport: &mut Transport,
-        Landing { rail, from, cookie, len }: Landing,
+        landing @ Landing { rail, from, cookie, len }: Landing,
         seq: Seq,
         arrival: &mut Arrival,
     ) -> bool {
         let (_, peers, load) = transport.parts();
         let peer = &mut peers[self.peer];
         let Some(lane) = peer.lanes.arrival_lane(rail, from) else { return false };
-        let counts = self.received_attempts.get(seq).of(cookie.index()) == cookie.attempt();
-        if !counts || !arrival.add(cookie, len) {
+        if cookie.is_plain() && self.received_attempts.is_empty() && !arrival.has_begun() {
+            *arrival = Arrival::by(rail, len);
+        } else if !self.add_stripe(landing, seq, arrival) {
             return false;
         }
         lane.count_received(load, len.into());
-        peer.liveness.is_heard = true;
-        self.unflushed |= 1 << rail;
+        if arrival.is_whole() {
+            peer.messages.1 += 1;
+            load.messages.1 += 1;
+        }
+        (self.is_heard, self.unflushed) = (true, self.unflushed | 1 << rail);
         true
+    }
+
+    #[inline(always)]
+    fn add_stripe(&self, landing: Landing, seq: Seq, arrival: &mut Arrival) -> bool {
+        let counts =
+            self.received_attempts.get(seq).of(landing.cookie.index()) == landing.cookie.attempt();
+        counts && arrival.add(landing)
     }
 
     /// The peer has written `len` bytes with no cookies, by any rails, and has said so by `rail`.
     pub fn on_written(&mut self, transport: &mut Transport, rail: u8, len: u32) -> Arrival {
         self.count_bytes(transport, rail, len as usize);
+        self.count_received(transport);
         self.unflushed |= transport.peers()[self.peer].lanes.local_rails();
         Arrival::whole(len)
     }

@@ -1,30 +1,33 @@
 //! Posting what waits, and turning completions into calls to the client.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::time::Instant;
 
-use slab::Slab;
 use weft_buffer::Buffer;
 
 use super::budget::Budget;
 use super::config::{Config, WATCH_INTERVAL};
-use super::lanes::each_bit;
+use super::lanes::{each_bit, first_from};
 use super::load::{Load, Pool};
 use super::outbox::Mark;
-use super::peer::{Blocked, Peer};
+use super::peer::{Blocked, Peer, Posted};
 use super::peers::{PeerId, Peers};
-use super::transfer::{Finished, Transfer, TransferId};
+use super::stripe::{Cut, Ways};
+use super::transfer::{Finished, Job, Keys, Parts, Transfer, TransferId, Work};
 use crate::nic::{Event, Fault, Landing, Nic, NicError, Op, Purpose};
 use crate::report::{ReportSlice, Visit};
+use crate::table::Table;
 use crate::wire::{Answer, Contact, Control, Introduction, Link, PROBE};
 
 /// The most that a frame adds to the message behind it.
 const MESSAGE_OVERHEAD_BYTES: usize = 96;
 /// How many peers get a turn in one call, so that no call takes long.
 const TURNS: usize = 64;
-/// One poll in this many reads the rails on which nothing is expected.
-const FULL_POLL_INTERVAL: u8 = 8;
+/// Of the calls that wait in vain, one in this many reads another rail, on which it expects nothing.
+const SWEEP_INTERVAL: u8 = 8;
+/// A bit for each rail that there can be.
+pub const ALL_RAILS: u8 = u8::MAX;
 /// One call watches so many peers and connections, or stops after so many microseconds.
 const WATCH_SLICE: (usize, u32) = (256, 25);
 /// A peer that asks without listening gets no more answers once so many packets wait for it.
@@ -39,7 +42,7 @@ pub struct Io<'a, N> {
 impl<N: Nic> Io<'_, N> {
     /// Adds a peer, which is forgotten once it is neither held nor has anything in flight.
     pub fn add_peer(&mut self, contact: Contact) -> PeerId {
-        self.transport.load.capacity = self.nic.reserve(self.transport.peers.len() + 1);
+        self.transport.load.set_capacity(self.nic.reserve(self.transport.peers.len() + 1));
         self.transport.peers.add(&self.transport.config, contact)
     }
 
@@ -102,15 +105,19 @@ pub struct Transport {
     pub budget: Budget,
     peers: Peers,
     load: Load,
-    transfers: Slab<Transfer>,
+    transfers: Table<Transfer>,
+    /// Why those that have failed have.
+    errors: BTreeMap<TransferId, NicError>,
     /// The uploads and flushes that have parts to post. Some may have ended since.
     local: VecDeque<TransferId>,
     /// Each with the number of watches that had begun when it was found.
     endings: VecDeque<(u64, Ending)>,
     watches: u64,
-    /// A bit for each rail by which packets have come lately.
-    active_inboxes: u8,
-    polls: u8,
+    /// A bit for each rail whose provider works only while it is polled, and which every wait reads.
+    pub driven_rails: u8,
+    /// Counts the calls that have waited in vain, and names the rail that such a call reads next.
+    idle_calls: u8,
+    sweep: u8,
     next_watch: Instant,
     /// The next index of the watch that is under way.
     watching: Option<usize>,
@@ -122,17 +129,19 @@ impl Transport {
         config.introduction.truncate();
         Self {
             budget: Budget::new(config.max_landings, bounces),
+            driven_rails: if config.is_offloaded { 0 } else { ALL_RAILS },
             config,
             now,
             dropped: 0,
             peers: Peers::default(),
             load: Load::default(),
-            transfers: Slab::new(),
+            transfers: Table::default(),
+            errors: BTreeMap::new(),
             local: VecDeque::new(),
             endings: VecDeque::new(),
             watches: 0,
-            active_inboxes: 0,
-            polls: 0,
+            idle_calls: 0,
+            sweep: 0,
             next_watch: now,
             watching: None,
         }
@@ -184,46 +193,121 @@ impl Transport {
         let len = MESSAGE_OVERHEAD_BYTES + payload.len() as usize;
         let fits = |peer: &Peer| peer.outbox.has_room(len);
         if !fits(&self.peers[id]) {
-            self.take_turn(nic, id);
+            self.take_extra_turn(nic, id);
         }
         let peer = Some(&mut self.peers[id]).filter(|peer| fits(peer) && peer.loss.is_none())?;
         let (waiting, mark) = (peer.outbox.open_len(), peer.outbox.push(encode));
         match peer.post_packet(id, nic, &mut self.load, payload) {
             Ok(lane) => {
                 peer.lanes.get_mut(lane).count_sent(&mut self.load, payload.len());
+                peer.messages.0 += 1;
+                self.load.messages.0 += 1;
                 return Some(mark);
             }
-            Err(Blocked::Failed(error)) => self.lose(id, error),
+            Err(Blocked::Failed(error)) => self.lose(id, *error),
             Err(Blocked::ByItself | Blocked::ByRail) => peer.outbox.truncate(waiting),
         }
         None
     }
 
-    /// Starts a transfer. Frames and stripes that already wait go first.
+    /// Starts the `job` of a write, on the lanes from that whose `turn` it is. Frames and stripes that
+    /// already wait go first.
     #[inline(always)]
-    pub(super) fn start(&mut self, nic: &mut impl Nic, transfer: Transfer) -> TransferId {
+    pub(super) fn start_write(
+        &mut self,
+        nic: &mut impl Nic,
+        job: Job,
+        keys: &Keys,
+        turn: &mut u8,
+    ) -> TransferId {
         self.transmit(nic);
-        let entry = self.transfers.vacant_entry();
-        let (id, transfer) = (entry.key() as TransferId, entry.insert(transfer));
-        let is_posted = transfer.peer().is_some_and(|peer| {
-            let peer = &mut self.peers[peer];
-            // A stripe that is refused or fails does so again from the queue, where that is dealt with.
-            peer.transfers.is_empty()
-                && peer.loss.is_none()
-                && transfer.post_stripes(id, nic, peer, &mut self.load).is_ok()
-        });
-        if !is_posted {
-            self.enqueue(id);
-            self.transmit(nic);
+        let (id, transfer) = self.transfers.claim();
+        transfer.job = job;
+        transfer.keys = *keys;
+        let (len, striping) = (job.buffer.len() as u32, &self.config.striping);
+        if !striping.is_whole(len) {
+            self.start_striped(nic, id, turn);
+            return id;
+        }
+        // Most messages have one stripe, which is posted from the values at hand.
+        let peer = &mut self.peers[job.peer.unwrap_or(0) as PeerId];
+        let lane = striping.choose(len, &mut peer.lanes, &self.load, turn);
+        (transfer.ways[0], transfer.parts) = (lane, Parts::new(1));
+        peer.messages.0 += 1;
+        self.load.messages.0 += 1;
+        let op = Op { lane, id, ..Op::default() };
+        if peer.takes_transfer()
+            && !peer.lanes.any_down()
+            && let Ok(rail) = job.post((op, true), keys, nic, peer, &mut self.load)
+        {
+            transfer.parts.on_posted(0, rail);
+            return id;
+        }
+        self.post_from_queue(nic, id);
+        id
+    }
+
+    #[inline(never)]
+    fn start_striped(&mut self, nic: &mut impl Nic, id: TransferId, turn: &mut u8) {
+        let Transfer { job, ways, parts, .. } = &mut self.transfers[id];
+        let (Some(to), Work::Write(stripes)) = (job.peer, &mut job.work) else { return };
+        let (len, peer) = (job.buffer.len() as u32, &mut self.peers[to as PeerId]);
+        (stripes.cut, *ways) = self.config.striping.cut(len, &mut peer.lanes, &self.load, turn);
+        *parts = Parts::new(stripes.cut.count);
+        self.post_now(nic, id, to as PeerId);
+    }
+
+    /// Starts any other `job`, which has a part for each of the first so many `ways`.
+    pub(super) fn start(&mut self, nic: &mut impl Nic, job: Job, ways: (Ways, u8)) -> TransferId {
+        let (id, transfer) = self.transfers.claim();
+        (transfer.job, transfer.ways, transfer.parts) = (job, ways.0, Parts::new(ways.1));
+        match job.peer {
+            Some(to) => {
+                self.transmit(nic);
+                self.post_now(nic, id, to as PeerId)
+            }
+            None => {
+                self.enqueue(id);
+                self.post_local(nic)
+            }
         }
         id
     }
 
+    #[inline(always)]
+    fn post_now(&mut self, nic: &mut impl Nic, id: TransferId, to: PeerId) {
+        let (transfer, peer) = (&mut self.transfers[id], &mut self.peers[to]);
+        peer.messages.0 += 1;
+        self.load.messages.0 += 1;
+        if !peer.takes_transfer() || transfer.post_to(id, nic, peer, &mut self.load).is_err() {
+            self.post_from_queue(nic, id);
+        }
+    }
+
+    /// A part that has been refused or has failed does so again from the queue, where that is dealt with.
+    #[inline(never)]
+    fn post_from_queue(&mut self, nic: &mut impl Nic, id: TransferId) {
+        self.enqueue(id);
+        self.transmit(nic);
+    }
+
+    /// The source of a write, and how that has been cut.
+    pub fn cut(&self, id: TransferId) -> (Buffer, Cut) {
+        let Job { buffer, work, .. } = self.transfers[id].job;
+        (buffer, if let Work::Write(stripes) = work { stripes.cut } else { Cut::default() })
+    }
+
     fn enqueue(&mut self, id: TransferId) {
-        match self.transfers[id as usize].peer() {
-            Some(peer) => self.peers.make_ready(peer).transfers.push_back(id),
+        match self.transfers[id].job.peer {
+            Some(peer) => self.peers.make_ready(peer as PeerId).transfers.push_back(id),
             None => self.local.push_back(id),
         }
+    }
+
+    /// A bit for each rail that is worth reading for the end of a transfer.
+    #[inline(always)]
+    pub fn awaited_rails(&self, id: TransferId) -> u8 {
+        self.transfers[id].parts.awaited_rails()
     }
 
     /// Posts no more of a transfer. It is reported as finished once the NIC has let go of it.
@@ -233,20 +317,16 @@ impl Transport {
 
     #[cold]
     fn stop(&mut self, id: TransferId, error: Option<NicError>) {
-        let transfer = &mut self.transfers[id as usize];
-        let parts = transfer.stop(error);
-        if let Some(peer) = transfer.peer() {
-            each_bit(parts)
-                .for_each(|index| transfer.unload(index, &self.peers[peer], &mut self.load));
-        }
-        if parts != 0 && transfer.has_ended() {
+        let parts = &mut self.transfers[id].parts;
+        self.errors.extend(error.filter(|_| !parts.is_stopped()).map(|error| (id, error)));
+        if parts.stop() {
             self.endings.push_back((self.watches, Ending::Transfer(id)));
         }
     }
 
     /// Whether a transfer may yet touch that registration.
     pub fn is_using(&self, region: u32) -> bool {
-        self.transfers.iter().any(|(_, it)| it.buffer.is_in(region) && !it.has_ended())
+        self.transfers.iter().any(|(_, it)| it.job.buffer.is_in(region) && !it.parts.has_ended())
     }
 
     /// Whether every packet has been delivered, or never will be.
@@ -269,40 +349,55 @@ impl Transport {
     fn take_turns(&mut self, nic: &mut impl Nic) {
         for _ in 0..self.peers.ready_len().min(TURNS) {
             let Some(id) = self.peers.next_ready() else { break };
-            self.take_turn(nic, id);
-            self.peers.forget_if_unused(nic, id);
-        }
-    }
-
-    /// Packets go first, since a grant must not wait behind a large write.
-    #[inline(always)]
-    fn take_turn(&mut self, nic: &mut impl Nic, id: PeerId) {
-        let peer = &mut self.peers[id];
-        if let Some(error) = peer.loss.clone() {
-            return self.drop_work(id, &error);
-        }
-        match peer.post_packets(id, nic, &mut self.load) {
-            Ok(()) | Err(Blocked::ByItself) => {}
-            Err(Blocked::ByRail) => _ = self.peers.make_ready(id),
-            Err(Blocked::Failed(error)) => return self.lose(id, error),
-        }
-        if !self.peers[id].transfers.is_empty() {
-            self.post_transfers(nic, id);
+            self.take_turn(nic, id, false);
         }
     }
 
     #[inline(never)]
+    fn take_extra_turn(&mut self, nic: &mut impl Nic, id: PeerId) {
+        self.take_turn(nic, id, self.peers[id].is_ready);
+    }
+
+    /// Packets go first, since a grant must not wait behind a large write.
+    #[inline(always)]
+    fn take_turn(&mut self, nic: &mut impl Nic, id: PeerId, stays_ready: bool) {
+        let peer = &mut self.peers[id];
+        (peer.is_ready, peer.is_parked) = (stays_ready, false);
+        let posted = match peer.loss {
+            None => peer.post_packets(id, nic, &mut self.load),
+            Some(_) => Err(Blocked::ByItself),
+        };
+        if posted.is_err() || !peer.transfers.is_empty() || peer.holders == 0 {
+            self.continue_turn(nic, id, posted);
+        }
+    }
+
+    /// Does the rest of a turn, in which the peer's packets have been `posted` or not.
+    #[inline(never)]
+    fn continue_turn(&mut self, nic: &mut impl Nic, id: PeerId, posted: Posted) {
+        match posted {
+            Ok(()) | Err(Blocked::ByItself) => {}
+            Err(Blocked::ByRail) => _ = self.peers.make_ready(id),
+            Err(Blocked::Failed(error)) => self.lose(id, *error),
+        }
+        match self.peers[id].loss {
+            None => self.post_transfers(nic, id),
+            Some(_) => self.drop_work(id),
+        }
+        self.peers.end_turn(nic, id);
+    }
+
     fn post_transfers(&mut self, nic: &mut impl Nic, to: PeerId) {
         while let Some(&id) = self.peers[to].transfers.front() {
-            let transfer = self.transfers.get_mut(id as usize).filter(|it| it.peer() == Some(to));
-            match transfer.map(|it| it.post_stripes(id, nic, &mut self.peers[to], &mut self.load)) {
+            let transfer = self.transfers.get_mut(id).filter(|it| it.job.is_for(to));
+            match transfer.map(|it| it.post_to(id, nic, &mut self.peers[to], &mut self.load)) {
                 None | Some(Ok(())) => {}
                 Some(Err(Blocked::ByItself)) => return,
                 Some(Err(Blocked::ByRail)) => {
                     self.peers.make_ready(to);
                     return;
                 }
-                Some(Err(Blocked::Failed(error))) => self.stop(id, Some(error)),
+                Some(Err(Blocked::Failed(error))) => self.stop(id, Some(*error)),
             }
             self.peers[to].transfers.pop_front();
         }
@@ -311,30 +406,64 @@ impl Transport {
     #[inline(never)]
     fn post_local(&mut self, nic: &mut impl Nic) {
         while let Some(&id) = self.local.front() {
-            let transfer = self.transfers.get_mut(id as usize);
+            let transfer = self.transfers.get_mut(id);
             match transfer.map(|it| it.post_local(id, nic, &mut self.load)) {
                 None | Some(Ok(())) => {}
                 Some(Err(Blocked::ByItself | Blocked::ByRail)) => return,
-                Some(Err(Blocked::Failed(error))) => self.stop(id, Some(error)),
+                Some(Err(Blocked::Failed(error))) => self.stop(id, Some(*error)),
             }
             self.local.pop_front();
         }
     }
 
-    /// Posts what waits, and reads `all` rails or only those on which something is expected. Returns
-    /// whether anything happened.
+    /// Posts what waits, and reads the `rails` that have their bits set. Returns whether anything happened.
     #[inline(always)]
-    pub fn poll(&mut self, nic: &mut impl Nic, client: &mut impl Client, all: bool) -> bool {
+    pub fn poll(&mut self, nic: &mut impl Nic, client: &mut impl Client, rails: u8) -> bool {
         self.transmit(nic);
-        self.polls = self.polls.wrapping_add(1);
-        let is_ending = !self.endings.is_empty();
-        let all = all || is_ending || self.polls.is_multiple_of(FULL_POLL_INTERVAL);
-        let rails = if all { u8::MAX } else { self.active_inboxes | self.load.busy };
         let has_events = nic.poll(
             rails,
             #[inline(always)]
             |nic, rail, event| self.on_event(nic, client, rail, event),
         );
+        if has_events {
+            self.transmit(nic);
+        }
+        has_events
+    }
+
+    /// Like [`Self::poll`], but not inlined, to keep the caller small.
+    #[inline(never)]
+    pub fn poll_more(&mut self, nic: &mut impl Nic, client: &mut impl Client, rails: u8) -> bool {
+        self.poll(nic, client, rails)
+    }
+
+    /// A call has read the rails that it expects something on, and must still wait. Now and then
+    /// another rail is read, since peers may take any.
+    #[inline(always)]
+    pub fn on_idle(&mut self, nic: &mut impl Nic, client: &mut impl Client) {
+        self.idle_calls = self.idle_calls.wrapping_add(1);
+        if self.idle_calls.is_multiple_of(SWEEP_INTERVAL) {
+            self.sweep(nic, client);
+        }
+    }
+
+    #[inline(never)]
+    fn sweep(&mut self, nic: &mut impl Nic, client: &mut impl Client) {
+        if !self.endings.is_empty() {
+            self.poll_all(nic, client);
+        } else if self.config.is_offloaded {
+            let rails = ALL_RAILS >> (8 - self.config.introduction.rails.len());
+            self.sweep = first_from(self.sweep + 1, rails);
+            self.poll_more(nic, client, 1 << self.sweep);
+        }
+    }
+
+    /// Like [`Self::poll`] for every rail, after which it reports what has ended badly.
+    #[inline(never)]
+    pub fn poll_all(&mut self, nic: &mut impl Nic, client: &mut impl Client) -> bool {
+        self.transmit(nic);
+        let is_ending = !self.endings.is_empty();
+        let has_events = self.poll_more(nic, client, ALL_RAILS);
         has_events | (is_ending && self.report_ended(nic, client, !has_events))
     }
 
@@ -342,10 +471,10 @@ impl Transport {
     #[inline(never)]
     pub fn tick(&mut self, nic: &mut impl Nic, client: &mut impl Client, now: Instant) -> bool {
         self.now = now;
-        let has_events = self.poll(nic, client, true);
+        let has_events = self.poll_all(nic, client);
         if self.watching.is_none() && now >= self.next_watch {
             (self.next_watch, self.watching) = (now + WATCH_INTERVAL, Some(0));
-            self.active_inboxes = u8::from(!self.config.fails_over);
+
             self.watches += 1;
         }
         if let Some(first) = self.watching {
@@ -383,7 +512,7 @@ impl Transport {
     fn watch_peer(&mut self, nic: &mut impl Nic, id: PeerId) {
         if self.peers.get(id).is_some_and(|peer| peer.loss.is_none()) {
             match self.peers[id].watch(nic, &self.config) {
-                Ok(()) if self.peers[id].has_work() => self.take_turn(nic, id),
+                Ok(()) if self.peers[id].has_work() => self.take_extra_turn(nic, id),
                 Ok(()) => {}
                 Err(error) => self.lose(id, error),
             }
@@ -399,7 +528,10 @@ impl Transport {
         let count = self.endings.iter().take(TURNS).take_while(is_due).count();
         for _ in 0..count {
             match self.endings.pop_front().map(|(_, ending)| ending) {
-                Some(Ending::Transfer(id)) => self.report_transfer(nic, client, id),
+                Some(Ending::Transfer(id)) => {
+                    let error = self.errors.remove(&id);
+                    self.report_transfer(nic, client, id, error)
+                }
                 Some(Ending::Peer(id, error)) => {
                     client.on_peer_lost(&mut self.with(nic), id, error);
                     self.peers.release(id);
@@ -407,13 +539,24 @@ impl Transport {
                 None => {}
             }
         }
+        self.transmit(nic);
         count > 0
     }
 
     #[inline(always)]
-    fn report_transfer(&mut self, nic: &mut impl Nic, client: &mut impl Client, id: TransferId) {
-        let finished = self.transfers.remove(id as usize).finish();
-        client.on_finished(&mut self.with(nic), finished);
+    fn report_transfer(
+        &mut self,
+        nic: &mut impl Nic,
+        client: &mut impl Client,
+        id: TransferId,
+        error: Option<NicError>,
+    ) {
+        let Job { owner, kind, buffer, .. } = self.transfers[id].job;
+        self.transfers.release(id);
+        client.on_finished(
+            &mut self.with(nic),
+            Finished { owner, kind, len: buffer.len() as u32, error },
+        );
     }
 
     #[inline(always)]
@@ -425,10 +568,7 @@ impl Transport {
                 Purpose::Probe => self.on_probe_done(nic, op),
             },
             Event::Packet(bytes) if *bytes == *PROBE => {}
-            Event::Packet(bytes) => {
-                self.active_inboxes |= 1 << rail;
-                client.on_packet(&mut self.with(nic), rail, &bytes);
-            }
+            Event::Packet(bytes) => client.on_packet(&mut self.with(nic), rail, &bytes),
             Event::Landed(landing) => client.on_landing(&mut self.with(nic), landing),
             Event::Failed(op, error) => self.on_part_failed(rail, op, Some(error)),
             Event::Returned(op) => self.on_part_failed(rail, op, None),
@@ -439,27 +579,27 @@ impl Transport {
     }
 
     #[inline(always)]
-    fn on_packet_done(&mut self, Op { id, index, stamp, .. }: Op) {
+    fn on_packet_done(&mut self, Op { id, lane, stamp, .. }: Op) {
         let peer = &mut self.peers[id as PeerId];
-        peer.lanes.end_packet(index, &mut self.load);
+        peer.lanes.end_packet(lane, &mut self.load);
         peer.outbox.on_delivered(stamp);
         peer.liveness.packets.has_moved = true;
-        peer.liveness.is_heard |= !self.config.is_lossy();
-        self.peers.on_completion(id as PeerId);
+        if peer.is_parked {
+            self.peers.make_ready(id as PeerId);
+        }
     }
 
     #[cold]
-    fn on_probe_done(&mut self, nic: &mut impl Nic, Op { id, index, .. }: Op) {
-        let peer = &mut self.peers[id as PeerId];
-        peer.lanes.end_probe(index, &mut self.load);
-        peer.on_probe_answered(nic, index);
-        self.peers.on_completion(id as PeerId);
+    fn on_probe_done(&mut self, nic: &mut impl Nic, Op { id, lane, .. }: Op) {
+        let peer = self.peers.make_ready(id as PeerId);
+        peer.lanes.end_probe(lane, &mut self.load);
+        peer.on_probe_answered(nic, lane);
     }
 
     #[cold]
     #[inline(never)]
     fn on_undelivered(&mut self, op: Op, error: NicError, bytes: Vec<u8>) {
-        let (id, lane) = (op.id as PeerId, op.index);
+        let (id, lane) = (op.id as PeerId, op.lane);
         let peer = self.peers.make_ready(id);
         match op.purpose {
             Purpose::Probe => peer.lanes.end_probe(lane, &mut self.load),
@@ -478,23 +618,22 @@ impl Transport {
 
     #[inline(always)]
     fn on_part_done(&mut self, nic: &mut impl Nic, client: &mut impl Client, rail: u8, op: Op) {
-        let (transfer, index) = (&mut self.transfers[op.id as usize], op.index);
-        transfer.on_completion(index);
-        self.load.end(Pool::Transfers, rail);
-        if let Some(id) = transfer.peer() {
-            let (lane, len) = (transfer.way(index), transfer.stripe_len(index));
+        let Transfer { job, parts, .. } = &mut self.transfers[op.id];
+        parts.on_completion(op.part, rail);
+        self.load.end(Pool::Transfers, rail, op.len);
+        if let Some(id) = job.peer.map(|id| id as PeerId) {
             let peer = &mut self.peers[id];
-            self.load.rail_mut(rail).bytes -= u64::from(len);
-            peer.lanes.get_mut(lane).writes -= 1;
+            peer.lanes.get_mut(op.lane).writes -= 1;
             peer.liveness.writes.has_moved = true;
-            peer.liveness.is_heard |= !self.config.is_lossy();
             if op.stamp != 0 {
-                peer.lanes.on_timed(nic, lane, len, op.stamp, &peer.host);
+                peer.lanes.on_timed(nic, op.lane, op.len, op.stamp, &peer.host);
             }
-            self.peers.on_completion(id);
+            if peer.is_parked {
+                self.peers.make_ready(id);
+            }
         }
-        match (transfer.has_ended(), transfer.is_stopped()) {
-            (true, false) => self.report_transfer(nic, client, op.id),
+        match (parts.has_ended(), parts.is_stopped()) {
+            (true, false) => self.report_transfer(nic, client, op.id, None),
             (true, true) => self.endings.push_back((self.watches, Ending::Transfer(op.id))),
             (false, _) => {}
         }
@@ -504,12 +643,12 @@ impl Transport {
     #[cold]
     #[inline(never)]
     fn on_part_failed(&mut self, rail: u8, op: Op, error: Option<NicError>) {
-        let Op { id, index, .. } = op;
-        let transfer = &mut self.transfers[id as usize];
-        transfer.on_completion(index);
-        self.load.end(Pool::Transfers, rail);
-        let outcome = match (transfer.peer(), error) {
-            (Some(peer), error) => self.on_stripe_failed(peer, op, error),
+        let Op { id, part, len, .. } = op;
+        let transfer = &mut self.transfers[id];
+        transfer.parts.on_completion(part, rail);
+        self.load.end(Pool::Transfers, rail, len);
+        let outcome = match (transfer.job.peer, error) {
+            (Some(peer), error) => self.on_stripe_failed(peer as PeerId, op, error),
             // Nobody else is involved in an upload, so it is simply done again. But only a read through
             // that very rail proves that its writes have reached the GPU, so a flush has failed.
             (None, Some(error)) => {
@@ -519,12 +658,12 @@ impl Transport {
             }
             (None, None) => Ok(true),
         };
-        let transfer = &mut self.transfers[id as usize];
+        let parts = &mut self.transfers[id].parts;
         if !matches!(outcome, Ok(false)) {
-            transfer.retry(index);
+            parts.retry(part);
         }
         match outcome {
-            Ok(_) if transfer.is_stopped() => self.stop(id, None),
+            Ok(_) if parts.is_stopped() => self.stop(id, None),
             Ok(true) => self.enqueue(id),
             Ok(false) => {}
             Err(error) => self.stop(id, Some(error)),
@@ -532,9 +671,8 @@ impl Transport {
     }
 
     fn on_stripe_failed(&mut self, to: PeerId, op: Op, error: Option<NicError>) -> Retry {
-        let Op { id, index, .. } = op;
-        let (transfer, peer) = (&mut self.transfers[id as usize], self.peers.make_ready(to));
-        let lane = transfer.way(index);
+        let Op { id, lane, part, .. } = op;
+        let (transfer, peer) = (&mut self.transfers[id], self.peers.make_ready(to));
         peer.lanes.get_mut(lane).writes -= 1;
         let Some(error) = error else {
             peer.liveness.writes.was_refused = true;
@@ -542,7 +680,7 @@ impl Transport {
         };
         peer.lanes.fail(lane, error, &mut self.load)?;
         peer.loss.clone().map_or_else(|| peer.lanes.check_last_round(), Err)?;
-        let may_retry = transfer.is_stopped() || transfer.on_timeout(id, index, peer);
+        let may_retry = transfer.parts.is_stopped() || transfer.on_timeout(id, part, peer);
         peer.lanes.get_mut(lane).count(&mut self.load, |it| it.retries += u64::from(may_retry));
         Ok(may_retry)
     }
@@ -551,20 +689,17 @@ impl Transport {
     /// was awaited.
     pub(super) fn on_answer(&mut self, peer: PeerId, to: Link, answer: Answer) -> bool {
         let (id, index) = (answer.question.transfer, answer.question.cookie.index());
-        let Some(transfer) = self.transfers.get_mut(id as usize) else { return false };
-        if transfer.peer() != Some(peer) || !transfer.on_answer(to, answer) {
+        let Some(transfer) = self.transfers.get_mut(id) else { return false };
+        if !transfer.job.is_for(peer) || !transfer.on_answer(to, answer) {
             return false;
         }
         if answer.missing {
-            let lane = self.peers[peer].lanes.get_mut(transfer.way(index));
+            let lane = self.peers[peer].lanes.get_mut(transfer.ways[usize::from(index)]);
             lane.count(&mut self.load, |it| it.retries += 1);
-            transfer.retry(index);
+            transfer.parts.retry(index);
             self.enqueue(id);
-        } else {
-            transfer.unload(index, &self.peers[peer], &mut self.load);
-            if transfer.has_ended() {
-                self.endings.push_back((self.watches, Ending::Transfer(id)));
-            }
+        } else if transfer.parts.has_ended() {
+            self.endings.push_back((self.watches, Ending::Transfer(id)));
         }
         true
     }
@@ -576,22 +711,20 @@ impl Transport {
             self.peers[id].loss = Some(error.clone());
             self.peers.unlist(id);
             self.peers.hold(id);
-            self.endings.push_back((self.watches, Ending::Peer(id, error.clone())));
-            let theirs = self.transfers.iter().filter(|(_, it)| it.peer() == Some(id));
-            let theirs = theirs.map(|(transfer, _)| transfer as TransferId).collect();
-            self.peers[id].transfers = theirs;
-            self.drop_work(id, &error);
+            self.endings.push_back((self.watches, Ending::Peer(id, error)));
+            let theirs = self.transfers.iter().filter(|(_, it)| it.job.is_for(id));
+            self.peers[id].transfers = theirs.map(|(transfer, _)| transfer).collect();
+            self.drop_work(id);
         }
     }
 
     #[cold]
-    fn drop_work(&mut self, peer: PeerId, error: &NicError) {
+    fn drop_work(&mut self, peer: PeerId) {
         self.peers[peer].outbox.clear();
         for id in std::mem::take(&mut self.peers[peer].transfers) {
             // One that the NIC has whole may yet succeed.
-            let transfer = self.transfers.get(id as usize);
-            if transfer.is_some_and(|it| it.peer() == Some(peer) && it.is_held()) {
-                self.stop(id, Some(error.clone()));
+            if self.transfers.get(id).is_some_and(|it| it.job.is_for(peer) && it.parts.is_held()) {
+                self.stop(id, self.peers[peer].loss.clone());
             }
         }
     }

@@ -40,21 +40,25 @@ impl Lane {
     /// Adds to its counts, and to those of its rail.
     #[inline(always)]
     pub fn count(&mut self, load: &mut Load, add: impl Fn(&mut Traffic)) {
-        add(&mut self.traffic);
         add(&mut load.rail_mut(self.local).traffic);
+        add(&mut self.traffic);
     }
 
     /// Counts a write, or a message in a packet.
     #[inline(always)]
     pub fn count_sent(&mut self, load: &mut Load, len: u64) {
-        self.count(load, |it| it.sent_messages += 1);
-        self.count(load, |it| it.sent_bytes += len);
+        self.count(load, |it| {
+            it.sent_messages += 1;
+            it.sent_bytes += len;
+        });
     }
 
     #[inline(always)]
     pub fn count_received(&mut self, load: &mut Load, len: u64) {
-        self.count(load, |it| it.received_messages += 1);
-        self.count(load, |it| it.received_bytes += len);
+        self.count(load, |it| {
+            it.received_messages += 1;
+            it.received_bytes += len;
+        });
     }
 }
 
@@ -114,6 +118,10 @@ impl Lanes {
         self.home = if self.fails_over { (seed % self.lanes.len() as u64) as u8 } else { 0 };
     }
 
+    pub fn len(&self) -> u8 {
+        self.lanes.len() as u8
+    }
+
     pub fn get(&self, lane: u8) -> &Lane {
         &self.lanes[usize::from(lane)]
     }
@@ -138,14 +146,19 @@ impl Lanes {
     }
 
     /// The lane of what came to `rail`, from that route if it is known, if it can be this peer's.
+    #[inline(always)]
     pub fn arrival_lane(&mut self, rail: u8, from: Option<Route>) -> Option<&mut Lane> {
         let fits = |lane: &Lane| lane.local == rail && (from.is_none() || from == lane.write_route);
         // It is the lane of that number, unless the peer has more rails than this end.
-        self.lanes.get_mut(rail.into()..)?.iter_mut().find(|lane| fits(lane))
+        match fits(self.lanes.get(usize::from(rail))?) {
+            true => self.lanes.get_mut(usize::from(rail)),
+            false => self.lanes.iter_mut().find(|lane| fits(lane)),
+        }
     }
 
     /// The lanes for the next message: those that work, and for one in 16 the slow ones too, so that
     /// their recovery is noticed.
+    #[inline(always)]
     pub fn for_message(&mut self) -> u8 {
         if self.down | self.slow == 0 {
             return self.all;
@@ -196,16 +209,26 @@ impl Lanes {
         self.is_silent() && self.probing == 0 && self.select(|lane| lane.writes > 0) == 0
     }
 
+    #[inline(always)]
     pub fn begin_packet(&mut self, lane: u8, load: &mut Load) {
         self.packets += 1;
-        self.get_mut(lane).packets += 1;
-        load.begin(Pool::Packets, self.get(lane).local);
+        let lane = self.get_mut(lane);
+        lane.packets += 1;
+        load.begin(Pool::Packets, lane.local, 0);
     }
 
+    #[inline(always)]
     pub fn end_packet(&mut self, lane: u8, load: &mut Load) {
         self.packets -= 1;
-        self.get_mut(lane).packets -= 1;
-        load.end(Pool::Packets, self.get(lane).local);
+        let lane = self.get_mut(lane);
+        lane.packets -= 1;
+        load.end(Pool::Packets, lane.local, 0);
+    }
+
+    /// A bit for each rail on which its packets may be in flight.
+    pub fn packet_rails(&self) -> u8 {
+        let home = self.get(self.home);
+        if home.packets == self.packets { 1 << home.local } else { u8::MAX }
     }
 
     /// Something has failed on `lane`. Gives the error back unless another lane may take over.
@@ -262,12 +285,12 @@ impl Lanes {
     pub fn begin_probe(&mut self, lane: u8, load: &mut Load) {
         self.to_probe &= !(1 << lane);
         self.probing |= 1 << lane;
-        load.begin(Pool::Packets, self.get(lane).local);
+        load.begin(Pool::Packets, self.get(lane).local, 0);
     }
 
     pub fn end_probe(&mut self, lane: u8, load: &mut Load) {
         self.probing &= !(1 << lane);
-        load.end(Pool::Packets, self.get(lane).local);
+        load.end(Pool::Packets, self.get(lane).local, 0);
     }
 
     /// A probe by `lane` has reached the peer on `host`.

@@ -4,6 +4,8 @@
 //! acknowledges a probe, and on tcp its kernel keeps a keepalive connection up. Only a peer that is
 //! waited for, and that has been silent since the last watch, is asked.
 
+use std::mem::take;
+
 use super::config::{Config, watches_in};
 use crate::nic::{Fault, NicError};
 
@@ -43,11 +45,14 @@ impl Liveness {
     /// A packet to a stopped peer waits for a receive, for ever and with no error. So silence alone
     /// proves nothing, and the NIC's own timeout must have shown that a `lane_is_down`.
     pub fn watch(&mut self, config: &Config, lane_is_down: bool) -> Result<bool, NicError> {
-        let is_heard = std::mem::take(&mut self.is_heard);
+        let mut is_heard = take(&mut self.is_heard);
         if config.is_lossy() {
             self.check_connections(config, is_heard)?;
+        } else {
+            // A completion is the word of the peer's NIC.
+            is_heard |= take(&mut self.packets.has_moved) | take(&mut self.writes.has_moved);
         }
-        let is_silent = std::mem::take(&mut self.is_awaited) && !is_heard;
+        let is_silent = take(&mut self.is_awaited) && !is_heard;
         self.silent_watches = if is_silent && lane_is_down { self.silent_watches + 1 } else { 0 };
         let timeout = config.peer_timeout;
         if self.silent_watches > watches_in(timeout) {

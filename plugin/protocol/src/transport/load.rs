@@ -14,24 +14,27 @@ pub enum Pool {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RailLoad {
-    /// The bytes of the stripes that it has yet to finish, posted or not.
+    /// The bytes that it has in flight to peers, other than in packets.
     pub bytes: u64,
     pub traffic: Traffic,
     /// Its operations in flight, by their [`Pool`].
-    used: [usize; 2],
+    used: [u32; 2],
 }
 
 #[derive(Debug, Default)]
 pub struct Load {
-    pub capacity: Capacity,
+    /// By [`Pool`], how much of a rail is for peers that have something in flight, and for all peers.
+    limits: [(u32, u32); 2],
     /// The messages and operations to and from all peers that there have been.
     pub messages: (u64, u64),
     rails: [RailLoad; MAX_RAILS],
-    /// A bit for each rail that has an operation in flight.
-    pub busy: u8,
 }
 
 impl Load {
+    pub fn set_capacity(&mut self, Capacity { packets, transfers }: Capacity) {
+        self.limits = [packets as u32, transfers as u32].map(|it| (it - it / 4, it - it / 16));
+    }
+
     pub fn rail(&self, rail: u8) -> &RailLoad {
         &self.rails[usize::from(rail) % MAX_RAILS]
     }
@@ -47,27 +50,23 @@ impl Load {
     /// is for peers with nothing in flight, but for a sixteenth that only probes and flushes use.
     #[inline(always)]
     pub fn admits(&self, pool: Pool, rail: u8, own: u16) -> bool {
-        let capacity = [self.capacity.packets, self.capacity.transfers][pool as usize];
-        let used = self.rail(rail).used[pool as usize];
-        match own {
-            0 => used < capacity - capacity / 16,
-            _ => used + 2 * usize::from(own) < capacity - capacity / 4,
-        }
+        let (used, (shared, all)) =
+            (self.rail(rail).used[pool as usize], self.limits[pool as usize]);
+        used + 2 * u32::from(own) < shared || (own == 0 && used < all)
     }
 
+    /// Whether its packets take about half of what it has for them.
     pub fn is_crowded(&self, rail: u8) -> bool {
-        self.rail(rail).used[Pool::Packets as usize] > self.capacity.packets / 2
+        self.rail(rail).used[Pool::Packets as usize] > self.limits[Pool::Packets as usize].0 * 2 / 3
     }
 
-    pub fn begin(&mut self, pool: Pool, rail: u8) {
+    pub fn begin(&mut self, pool: Pool, rail: u8, len: u32) {
         self.rail_mut(rail).used[pool as usize] += 1;
-        self.busy |= 1 << rail;
+        self.rail_mut(rail).bytes += u64::from(len);
     }
 
-    pub fn end(&mut self, pool: Pool, rail: u8) {
+    pub fn end(&mut self, pool: Pool, rail: u8, len: u32) {
         self.rail_mut(rail).used[pool as usize] -= 1;
-        if self.rail(rail).used == [0; 2] {
-            self.busy &= !(1 << rail);
-        }
+        self.rail_mut(rail).bytes -= u64::from(len);
     }
 }

@@ -20,7 +20,7 @@ pub enum Blocked {
     ByItself,
     /// The rail has no room, so it is tried again at the next poll.
     ByRail,
-    Failed(NicError),
+    Failed(Box<NicError>),
 }
 
 pub type Posted<T = ()> = Result<T, Blocked>;
@@ -54,6 +54,12 @@ pub struct Peer {
     pub messages: (u64, u64),
     /// Where its kernel answers for it, until that has stopped.
     pub keepalive: Option<Address>,
+    /// The connections that lead to it, and a report of its loss that has yet to be made.
+    pub holders: usize,
+    /// Whether it is in the queue for a turn.
+    pub is_ready: bool,
+    /// Whether its next completion must give it a turn: to post what it could not, or to be forgotten.
+    pub is_parked: bool,
     process: u32,
     /// Where each of its rails takes packets, as far as that is known.
     inboxes: Vec<Address>,
@@ -91,6 +97,11 @@ impl Peer {
         !self.outbox.is_empty() || !self.transfers.is_empty() || self.lanes.to_probe() != 0
     }
 
+    /// Whether a new transfer need not wait in its queue.
+    pub fn takes_transfer(&self) -> bool {
+        self.transfers.is_empty() && self.loss.is_none()
+    }
+
     /// Whether the NIC has taken every packet for it, or never will.
     pub fn has_posted_all(&self) -> bool {
         self.loss.is_some() || self.outbox.is_empty()
@@ -108,7 +119,7 @@ impl Peer {
             if self.lanes.to_probe() == 0 { Ok(()) } else { self.post_probes(id, nic, load) };
         while !self.outbox.is_empty() {
             match self.post_packet(id, nic, load, Buffer::EMPTY) {
-                Err(Blocked::ByItself) => return probes,
+                Err(Blocked::ByItself) => return probes.and(Err(Blocked::ByItself)),
                 posted => _ = posted?,
             }
         }
@@ -130,10 +141,13 @@ impl Peer {
         if !load.admits(Pool::Packets, rail, lane.packets) {
             return Err(if lane.packets > 0 { Blocked::ByItself } else { Blocked::ByRail });
         }
-        let route = lane.packet_route.map_or_else(|| self.route(nic, index), Ok);
-        let route = route.map_err(Blocked::Failed)?;
+        let route = match lane.packet_route {
+            Some(route) => route,
+            None => self.route(nic, index).map_err(|error| Blocked::Failed(error.into()))?,
+        };
         let (stamp, frames) = self.outbox.front().ok_or(Blocked::ByItself)?;
-        let op = Op { purpose: Purpose::Packet, index, id: id as u32, stamp };
+        let op =
+            Op { purpose: Purpose::Packet, lane: index, id: id as u32, stamp, ..Op::default() };
         let post = nic.send(rail, route, frames, payload, op);
         check(post, &mut self.liveness.packets.was_refused)?;
         self.outbox.pop();
@@ -146,8 +160,8 @@ impl Peer {
     fn post_probes(&mut self, id: usize, nic: &mut impl Nic, load: &mut Load) -> Posted {
         let mut outcome = Ok(());
         for index in each_bit(self.lanes.due_probes(load)) {
-            let route = self.route(nic, index).map_err(Blocked::Failed)?;
-            let op = Op { purpose: Purpose::Probe, index, id: id as u32, stamp: 0 };
+            let route = self.route(nic, index).map_err(|error| Blocked::Failed(error.into()))?;
+            let op = Op { purpose: Purpose::Probe, lane: index, id: id as u32, ..Op::default() };
             let post = nic.send(self.lanes.get(index).local, route, PROBE, Buffer::EMPTY, op);
             match check(post, &mut self.liveness.packets.was_refused) {
                 Ok(()) => self.lanes.begin_probe(index, load),

@@ -1,15 +1,78 @@
-//! Cutting a message into stripes, and choosing the least loaded lanes for them.
+//! Cutting a message into stripes, and choosing lanes for them.
+//!
+//! A connection's lanes take turns at the first stripe, so its receiver knows which rail to read next.
 
 use super::lanes::{Lanes, each_bit, first_from};
 use super::load::Load;
+use crate::limits::MAX_RAILS;
 
 /// LL128 reads lines of this size while they land, so none is split between two writes.
 const LINE_BYTES: u32 = 128;
-/// A rail keeps its turn until it is this far behind, so that chance does not skew the shares.
+/// A rail keeps its turn until it is this far behind the next, so that chance does not skew the shares.
 const SLACK_STRIPES: u64 = 4;
 
-/// The `min_stripe_bytes` and the `threaded_bytes` of a [`Config`](super::Config).
-pub type Sizes = (u32, Option<u32>);
+/// How messages are spread over rails.
+#[derive(Clone, Copy, Debug)]
+pub struct Striping {
+    /// A message has a stripe for each time that this fits into it. It is at least 128.
+    pub stripe_bytes: u32,
+    /// Whether a remainder counts too, and the number of stripes then falls to a divisor of the lanes'.
+    pub rounds_up: bool,
+    /// Set if threads drive the rails after the first. Those then take the messages of this size or
+    /// more, and the first rail takes the rest, which spares them the way to another core.
+    pub threaded_bytes: Option<u32>,
+}
+
+impl Striping {
+    /// Whether `len` bytes take one stripe, however many lanes there are.
+    #[inline(always)]
+    pub fn is_whole(self, len: u32) -> bool {
+        len <= self.stripe_bytes || (!self.rounds_up && len / 2 < self.stripe_bytes)
+    }
+
+    #[inline(always)]
+    fn usable(self, len: u32, lanes: &mut Lanes) -> u8 {
+        match self.threaded_bytes {
+            None => lanes.for_message(),
+            Some(least) if len < least => 1,
+            Some(_) => lanes.select(|lane| lane.local > 0),
+        }
+    }
+
+    /// The lane for `len` bytes in one stripe, which is that whose `turn` it is.
+    #[inline(always)]
+    pub fn choose(self, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> u8 {
+        let usable = self.usable(len, lanes);
+        let lane = pick(len, lanes, load, usable, *turn);
+        *turn = lane + 1;
+        lane
+    }
+
+    /// Cuts `len` bytes that are not whole. The first stripe goes by the lane whose `turn` it is. The
+    /// others are evenly spaced, so that the next message takes other lanes.
+    #[inline(always)]
+    pub fn cut(self, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> (Cut, Ways) {
+        let (mut free, mut next, mut ways) = (self.usable(len, lanes), *turn, [0; MAX_RAILS]);
+        let width = free.count_ones();
+        let most =
+            (len + if self.rounds_up { self.stripe_bytes - 1 } else { 0 }) / self.stripe_bytes;
+        let mut count = most.min(width).min(len / LINE_BYTES);
+        while self.rounds_up && width % count != 0 {
+            count -= 1;
+        }
+        let (share, step) = (len / count / LINE_BYTES * LINE_BYTES, (width / count) as u8);
+        for way in ways.iter_mut().take(count as usize) {
+            *way = match count == width {
+                true => first_from(next, free),
+                false => pick(share, lanes, load, free, next),
+            };
+            (free, next) = (free & !(1 << *way), *way + step);
+            next -= if next >= lanes.len() { lanes.len() } else { 0 };
+        }
+        *turn = ways[0] + 1;
+        (Cut { count: count as u8, share, last: len - share * (count - 1) }, ways)
+    }
+}
 
 /// How a message is cut.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,10 +84,8 @@ pub struct Cut {
 }
 
 impl Cut {
-    #[inline(always)]
-    fn new(len: u32, count: u32) -> Self {
-        let share = len / count / LINE_BYTES * LINE_BYTES;
-        Self { count: count as u8, share, last: len - share * (count - 1) }
+    pub fn whole(len: u32) -> Self {
+        Self { count: 1, share: 0, last: len }
     }
 
     /// The offset and the length of a stripe.
@@ -35,40 +96,16 @@ impl Cut {
     }
 }
 
-/// Cuts `len` bytes, at least one, and gives a bit for the lane of each stripe. Lanes of about equal
-/// load take turns, which `turn` remembers.
-#[inline(always)]
-pub fn plan(sizes: Sizes, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> (Cut, u8) {
-    let (min_stripe_bytes, threaded_bytes) = sizes;
-    let usable = match threaded_bytes {
-        None => lanes.for_message(),
-        Some(least) if len < least => 1,
-        Some(_) => lanes.select(|lane| lane.local > 0),
-    };
-    let most = len / min_stripe_bytes.max(LINE_BYTES);
-    if most <= 1 {
-        return (Cut::new(len, 1), pick(len, lanes, load, usable, turn));
-    }
-    if most >= usable.count_ones() {
-        return (Cut::new(len, usable.count_ones()), usable);
-    }
-    let add = |taken: u8, _| taken | pick(len / most, lanes, load, usable & !taken, turn);
-    (Cut::new(len, most), (0..most).fold(0, add))
-}
+/// The lane of each stripe.
+pub type Ways = [u8; MAX_RAILS];
 
-/// The bit of the first of the `usable` lanes, from `turn` on, that is not far behind.
+/// The first of the `usable` lanes from `turn` on, or the next if that has far less in flight.
 #[inline(always)]
-fn pick(len: u32, lanes: &Lanes, load: &Load, usable: u8, turn: &mut u8) -> u8 {
-    let slack = u64::from(len) * SLACK_STRIPES;
+fn pick(len: u32, lanes: &Lanes, load: &Load, usable: u8, turn: u8) -> u8 {
+    let (lane, slack) = (first_from(turn, usable), u64::from(len) * SLACK_STRIPES);
     let bytes = |lane| load.rail(lanes.get(lane).local).bytes;
-    let mut lane = first_from(*turn, usable);
-    if bytes(lane) >= slack {
-        let limit = bytes(lightest(lanes, load, usable)) + slack;
-        let near = lanes.select(|lane| load.rail(lane.local).bytes < limit);
-        lane = first_from(*turn, usable & near);
-    }
-    *turn = lane + 1;
-    1 << lane
+    let Some(excess) = bytes(lane).checked_sub(slack) else { return lane };
+    Some(first_from(lane + 1, usable)).filter(|&next| bytes(next) <= excess).unwrap_or(lane)
 }
 
 /// The least loaded of the `usable` lanes.
@@ -80,43 +117,62 @@ pub fn lightest(lanes: &Lanes, load: &Load, usable: u8) -> u8 {
 mod tests {
     use super::*;
 
+    const DOWN: Striping = Striping { stripe_bytes: 1024, rounds_up: false, threaded_bytes: None };
+    const UP: Striping = Striping { rounds_up: true, ..DOWN };
+
     /// Gives a function that plans a message of some length, on so many `rails` with that `load`.
-    fn planner(sizes: Sizes, rails: usize, load: Load) -> impl FnMut(u32) -> (Cut, u8) {
+    fn planner(by: Striping, rails: usize, load: Load) -> impl FnMut(u32) -> (Cut, Vec<u8>) {
         let (mut lanes, mut turn) = (Lanes::default(), 0);
         lanes.extend(rails, (rails, rails), false);
-        move |len| plan(sizes, len, &mut lanes, &load, &mut turn)
+        move |len| {
+            let (cut, ways) = match by.is_whole(len) {
+                true => (Cut::whole(len), [by.choose(len, &mut lanes, &load, &mut turn); _]),
+                false => by.cut(len, &mut lanes, &load, &mut turn),
+            };
+            (cut, ways[..cut.count.into()].into())
+        }
     }
 
     #[test]
-    fn stripes_cover_the_message_on_line_bounds() {
-        for (least, rails) in
-            [0, 200, 128 << 10].into_iter().flat_map(|it| (1..=8).map(move |n| (it, n)))
-        {
-            let mut plan = planner((least, None), rails, Load::default());
-            for len in (1..3000).chain((12..=30).flat_map(|bits| [(1 << bits) - 1, 1 << bits])) {
-                let ((cut, lanes), mut end) = (plan(len), 0);
-                for (offset, len) in (0..cut.count).map(|index| cut.stripe(index)) {
-                    assert!(offset == end && offset % 128 == 0 && len > 0);
-                    assert!(cut.count == 1 || len >= least / 128 * 128);
-                    end += len;
+    fn stripes_cover_the_message_on_line_bounds_and_share_no_lane() {
+        let sizes = [128, 200, 128 << 10].map(|stripe_bytes| Striping { stripe_bytes, ..DOWN });
+        for by in sizes.into_iter().flat_map(|it| [it, Striping { rounds_up: true, ..it }]) {
+            for mut plan in (1..=8).map(|rails| planner(by, rails, Load::default())) {
+                for len in (1..3000).chain((12..=30).flat_map(|it| [(1 << it) - 1, 1 << it])) {
+                    let ((cut, lanes), mut end) = (plan(len), 0);
+                    for (offset, len) in (0..cut.count).map(|index| cut.stripe(index)) {
+                        assert!(offset == end && offset % 128 == 0 && len > 0);
+                        let least = by.stripe_bytes >> u8::from(by.rounds_up);
+                        assert!(cut.count == 1 || len >= least / 128 * 128);
+                        end += len;
+                    }
+                    let lanes = lanes.iter().fold(0_u8, |bits, lane| bits | 1 << lane);
+                    assert_eq!((end, lanes.count_ones()), (len, cut.count.into()));
                 }
-                assert_eq!((end, lanes.count_ones()), (len, cut.count.into()));
             }
         }
+    }
+
+    #[test]
+    fn rounding_up_gives_a_divisor_of_the_rails() {
+        let lengths = [1024, 1025, 2048, 3072, 3073, 9000];
+        let counts = |by| lengths.map(planner(by, 4, Load::default())).map(|(cut, _)| cut.count);
+        assert_eq!((counts(UP), counts(DOWN)), ([1, 2, 2, 2, 4, 4], [1, 1, 2, 3, 3, 4]));
     }
 
     #[test]
     fn idle_rails_take_turns_and_a_loaded_one_is_passed_over() {
         let mut load = Load::default();
         load.rail_mut(0).bytes = 1000;
-        let lanes = [100; 6].map(planner((1024, None), 4, load)).map(|(_, lanes)| lanes);
-        assert_eq!(lanes, [2, 4, 8, 2, 4, 8]);
+        assert_eq!([100; 6].map(planner(DOWN, 4, load)).map(|it| it.1[0]), [1, 2, 3, 1, 2, 3]);
+        let halves = [2048; 4].map(planner(UP, 4, Load::default()));
+        assert_eq!(halves.map(|it| it.1), [[0, 2], [1, 3], [2, 0], [3, 1]]);
     }
 
     #[test]
     fn with_threads_the_first_rail_takes_the_small_messages_and_no_others() {
-        let plans =
-            [511, 511, 512, 512, 512, 1 << 20].map(planner((1024, Some(512)), 3, Load::default()));
-        assert_eq!(plans.map(|(_, lanes)| lanes), [1, 1, 2, 4, 2, 6]);
+        let plan = planner(Striping { threaded_bytes: Some(512), ..DOWN }, 3, Load::default());
+        let lanes = [511, 511, 512, 512, 512, 1 << 20].map(plan).map(|it| it.1);
+        assert_eq!(lanes, [&[0][..], &[0], &[1], &[2], &[1], &[2, 1]]);
     }
 }

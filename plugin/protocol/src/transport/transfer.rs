@@ -10,10 +10,10 @@ use super::lanes::each_bit;
 use super::load::{Load, Pool};
 use super::peer::{Blocked, Peer, Posted, check};
 use super::peers::PeerId;
-use super::stripe::{self, Cut};
+use super::stripe::{self, Cut, Ways};
 use crate::limits::MAX_RAILS;
-use crate::nic::{Nic, NicError, Op, Purpose, Write};
-use crate::wire::{Answer, Control, Cookie, Link, Question, Seq};
+use crate::nic::{Nic, NicError, Op, Write};
+use crate::wire::{Answer, Control, Cookie, Eager, Flow, Link, Question, Seq};
 
 /// Rails may fail in turn, so an upload goes round them more than once.
 const MAX_UPLOAD_FAILURES: u8 = 2 * MAX_RAILS as u8;
@@ -22,7 +22,7 @@ const MAX_UPLOAD_FAILURES: u8 = 2 * MAX_RAILS as u8;
 pub type TransferId = u32;
 
 /// The client's names for a transfer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Owner {
     /// The index of the connection's link.
     pub connection: u32,
@@ -37,19 +37,22 @@ pub type Keys = [u64; MAX_RAILS];
 
 /// Where a write goes.
 #[derive(Clone, Copy, Debug)]
-pub struct Destination {
+pub struct Destination<'a> {
     pub address: u64,
-    pub keys: Keys,
+    pub keys: &'a Keys,
     /// If the stripes carry no cookies, the client must tell the target once they are in place.
     pub takes_cookies: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
     /// A write, and whether its stripes carried cookies.
     Write(bool),
     /// The move of an eager message from a bounce buffer into GPU memory, with a bit for each rail tried.
     Upload(u8),
+    /// A packet whose message the NIC reads where it lies.
+    Send,
+    #[default]
     Flush,
 }
 
@@ -63,44 +66,88 @@ pub struct Finished {
     pub error: Option<NicError>,
 }
 
-#[derive(Debug)]
+/// What a write needs beside its keys.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stripes {
+    pub to: Link,
+    pub address: u64,
+    pub cut: Cut,
+    pub attempts: Attempts,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
 pub enum Work {
     /// Its parts are stripes, and their ways are lanes.
-    Write { peer: PeerId, to: Link, destination: Destination, cut: Cut, attempts: Attempts },
+    Write(Stripes),
+    /// It has one part, whose way is a lane.
+    Send { to: Link, frame: Eager },
     /// It has one part, whose way is a rail.
-    Upload { from: Buffer, rails: u8, failures: u8 },
+    Upload { from: Buffer, failures: u8 },
     /// Its parts are reads, and their ways are rails.
+    #[default]
     Flush,
 }
 
-#[derive(Debug)]
-pub struct Transfer {
+/// What a transfer is to do.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Job {
     pub owner: Owner,
     pub buffer: Buffer,
+    /// `None` for an upload or a flush.
+    pub peer: Option<u32>,
+    pub kind: Kind,
     pub work: Work,
-    ways: [u8; MAX_RAILS],
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Transfer {
+    pub job: Job,
+    /// Those of a write.
+    pub keys: Keys,
+    pub ways: Ways,
+    pub parts: Parts,
+}
+
+/// How far a transfer has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Parts {
     /// A bit for each part.
     waiting: u8,
     posted: u8,
     unconfirmed: u8,
+    counted: u8,
+    /// A bit for each rail that has one of them. It may lack a rail that had two.
+    rails: u8,
     /// Whether it has failed or been cancelled, so that nothing more is posted.
     is_stopped: bool,
-    error: Option<NicError>,
 }
 
-impl Transfer {
-    /// Has a part for each bit of `ways`.
-    #[inline(always)]
-    pub fn new(owner: Owner, buffer: Buffer, work: Work, ways: u8) -> Self {
-        let (waiting, mut each) = (u8::MAX >> (8 - ways.count_ones()), [0; MAX_RAILS]);
-        each.iter_mut().zip(each_bit(ways)).for_each(|(place, way)| *place = way);
-        let (posted, unconfirmed, is_stopped, error) = Default::default();
-        Self { owner, buffer, work, ways: each, waiting, posted, unconfirmed, is_stopped, error }
+impl Parts {
+    /// So many, which all wait.
+    pub fn new(count: u8) -> Self {
+        Self { waiting: u8::MAX >> (8 - count), ..Self::default() }
     }
 
-    /// The peer that a write goes to.
-    pub fn peer(&self) -> Option<PeerId> {
-        if let Work::Write { peer, .. } = self.work { Some(peer) } else { None }
+    #[inline(always)]
+    pub fn on_posted(&mut self, part: u8, rail: u8) {
+        self.counted |= 1 << part;
+        (self.waiting, self.posted) = (self.waiting & !(1 << part), self.posted | 1 << part);
+        self.rails |= 1 << rail;
+    }
+
+    /// The NIC has finished with a part, for better or worse.
+    pub fn on_completion(&mut self, part: u8, rail: u8) {
+        (self.posted, self.rails) = (self.posted & !(1 << part), self.rails & !(1 << rail));
+    }
+
+    /// Parts end at about the same time, so one rail is enough to watch until the first has.
+    #[inline(always)]
+    pub fn awaited_rails(&self) -> u8 {
+        match self.rails {
+            0 => u8::MAX,
+            rails if self.posted == self.counted => rails & rails.wrapping_neg(),
+            rails => rails,
+        }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -116,110 +163,142 @@ impl Transfer {
         self.is_stopped
     }
 
-    #[inline(always)]
-    pub fn finish(self) -> Finished {
-        let kind = match self.work {
-            Work::Write { destination, .. } => Kind::Write(destination.takes_cookies),
-            Work::Upload { rails, .. } => Kind::Upload(rails),
-            Work::Flush => Kind::Flush,
-        };
-        Finished { owner: self.owner, kind, len: self.buffer.len() as u32, error: self.error }
+    /// Has a part posted again.
+    pub fn retry(&mut self, part: u8) {
+        self.waiting |= 1 << part;
     }
 
-    /// Posts the stripes that wait. This is transfer `id`, and a write to `peer`.
+    /// Gives up the parts that the NIC does not have. Returns whether that has ended it.
+    pub fn stop(&mut self) -> bool {
+        let was_held = self.is_held();
+        (self.is_stopped, self.waiting, self.unconfirmed) = (true, 0, 0);
+        was_held && self.has_ended()
+    }
+}
+
+impl Job {
+    pub fn is_for(&self, peer: PeerId) -> bool {
+        self.peer == Some(peer as u32)
+    }
+
+    /// Posts the part that `op` names to `peer`, and gives its rail. It `is_new` unless it has been counted.
     #[inline(always)]
-    pub fn post_stripes(
+    pub fn post(
+        &self,
+        (mut op, is_new): (Op, bool),
+        keys: &Keys,
+        nic: &mut impl Nic,
+        peer: &mut Peer,
+        load: &mut Load,
+    ) -> Posted<u8> {
+        let offset;
+        (offset, op.len) = match self.work {
+            Work::Write(stripes) => stripes.cut.stripe(op.part),
+            _ => (0, self.buffer.len() as u32),
+        };
+        op.stamp = peer.lanes.stamp(nic, op.len);
+        let lane = peer.lanes.get_mut(op.lane);
+        let rail = lane.local;
+        if !load.admits(Pool::Transfers, rail, lane.writes) {
+            return Err(if lane.writes > 0 { Blocked::ByItself } else { Blocked::ByRail });
+        }
+        let post = match self.work {
+            Work::Write(Stripes { address, .. }) => {
+                let write = Write {
+                    rail,
+                    to: lane.write_route.expect("a peer is opened for writes before any is made"),
+                    source: self.buffer.slice(offset.into(), op.len.into()),
+                    address: address.wrapping_add(offset.into()),
+                    key: keys[usize::from(lane.remote) % MAX_RAILS],
+                    cookie: self.cookie(op.part),
+                };
+                nic.write(write, op)
+            }
+            Work::Send { to, frame } => {
+                let route =
+                    lane.packet_route.expect("a peer's addresses are inserted as it connects");
+                nic.send_in_place(rail, route, &Flow::eager_bytes(to, frame), self.buffer, op)
+            }
+            Work::Upload { .. } | Work::Flush => unreachable!("it goes to no peer"),
+        };
+        check(post, &mut peer.liveness.writes.was_refused)?;
+        load.begin(Pool::Transfers, rail, op.len);
+        lane.writes += 1;
+        if is_new {
+            lane.count_sent(load, op.len.into());
+        }
+        Ok(rail)
+    }
+
+    /// The cookie for the present attempt at a stripe, if it takes one.
+    #[inline(always)]
+    fn cookie(&self, part: u8) -> Option<Cookie> {
+        let (Work::Write(Stripes { to, cut, attempts, .. }), Kind::Write(true)) =
+            (self.work, self.kind)
+        else {
+            return None;
+        };
+        Some(Cookie::new(to.index(), self.owner.seq, cut.count).stripe(part, attempts.of(part)))
+    }
+}
+
+impl Transfer {
+    /// Posts the parts that wait. This is transfer `id`, and goes to `peer`.
+    #[inline(never)]
+    pub fn post_to(
         &mut self,
         id: TransferId,
         nic: &mut impl Nic,
         peer: &mut Peer,
         load: &mut Load,
     ) -> Posted {
-        let Work::Write { to, ref destination, cut, attempts, .. } = self.work else {
-            return Ok(());
-        };
-        let first = Cookie::new(to.index(), self.owner.seq, cut.count);
-        for index in each_bit(self.waiting) {
-            let ((offset, len), way) = (cut.stripe(index), &mut self.ways[usize::from(index)]);
-            if peer.lanes.is_down(*way) {
-                *way = relocate(peer, load, *way, len)?;
+        let Self { job, ref keys, ref mut ways, ref mut parts } = *self;
+        while parts.waiting != 0 {
+            let part = parts.waiting.trailing_zeros() as u8;
+            let lane = &mut ways[usize::from(part)];
+            if peer.lanes.is_down(*lane) {
+                *lane = relocate(peer, load)?;
             }
-            let (stamp, lane) = (peer.lanes.stamp(nic, len), peer.lanes.get_mut(*way));
-            if !load.admits(Pool::Transfers, lane.local, lane.writes) {
-                return Err(if lane.writes > 0 { Blocked::ByItself } else { Blocked::ByRail });
-            }
-            let write = Write {
-                rail: lane.local,
-                to: lane.write_route.expect("a peer is opened for writes before any is made"),
-                source: self.buffer.slice(offset.into(), len.into()),
-                address: destination.address.wrapping_add(offset.into()),
-                key: destination.keys[usize::from(lane.remote) % MAX_RAILS],
-                cookie: destination.takes_cookies.then(|| first.stripe(index, attempts.of(index))),
-            };
-            let post = nic.write(&write, Op { purpose: Purpose::Transfer, index, id, stamp });
-            check(post, &mut peer.liveness.writes.was_refused)?;
-            lane.writes += 1;
-            load.begin(Pool::Transfers, write.rail);
-            (self.waiting, self.posted) = (self.waiting & !(1 << index), self.posted | 1 << index);
+            let op = Op { lane: *lane, part, id, ..Op::default() };
+            let rail = job.post((op, parts.counted >> part & 1 == 0), keys, nic, peer, load)?;
+            parts.on_posted(part, rail);
         }
         Ok(())
     }
 
     /// Posts the waiting parts of an upload or a flush. This is transfer `id`.
     pub fn post_local(&mut self, id: TransferId, nic: &mut impl Nic, load: &mut Load) -> Posted {
-        for index in each_bit(self.waiting) {
-            let (rail, op) = (self.way(index), Op { index, id, ..Op::default() });
-            let post = match self.work {
-                Work::Upload { from, .. } => nic.upload(rail, from, self.buffer, op),
-                Work::Flush => nic.flush(rail, self.buffer, op),
-                Work::Write { .. } => return Ok(()),
+        for part in each_bit(self.parts.waiting) {
+            let (rail, op) = (self.ways[usize::from(part)], Op { part, id, ..Op::default() });
+            let post = match self.job.work {
+                Work::Upload { from, .. } => nic.upload(rail, from, self.job.buffer, op),
+                Work::Flush => nic.flush(rail, self.job.buffer, op),
+                Work::Write(_) | Work::Send { .. } => return Ok(()),
             };
             check(post, &mut false)?;
-            load.begin(Pool::Transfers, rail);
-            (self.waiting, self.posted) = (self.waiting & !(1 << index), self.posted | 1 << index);
+            load.begin(Pool::Transfers, rail, 0);
+            self.parts.on_posted(part, rail);
         }
         Ok(())
     }
 
-    /// The lane of a stripe, or the rail of another part.
-    pub fn way(&self, index: u8) -> u8 {
-        self.ways[usize::from(index) % MAX_RAILS]
-    }
-
-    /// The length of a stripe.
-    pub fn stripe_len(&self, index: u8) -> u32 {
-        if let Work::Write { cut, .. } = self.work { cut.stripe(index).1 } else { 0 }
-    }
-
-    /// The NIC has finished with a part, for better or worse.
-    pub fn on_completion(&mut self, index: u8) {
-        self.posted &= !(1 << index);
-    }
-
-    /// A stripe no longer counts against its rail.
-    pub fn unload(&self, index: u8, peer: &Peer, load: &mut Load) {
-        let rail = peer.lanes.get(self.way(index)).local;
-        load.rail_mut(rail).bytes -= u64::from(self.stripe_len(index));
-    }
-
-    /// Has a stripe posted again.
-    pub fn retry(&mut self, index: u8) {
-        self.waiting |= 1 << index;
-    }
-
     /// Has an upload posted again by the next of so many rails. Returns false if it has failed too often.
     pub fn retry_upload(&mut self, rail_count: usize) -> bool {
-        let Work::Upload { rails, failures, .. } = &mut self.work else { return false };
+        let (Work::Upload { failures, .. }, Kind::Upload(rails)) =
+            (&mut self.job.work, &mut self.job.kind)
+        else {
+            return false;
+        };
         self.ways[0] = (self.ways[0] + 1) % rail_count as u8;
         (*rails, *failures) = (*rails | 1 << self.ways[0], *failures + 1);
         rail_count > 1 && *failures < MAX_UPLOAD_FAILURES
     }
 
-    /// A stripe has timed out. Asks the target about it, unless it carried no cookie: the target then
-    /// still waits for word of the whole write. Returns whether it can be posted again at once.
+    /// A part has timed out. If it carried a cookie, the target is asked about it. Any other is harmless
+    /// twice. Returns whether it can be posted again at once.
     pub fn on_timeout(&mut self, id: TransferId, index: u8, peer: &mut Peer) -> bool {
         let Some((to, question)) = self.question(id, index) else { return true };
-        self.unconfirmed |= 1 << index;
+        self.parts.unconfirmed |= 1 << index;
         peer.outbox.push(|out| Control::Ask(question).encode(to, out));
         false
     }
@@ -227,10 +306,10 @@ impl Transfer {
     /// Takes the answer to a question that was put `to` that connection. Returns whether it was awaited.
     pub fn on_answer(&mut self, to: Link, Answer { question, missing }: Answer) -> bool {
         let index = question.cookie.index();
-        let is_awaited = self.unconfirmed >> index & 1 == 1
+        let is_awaited = self.parts.unconfirmed >> index & 1 == 1
             && self.question(question.transfer, index) == Some((to, question));
-        if is_awaited && let Work::Write { attempts, .. } = &mut self.work {
-            self.unconfirmed &= !(1 << index);
+        if is_awaited && let Work::Write(Stripes { attempts, .. }) = &mut self.job.work {
+            self.parts.unconfirmed &= !(1 << index);
             if missing {
                 attempts.disown(question.cookie);
             }
@@ -239,26 +318,13 @@ impl Transfer {
     }
 
     fn question(&self, transfer: TransferId, index: u8) -> Option<(Link, Question)> {
-        let Work::Write { to, destination, cut, attempts, .. } = &self.work else { return None };
-        let seq = self.owner.seq;
-        let cookie = Cookie::new(to.index(), seq, cut.count).stripe(index, attempts.of(index));
-        destination.takes_cookies.then_some((*to, Question { transfer, seq, cookie }))
-    }
-
-    /// Gives up the parts that the NIC does not have, and gives a bit for each.
-    pub fn stop(&mut self, error: Option<NicError>) -> u8 {
-        if !std::mem::replace(&mut self.is_stopped, true) {
-            self.error = error;
-        }
-        std::mem::take(&mut self.waiting) | std::mem::take(&mut self.unconfirmed)
+        let Work::Write(Stripes { to, .. }) = self.job.work else { return None };
+        Some((to, Question { transfer, seq: self.job.owner.seq, cookie: self.job.cookie(index)? }))
     }
 }
 
-/// Moves a stripe of `len` bytes from a lane that is down to the least loaded one that works.
+/// The least loaded lane that works, for a part whose own is down.
 #[cold]
-fn relocate(peer: &Peer, load: &mut Load, from: u8, len: u32) -> Result<u8, Blocked> {
-    let to = stripe::lightest(&peer.lanes, load, peer.lanes.working().ok_or(Blocked::ByItself)?);
-    load.rail_mut(peer.lanes.get(from).local).bytes -= u64::from(len);
-    load.rail_mut(peer.lanes.get(to).local).bytes += u64::from(len);
-    Ok(to)
+fn relocate(peer: &Peer, load: &Load) -> Result<u8, Blocked> {
+    Ok(stripe::lightest(&peer.lanes, load, peer.lanes.working().ok_or(Blocked::ByItself)?))
 }

@@ -38,6 +38,11 @@ impl Cookie {
         first.plus(((self.0 >> 6) as u8).wrapping_sub(first.0 as u8).into())
     }
 
+    /// Whether it is that of the first attempt at the only stripe.
+    pub fn is_plain(self) -> bool {
+        self.0 & (3 << 30 | 0x3f) == 0
+    }
+
     /// Which stripe this is.
     pub fn index(self) -> u8 {
         (self.0 >> 3) as u8 & 7

@@ -1,7 +1,7 @@
 //! The three frames that messages involve. They cross the network as they lie in memory.
 
 use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, transmute};
 
 use super::numbers::{Link, Seq};
 use crate::limits::MAX_RAILS;
@@ -26,7 +26,9 @@ pub enum Flow<'a> {
 }
 
 /// The receiver offers buffer number `seq` for the next message with this `tag`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout,
+)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Grant {
@@ -65,20 +67,38 @@ pub struct Deliver {
     pub len: u32,
 }
 
+/// A frame as it lies in a packet: its kind and its link, and its body.
+#[derive(TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+struct Frame<T>(U64, T);
+
 impl<'a> Flow<'a> {
+    /// The frame of an eager message for the connection `to`.
+    pub fn eager_bytes(to: Link, eager: Eager) -> [u8; 24] {
+        transmute!(Frame(to.lead(EAGER), eager))
+    }
     /// Appends this frame, for the connection `to`, to `out`.
     #[inline(always)]
     pub fn encode(self, to: Link, out: &mut Vec<u8>) {
-        let (kind, body, keys) = match &self {
-            Self::Grant(grant, keys) => (GRANT | (keys.len() as u8) << 4, grant.as_bytes(), *keys),
-            Self::Eager(eager) => (EAGER, eager.as_bytes(), &[][..]),
-            Self::Deliver(deliver) => (DELIVER, deliver.as_bytes(), &[][..]),
-        };
-        out.extend_from_slice(to.lead(kind).as_bytes());
-        out.extend_from_slice(body);
-        if !keys.is_empty() {
-            out.extend_from_slice(keys.as_bytes());
+        match self {
+            Self::Grant(grant, keys) => {
+                out.extend_from_slice(
+                    Frame(to.lead(GRANT | (keys.len() as u8) << 4), grant).as_bytes(),
+                );
+                if !keys.is_empty() {
+                    out.extend_from_slice(keys.as_bytes());
+                }
+            }
+            Self::Eager(eager) => out.extend_from_slice(&Self::eager_bytes(to, eager)),
+            Self::Deliver(it) => out.extend_from_slice(Frame(to.lead(DELIVER), it).as_bytes()),
         }
+    }
+
+    /// As [`Self::decode`], for a grant with no keys. Most frames are that.
+    #[inline(always)]
+    pub fn decode_grant(bytes: &[u8]) -> Option<(Link, Grant, &[u8])> {
+        let (&Frame(lead, grant), rest) = Frame::try_ref_from_prefix(bytes).ok()?;
+        (bytes[0] == GRANT).then_some((Link::from_lead(lead), grant, rest))
     }
 
     /// The first frame of `bytes`, if it is one of these and is well formed: the connection that it
@@ -91,7 +111,7 @@ impl<'a> Flow<'a> {
         let message = |flow, len, rest: &'a [u8]| (len == rest.len()).then_some((to, flow, rest));
         match (bytes[0] & 0xf, usize::from(bytes[0] >> 4)) {
             (GRANT, count @ ..=MAX_RAILS) => {
-                let (grant, rest) = Grant::try_read_from_prefix(body).ok()?;
+                let (&Frame(_, grant), rest) = Frame::try_ref_from_prefix(bytes).ok()?;
                 let (keys, rest) = <[U64]>::ref_from_prefix_with_elems(rest, count).ok()?;
                 Some((to, Self::Grant(grant, keys), rest))
             }

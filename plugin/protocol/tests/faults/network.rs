@@ -43,15 +43,24 @@ impl From<Spot> for Route {
 #[derive(Debug)]
 pub enum Work {
     Packet(Vec<u8>),
+    /// A packet whose message is read only as it arrives.
+    InPlace(Vec<u8>, Buffer),
     Write(Write),
     Flush(Buffer),
-    Upload { from: Buffer, to: Buffer },
+    Upload {
+        from: Buffer,
+        to: Buffer,
+    },
 }
 
 impl Work {
     /// 0 for a packet, and otherwise 1.
     fn kind(&self) -> usize {
         (!matches!(self, Self::Packet(_))).into()
+    }
+
+    fn needs_receive(&self) -> bool {
+        matches!(self, Self::Packet(_) | Self::InPlace(..))
     }
 
     /// For the trace.
@@ -319,7 +328,7 @@ impl Network {
         if self.hosts[from.0].gone {
             return;
         }
-        let (target, is_packet) = (&self.hosts[to.0], matches!(flight.work, Work::Packet(_)));
+        let (target, is_packet) = (&self.hosts[to.0], flight.work.needs_receive());
         let is_gone = target.gone && !(target.is_replaced && is_packet);
         let must_wait = match is_packet {
             true => target.unseen.len() >= self.scenario.receives && !target.gone,
@@ -375,7 +384,7 @@ impl Network {
 
     fn is_fenced(&self, Flight { to, work, .. }: &Flight) -> bool {
         match *work {
-            Work::Packet(_) => false,
+            Work::Packet(_) | Work::InPlace(..) => false,
             Work::Write(write) => self.hosts[to.0].memory.is_closed(write.address),
             Work::Flush(it) | Work::Upload { to: it, .. } => {
                 self.hosts[to.0].memory.is_closed(it.address())
@@ -415,6 +424,11 @@ impl Network {
         trace!(self, "#{} lands", flight.number);
         match flight.work {
             Work::Packet(ref bytes) => {
+                self.hosts[to.0].unseen.push(from.0);
+                self.announce(flight, holdup, || Event::Packet(bytes.clone().into()));
+            }
+            Work::InPlace(ref frame, source) => {
+                let bytes = [&frame[..], self.hosts[from.0].memory.bytes(source)].concat();
                 self.hosts[to.0].unseen.push(from.0);
                 self.announce(flight, holdup, || Event::Packet(bytes.clone().into()));
             }
@@ -460,7 +474,7 @@ impl Network {
         event: impl Fn() -> Event<'static>,
     ) {
         let horizon = match flight.work {
-            Work::Packet(_) => u64::MAX,
+            Work::Packet(_) | Work::InPlace(..) => u64::MAX,
             _ => self.hosts[flight.to.0].events + REPEAT_HORIZON,
         };
         let repeat = self.rng.random_bool(self.scenario.repeats).then_some(Some(horizon));

@@ -91,18 +91,23 @@ impl SimNic {
             introduction,
             fabric: 7,
             fails_over,
-            min_stripe_bytes: 128,
-            threaded_bytes: None,
+            is_offloaded: fails_over,
+            striping: Striping { stripe_bytes: 128, rounds_up: false, threaded_bytes: None },
             max_landings,
             connect_timeout: Duration::from_micros(CONNECT_TIMEOUT),
             peer_timeout: Duration::from_micros(PEER_TIMEOUT),
         }
     }
 
-    pub fn endpoint(&mut self, config: Config, bounces: usize, small_bytes: u32) -> net::Endpoint {
+    pub fn endpoint(
+        &mut self,
+        config: Config,
+        bounces: usize,
+        options: net::Options,
+    ) -> net::Endpoint {
         let bounces = self.lend(0, vec![0; bounces * MAX_EAGER_BYTES], true);
         let checksums = self.net().scenario.checksums;
-        net::Endpoint::new(config, net::Options { small_bytes, bounces, checksums }, self.now())
+        net::Endpoint::new(config, net::Options { bounces, checksums, ..options }, self.now())
     }
 
     /// Its handle for a GIN group.
@@ -207,7 +212,8 @@ impl Nic for SimNic {
     }
 
     fn target(&self, buffer: Buffer) -> Target<'_> {
-        Target { address: buffer.address(), keys: &self.keys[buffer.region() as usize] }
+        let (keys, serial) = (&self.keys[buffer.region() as usize], u64::from(buffer.region()) + 1);
+        Target { address: buffer.address(), keys, serial }
     }
 
     fn send(&mut self, rail: u8, to: Route, frames: &[u8], payload: Buffer, op: Op) -> Post {
@@ -216,9 +222,15 @@ impl Nic for SimNic {
         self.net().post(self.spot(rail), to.into(), Work::Packet(packet), op)
     }
 
-    fn write(&mut self, write: &Write, op: Op) -> Post {
+    fn send_in_place(&mut self, rail: u8, to: Route, frame: &[u8], source: Buffer, op: Op) -> Post {
+        assert!(frame.len() <= 32 && !source.is_empty());
+        self.net().count("messages sent in place");
+        self.net().post(self.spot(rail), to.into(), Work::InPlace(frame.into(), source), op)
+    }
+
+    fn write(&mut self, write: Write, op: Op) -> Post {
         assert!(!write.source.is_empty());
-        self.net().post(self.spot(write.rail), write.to.into(), Work::Write(*write), op)
+        self.net().post(self.spot(write.rail), write.to.into(), Work::Write(write), op)
     }
 
     fn flush(&mut self, rail: u8, buffer: Buffer, op: Op) -> Post {

@@ -9,7 +9,7 @@ use rand::seq::SliceRandom;
 use weft_protocol::Failure::{Misuse, Oversized, Violation};
 use weft_protocol::net::*;
 use weft_protocol::wire::Handle;
-use weft_protocol::{Buffer, Failure, Report};
+use weft_protocol::{Buffer, Failure, Report, Striping};
 use weft_status::Traffic;
 
 use crate::network::Network;
@@ -213,9 +213,20 @@ impl Rank {
         let mut config = nic.config();
         let can_have_threads = config.introduction.keepalive.is_some() && nic.rails() > 1;
         config.introduction.eager_bytes = pick(rng, &[0, 64, 256, 256]);
-        config.min_stripe_bytes = pick(rng, &[128, 512]);
-        config.threaded_bytes = pick(rng, &[None, Some(256)]).filter(|_| can_have_threads);
-        let endpoint = nic.endpoint(config, pick(rng, &[0, 3, 20, 20]), pick(rng, &[16, u32::MAX]));
+        config.striping = Striping {
+            stripe_bytes: pick(rng, &[128, 512]),
+            rounds_up: rng.random(),
+            threaded_bytes: pick(rng, &[None, Some(256)]).filter(|_| can_have_threads),
+        };
+        let sends_in_place = config.is_offloaded && !nic.net().scenario.checksums;
+        let options = Options {
+            small_bytes: pick(rng, &[0, 16, u32::MAX]),
+            copied_bytes: pick(rng, &[None, Some(0), Some(16)]).filter(|_| sends_in_place),
+            is_eager_from_gpu: sends_in_place && rng.random(),
+            is_eager_behind_writes: rng.random(),
+            ..Options::default()
+        };
+        let endpoint = nic.endpoint(config, pick(rng, &[0, 3, 20, 20]), options);
         let (ends, next_tick, orphans, pinned, has_closed_any, script) = Default::default();
         Self { endpoint, ends, next_tick, orphans, pinned, has_closed_any, script }
     }
@@ -228,7 +239,7 @@ impl End {
         endpoint: &mut Endpoint,
         nic: &mut SimNic,
         is_doomed: bool,
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool, Box<Failure>> {
         let now = nic.now();
         let opened = match self.phase {
             Phase::Connecting(ref handle) => {
@@ -238,7 +249,7 @@ impl End {
                 let accepted = endpoint.accept(nic, listener, now)?;
                 // A listener cannot know who will call it: it is NCCL that gives up on that rank.
                 if accepted.is_none() && is_doomed {
-                    return Err(Failure::Aborted);
+                    return Err(Failure::Aborted.into());
                 }
                 accepted.inspect(|_| endpoint.close_listener(nic, listener)).map(CommId::Recv)
             }
@@ -257,7 +268,7 @@ impl End {
         endpoint: &mut Endpoint,
         nic: &mut SimNic,
         id: CommId,
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool, Box<Failure>> {
         let (before, burst) = (self.started.len(), nic.net().rng.random_range(1..=8));
         while self.started.len() < self.depth.min(before + burst)
             && let Some(next) = self.unstarted.front()
@@ -282,13 +293,13 @@ impl End {
         endpoint: &mut Endpoint,
         nic: &mut SimNic,
         id: CommId,
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool, Box<Failure>> {
         let mut any = false;
         while let Some(&(request, _)) = self.started.front()
-            && let Some(sizes) = endpoint.test(nic, id, request)?
+            && let Some(sizes) = test(endpoint, nic, id, request)?
             && let Some((_, awaited)) = self.started.pop_front()
         {
-            assert!(endpoint.test(nic, id, request).is_err(), "a request was done twice");
+            assert!(test(endpoint, nic, id, request).is_err(), "a request was done twice");
             any = true;
             match awaited {
                 Awaited::Send(Message { source, .. }) => {
@@ -318,7 +329,7 @@ impl End {
         nic: &mut SimNic,
         id: CommId,
         group: Vec<Message>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), Box<Failure>> {
         let is_needed = nic.net().scenario.flushes && group.iter().any(|it| !it.target.on_host());
         if is_needed && let CommId::Recv(id) = id {
             let buffer = nic.lend(self.owner, vec![0], false);
@@ -344,6 +355,17 @@ impl End {
         }
         self.started.drain(..).flat_map(|(_, awaited)| awaited.buffers()).collect()
     }
+}
+
+/// The sizes of `request`, if it is done.
+pub fn test(
+    endpoint: &mut Endpoint,
+    nic: &mut SimNic,
+    id: CommId,
+    request: RequestId,
+) -> Polled<Vec<u32>> {
+    let mut sizes = Vec::new();
+    Ok(endpoint.test(nic, id, request, |it| sizes = it.into())?.then_some(sizes))
 }
 
 fn check_received(nic: &SimNic, group: &[Message], sizes: &[u32]) {
@@ -390,7 +412,7 @@ impl Workload for Streams {
                 let (mut network, peer) = (nic.net(), end.peer);
                 trace!(network, "rank {rank}, with rank {peer}: {failure}");
                 assert!(excused, "rank {rank} has an error, but rank {peer} is well: {failure}");
-                let is_false = matches!(failure, Violation(_) | Misuse(_) | Oversized { .. });
+                let is_false = matches!(**failure, Violation(_) | Misuse(_) | Oversized { .. });
                 assert!(!is_false, "rank {rank} blames a well-behaved application: {failure}");
                 network.count("errors with a cause");
             }

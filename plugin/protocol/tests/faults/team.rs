@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use rand::Rng;
 use rand::rngs::SmallRng;
 use weft_protocol::gin::{Group, Options, Place, Signal};
-use weft_protocol::{Buffer, Config, Failure};
+use weft_protocol::{Buffer, Failure};
 
 use crate::gpu::{Delivery, Gpu};
 use crate::network::Network;
@@ -95,7 +95,9 @@ impl Team {
         let options = Options { direct: !keepalive && rng.random_bool(0.8), flushes };
         let scripts = script(rng, style, nics.len());
         let rank = |(nic, (unstarted, data)): (&mut SimNic, _)| {
-            let config = Config { min_stripe_bytes: pick(rng, &[128, 512]), ..nic.config() };
+            let mut config = nic.config();
+            config.striping.stripe_bytes = pick(rng, &[128, 512]);
+            config.striping.rounds_up = rng.random();
             let windows =
                 [data, vec![0; 8 * handles.len()]].map(|it| nic.lend(0, it, rng.random_bool(0.3)));
             let (rank, now) = (nic.rank, nic.now());

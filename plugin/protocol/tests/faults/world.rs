@@ -253,7 +253,7 @@ impl<W: Workload> World<W> {
             Fault::Evict(owner) if closing.is_none() => self.workload.evict(nic, owner),
             Fault::Restart => {
                 nic.identity += 1000;
-                *newcomer = Some(nic.endpoint(nic.config(), 0, 0));
+                *newcomer = Some(nic.endpoint(nic.config(), 0, Default::default()));
             }
             _ => {}
         }

@@ -108,15 +108,10 @@ impl Comm {
 
     /// Whether `request` is done. If so its sizes go to `report`, and it is forgotten.
     #[inline(always)]
-    pub fn test(&self, request: RequestId, report: impl FnOnce(&[u32])) -> Result<bool> {
+    pub fn test(&self, request: RequestId, report: impl FnMut(&[u32])) -> Result<bool> {
         self.call(
             #[inline(always)]
-            |endpoint, rails| {
-                Ok(endpoint
-                    .test(rails, self.owner.comm, request)?
-                    .map(|sizes| report(&sizes))
-                    .is_some())
-            },
+            |endpoint, rails| Ok(endpoint.test(rails, self.owner.comm, request, report)?),
         )
     }
 

@@ -4,7 +4,10 @@ use std::sync::{Arc, Once, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use weft_fabric::Profile;
+use weft_protocol::Buffer;
 use weft_protocol::net::{Endpoint, Options};
+use weft_settings::Settings;
 
 use super::machine::Net;
 use crate::error::Result;
@@ -86,11 +89,7 @@ pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPor
         }
     };
     let profile = device.rails[0].profile;
-    let options = Options {
-        small_bytes: profile.small_bytes,
-        bounces: rails.bounces(),
-        checksums: settings.checksum,
-    };
+    let options = options(&profile, settings, rails.bounces());
     let net = Net::new(Endpoint::new(rails.config.clone(), options, Instant::now()));
     let port = Arc::new(SharedPort {
         owner: PortOwner::new(network, device, net, rails)?,
@@ -101,4 +100,20 @@ pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPor
     });
     PORTS.lock().push(Arc::downgrade(&port));
     Ok(port)
+}
+
+/// How the comms of a port behave. On EFA the defaults follow what aws-ofi-nccl has measured there.
+fn options(profile: &Profile, settings: &Settings, bounces: Buffer) -> Options {
+    // A checksum is made of a packet that the CPU has put together.
+    let sends_in_place = profile.sends_in_place && !settings.checksum;
+    let has_class = sends_in_place && settings.use_low_latency_tc;
+    let copied_bytes = has_class.then_some(settings.low_latency_max_size as u32);
+    Options {
+        small_bytes: profile.small_bytes.min(copied_bytes.unwrap_or(u32::MAX)),
+        copied_bytes,
+        is_eager_from_gpu: sends_in_place && profile.sends_from_gpu && settings.eager_from_gpu,
+        is_eager_behind_writes: settings.eager_behind_writes.unwrap_or(!profile.uses_platform_nics),
+        bounces,
+        checksums: settings.checksum,
+    }
 }

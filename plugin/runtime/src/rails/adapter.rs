@@ -35,7 +35,8 @@ impl Nic for Rails {
     #[inline(always)]
     fn target(&self, buffer: Buffer) -> Target<'_> {
         let region = self.registry.region(buffer);
-        Target { address: buffer.address().wrapping_add(region.to_remote), keys: &region.keys }
+        let address = buffer.address().wrapping_add(region.to_remote);
+        Target { address, keys: &region.keys, serial: region.serial }
     }
 
     #[inline(always)]
@@ -51,11 +52,18 @@ impl Nic for Rails {
         outcome(self, rail, result)
     }
 
+    fn send_in_place(&mut self, rail: u8, to: Route, frame: &[u8], source: Buffer, op: Op) -> Post {
+        let body = local(self, rail, source);
+        // SAFETY: the route is inserted, and the buffer lies in the region of that descriptor.
+        let result =
+            unsafe { self.set.own[usize::from(rail)].send_in_place(to.0, frame, body, op) };
+        outcome(self, rail, result)
+    }
+
     #[inline(always)]
-    fn write(&mut self, write: &Write, op: Op) -> Post {
-        let &Write { rail, to, source, address, key, cookie } = write;
-        let descriptor = self.registry.region(source).descriptors[usize::from(rail)];
-        let from = Local { descriptor, address: source.address(), len: source.len() as u32 };
+    fn write(&mut self, write: Write, op: Op) -> Post {
+        let Write { rail, to, source, address, key, cookie } = write;
+        let from = local(self, rail, source);
         let (at, data) = (Remote { address, key }, cookie.map(|cookie| cookie.0));
         // SAFETY: the route is inserted, and the buffer lies in the region of that descriptor.
         let result = unsafe {
@@ -173,9 +181,15 @@ fn host_room(buffer: Buffer, len: usize) -> *mut u8 {
     buffer.address() as *mut u8
 }
 
+#[inline(always)]
+fn local(rails: &Rails, rail: u8, buffer: Buffer) -> Local {
+    let descriptor = rails.registry.region(buffer).descriptors[usize::from(rail)];
+    Local { descriptor, address: buffer.address(), len: buffer.len() as u32 }
+}
+
 /// How `rail` reaches our own GPU memory `buffer`.
 fn loop_to(rails: &Rails, rail: u8, buffer: Buffer) -> (Loopback, Remote) {
-    let Target { address, keys } = rails.target(buffer);
+    let Target { address, keys, .. } = rails.target(buffer);
     (rails.loopback[usize::from(rail)], Remote { address, key: keys[usize::from(rail)] })
 }
 
@@ -184,6 +198,12 @@ fn outcome(rails: &Rails, rail: u8, result: Result<(), Refusal>) -> Post {
     match result {
         Ok(()) => Post::Posted,
         Err(Refusal::Busy | Refusal::Full) => Post::Busy,
-        Err(Refusal::Failed(error)) => Post::Failed(rails.blame(rail.into(), *error)),
+        Err(Refusal::Failed(error)) => failed(rails, rail, *error),
     }
+}
+
+#[cold]
+#[inline(never)]
+fn failed(rails: &Rails, rail: u8, error: weft_fabric::Error) -> Post {
+    Post::Failed(rails.blame(rail.into(), error).into())
 }

@@ -18,45 +18,23 @@ pub(super) fn poll(
     wanted: u8,
     mut handle: impl FnMut(&mut Rails, u8, Event<'_>),
 ) -> bool {
-    let mut unread = wanted & rails.set.own_bits;
-    let has_events = match find(rails, &mut unread) {
-        Some(rail) => read_from(rails, rail, unread, &mut handle),
-        None => false,
-    };
-    has_events
-        | (rails.set.has_workers()
-            && wanted > rails.set.own_bits
-            && read_workers(rails, &mut handle))
-}
-
-/// Polls the `unread` rails in turn, until one has completions.
-#[inline(always)]
-fn find(rails: &mut Rails, unread: &mut u8) -> Option<usize> {
-    while *unread != 0 {
+    let (mut unread, mut has_events) = (wanted & rails.set.own_bits, false);
+    while unread != 0 {
         let rail = unread.trailing_zeros() as usize;
-        *unread &= *unread - 1;
+        unread &= unread - 1;
         if rails.set.own[rail].poll() {
-            return Some(rail);
+            read_from(rails, rail, &mut handle);
+            has_events = true;
         }
     }
-    None
+    has_events | (rails.set.has_workers() && read_workers(rails, &mut handle))
 }
 
 #[inline(never)]
-fn read_from(
-    rails: &mut Rails,
-    first: usize,
-    mut unread: u8,
-    handle: &mut impl FnMut(&mut Rails, u8, Event<'_>),
-) -> bool {
-    let mut next = Some(first);
-    while let Some(rail) = next {
-        match rails.set.own[rail].next_completion() {
-            Some(completion) => pass_on(rails, rail, completion, handle),
-            None => next = find(rails, &mut unread),
-        }
+fn read_from(rails: &mut Rails, rail: usize, handle: &mut impl FnMut(&mut Rails, u8, Event<'_>)) {
+    while let Some(completion) = rails.set.own[rail].next_completion() {
+        pass_on(rails, rail, completion, handle);
     }
-    true
 }
 
 #[inline(never)]

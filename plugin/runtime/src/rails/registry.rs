@@ -111,6 +111,8 @@ pub(crate) struct Region {
     pub keys: ArrayVec<u64, MAX_RAILS>,
     /// Added to an address, this gives what peers call it.
     pub to_remote: u64,
+    /// Tells it from every other region that the port has had.
+    pub serial: u64,
     pub len: usize,
 }
 
@@ -133,6 +135,8 @@ pub(crate) struct Registry {
     by_address: BTreeSet<(Option<Communicator>, Access, u64, usize)>,
     by_owner: BTreeSet<(Option<Owner>, usize)>,
     shares: bool,
+    /// How many regions there have been.
+    regions: u64,
 }
 
 impl Registry {
@@ -143,6 +147,7 @@ impl Registry {
             by_address: BTreeSet::new(),
             by_owner: BTreeSet::new(),
             shares,
+            regions: 0,
         }
     }
 
@@ -248,7 +253,8 @@ impl Registry {
     /// The first handle on a new region.
     pub fn add(&mut self, wanted: Wanted, backing: Backing, region: Region) -> MemoryHandle {
         self.registered_bytes += region.len as u64;
-        self.add_entry(wanted, backing, region.into())
+        self.regions += 1;
+        self.add_entry(wanted, backing, Region { serial: self.regions, ..region }.into())
     }
 
     /// Forgets a handle, and gives its region if that was its last.

@@ -19,6 +19,7 @@ pub(crate) fn rail_options(nic: &NicInfo, settings: &Settings, index: usize) -> 
         max_bytes: MAX_PACKET_BYTES + PACKET_PADDING,
         own_endpoint: true,
         low_latency: settings.use_low_latency_tc,
+        receive_batch: settings.receive_batch,
     };
     RailOptions {
         packets: (index == 0 || nic.profile.fails_over).then_some(packets),

@@ -32,7 +32,12 @@ pub struct End {
 
 impl End {
     pub fn open(nic: &NicInfo) -> Self {
-        let packets = Some(PacketOptions { max_bytes: 64, own_endpoint: true, low_latency: true });
+        let packets = Some(PacketOptions {
+            max_bytes: 64,
+            own_endpoint: true,
+            low_latency: true,
+            receive_batch: 1,
+        });
         let options = RailOptions { packets, cq_size: DEFAULT_CQ_SIZE, batch: 32, waitable: false };
         let mut rail = Rail::open(nic, options).unwrap();
         let bytes = Arena::new(MIB).unwrap().take(MIB);

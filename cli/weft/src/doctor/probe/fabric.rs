@@ -108,7 +108,12 @@ pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> 
 
 fn rail_options(settings: &Settings) -> RailOptions {
     let low_latency = settings.use_low_latency_tc;
-    let packets = PacketOptions { max_bytes: PACKET_BYTES, own_endpoint: true, low_latency };
+    let packets = PacketOptions {
+        max_bytes: PACKET_BYTES,
+        own_endpoint: true,
+        low_latency,
+        receive_batch: 1,
+    };
     RailOptions {
         packets: Some(packets),
         cq_size: settings.cq_size,

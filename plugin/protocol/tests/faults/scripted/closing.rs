@@ -178,10 +178,7 @@ fn a_lost_welcome_fails_both_ends_in_about_the_peer_timeout() {
     let request = rig.on(1, |it, nic| it.receive(nic, receiver, &[(target, 0)])).unwrap().unwrap();
     rig.pass(PEER_TIMEOUT + 3 * SECOND);
     assert_eq!(rig.dial(0, &handle), Err(Failure::Lost));
-    assert_eq!(
-        rig.on(1, |it, nic| it.test(nic, CommId::Recv(receiver), request)),
-        Err(Failure::Lost)
-    );
+    assert_eq!(rig.test(1, CommId::Recv(receiver), request), Err(Failure::Lost));
 }
 
 #[test]

@@ -139,7 +139,9 @@ impl Rig {
     }
 
     fn with(seed: u64, scenario: Scenario, config: impl Fn(&SimNic) -> Config) -> Self {
-        let endpoint = |nic: &mut SimNic| nic.endpoint(config(nic), 32, u32::MAX);
+        let options =
+            Options { small_bytes: u32::MAX, is_eager_behind_writes: true, ..Options::default() };
+        let endpoint = |nic: &mut SimNic| nic.endpoint(config(nic), 32, options);
         Self::build(seed, scenario, |nics| nics.iter_mut().map(endpoint).collect())
     }
 
@@ -156,11 +158,12 @@ impl Rig {
     }
 
     fn dial(&mut self, rank: usize, handle: &Handle) -> Result<Option<SendId>, Failure> {
-        self.on(rank, |it, nic| it.connect(nic, OWNER, handle, nic.now()))
+        self.on(rank, |it, nic| it.connect(nic, OWNER, handle, nic.now())).map_err(|it| *it)
     }
 
     fn accept(&mut self, rank: usize, listener: ListenerId) -> Result<RecvId, Failure> {
         self.until(|rig| rig.on(rank, |it, nic| it.accept(nic, listener, nic.now())).transpose())
+            .map_err(|it| *it)
     }
 
     fn connect(&mut self, from: usize, to: usize) -> Pipe {
@@ -172,11 +175,12 @@ impl Rig {
     }
 
     fn send(&mut self, pipe: Pipe, buffer: Buffer, tag: i32) -> Posted {
-        self.on(pipe.from, |it, nic| it.send(nic, pipe.sender, buffer, tag))
+        self.on(pipe.from, |it, nic| it.send(nic, pipe.sender, buffer, tag)).map_err(|it| *it)
     }
 
     fn receive(&mut self, pipe: Pipe, buffer: Buffer, tag: i32) -> Posted {
         self.on(pipe.to, |it, nic| it.receive(nic, pipe.receiver, &[(buffer, tag)]))
+            .map_err(|it| *it)
     }
 
     /// Posts a receive of `len` blank bytes.
@@ -192,16 +196,16 @@ impl Rig {
         self.until(|rig| rig.sent(pipe, request).unwrap());
     }
 
+    fn test(&mut self, rank: usize, id: CommId, request: RequestId) -> Tested {
+        self.on(rank, |it, nic| crate::streams::test(it, nic, id, request)).map_err(|it| *it)
+    }
+
     fn sent(&mut self, pipe: Pipe, request: RequestId) -> Tested {
-        let sizes =
-            self.on(pipe.from, |it, nic| it.test(nic, CommId::Send(pipe.sender), request))?;
-        Ok(sizes.map(|sizes| sizes.to_vec()))
+        self.test(pipe.from, CommId::Send(pipe.sender), request)
     }
 
     fn received(&mut self, pipe: Pipe, request: RequestId) -> Tested {
-        let sizes =
-            self.on(pipe.to, |it, nic| it.test(nic, CommId::Recv(pipe.receiver), request))?;
-        Ok(sizes.map(|sizes| sizes.to_vec()))
+        self.test(pipe.to, CommId::Recv(pipe.receiver), request)
     }
 
     fn close_sender(&mut self, pipe: Pipe) {

@@ -58,5 +58,5 @@ fn each_communicator_gets_its_own_comm_from_a_listener_until_the_backlog_is_full
     assert!((0..1024).all(|owner| dial(&mut rig, owner).is_none()));
     rig.settle();
     assert!((0..1024).all(|owner| matches!(dial(&mut rig, owner), Some(Ok(_)))));
-    assert_eq!(rig.until(|rig| dial(rig, 0)), Err(Failure::Refused));
+    assert_eq!(rig.until(|rig| dial(rig, 0)), Err(Box::new(Failure::Refused)));
 }

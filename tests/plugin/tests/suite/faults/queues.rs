@@ -13,7 +13,12 @@ use super::{Fabric, alone_on_p5, keep_polling};
 use crate::fabric::{nics, two_ends};
 
 fn open() -> Rail<()> {
-    let packets = Some(PacketOptions { max_bytes: 256, own_endpoint: true, low_latency: false });
+    let packets = Some(PacketOptions {
+        max_bytes: 256,
+        own_endpoint: true,
+        low_latency: false,
+        receive_batch: 1,
+    });
     Rail::open(&nics()[0], RailOptions { packets, cq_size: 4096, batch: 16, waitable: false })
         .unwrap()
 }

@@ -60,3 +60,20 @@ fn each_communicator_gets_its_own_comm_from_a_listener_until_the_backlog_is_full
     assert!((0..1024).all(|owner| matches!(dial(&mut rig, owner), Some(Ok(_)))));
     assert_eq!(rig.until(|rig| dial(rig, 0)), Err(Box::new(Failure::Refused)));
 }
+
+#[test]
+fn a_message_is_eager_behind_an_unfinished_write_only_where_that_is_allowed() {
+    for is_eager_behind_writes in [false, true] {
+        let options = Options { is_eager_behind_writes, ..Options::default() };
+        let endpoint = |nic: &mut SimNic| nic.endpoint(nic.config(), 32, options);
+        let mut rig = Rig::build(5, calm(2), |nics| nics.iter_mut().map(endpoint).collect());
+        let pipe = rig.connect(0, 1);
+        let [large, small] = [4096, 8].map(|len| rig.lend(0, vec![1; len], true));
+        rig.expect(pipe, 4096, true);
+        rig.settle();
+        rig.send(pipe, large, 0).unwrap().unwrap();
+        assert_eq!(rig.send(pipe, small, 0).unwrap().is_some(), is_eager_behind_writes);
+        rig.settle();
+        assert!(rig.send(pipe, small, 0).unwrap().is_some(), "the write has ended");
+    }
+}

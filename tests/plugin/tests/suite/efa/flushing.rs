@@ -24,7 +24,7 @@ fn a_flush_reads_on_the_rails_that_carried_data_and_on_no_other() {
         let connection = Start::quiet(rank).connect();
         let writes = || rank.counts::<4>(0, |it| it.remote_writes);
         let flushes = || rank.counts::<4>(0, |it| it.flushes);
-        let sizes = [(20 * KIB, 1), (MIB, 4), (8, 1), (256 * KIB, 2), (400 * KIB, 3), (KIB, 1)];
+        let sizes = [(20 * KIB, 1), (MIB, 4), (8, 1), (256 * KIB, 2), (400 * KIB, 4), (KIB, 1)];
         for (id, (size, rails)) in sizes.into_iter().enumerate() {
             let (before, receiver) = ([writes(), flushes()], &connection.1);
             let slot = receive_hidden(&connection, Message::new(id, size));

@@ -9,6 +9,7 @@ mod fabrics;
 mod flushing;
 mod gpu_memory;
 mod limits;
+mod policies;
 mod probing;
 mod protocols;
 mod rails;

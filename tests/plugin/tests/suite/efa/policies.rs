@@ -1,0 +1,95 @@
+//! The choices that only EFA hardware can price, each of which has a setting.
+
+use weft_host::MemoryKind::{Cuda, Host};
+use weft_tests::{KIB, Message, Slot, finish, libfabric, post, receive_all};
+
+use super::{Start, Variables, assert_delivers, pair, since, solo};
+
+#[test]
+fn a_remainder_gets_a_stripe_unless_that_is_off_or_a_least_size_is_set() {
+    let (least, round) = ("WEFT_MIN_STRIPE_SIZE", "WEFT_ROUND_STRIPES_UP");
+    let cases: [(Variables, _); 4] = [
+        (&[], [1, 2, 2, 4]),
+        (&[(round, "0")], [1, 1, 2, 3]),
+        (&[(least, "131072")], [1, 1, 2, 3]),
+        (&[(least, "131072"), (round, "1")], [1, 2, 2, 4]),
+    ];
+    for (variables, expected) in cases {
+        solo("p5", Host, variables).run(|rank| {
+            let (sender, receiver) = Start::quiet(rank).connect();
+            let writes = || rank.counts::<4>(0, |it| it.writes);
+            let stripes = [128 * KIB, 129 * KIB, 300 * KIB, 400 * KIB].map(|size| {
+                let (before, message) = (writes(), Message::new(0, size));
+                let (from, to) =
+                    (Slot::outgoing(&sender, message), Slot::incoming(&receiver, message));
+                super::transfer(&sender, from.region(), &receiver, to.region());
+                since(before, writes()).iter().sum::<u64>()
+            });
+            assert_eq!(stripes, expected);
+        });
+    }
+}
+
+#[test]
+fn a_message_in_gpu_memory_is_eager_where_the_provider_can_send_it() {
+    let can = libfabric::version() >= (2, 6);
+    let cases: [(_, Variables, _); 5] = [
+        ("p5", &[], can),
+        ("p5", &[("WEFT_EAGER_FROM_GPU", "0")], false),
+        ("p5", &[("WEFT_CHECKSUM", "1")], false),
+        ("p5", &[("EFA_SIM_LIBFABRIC", "2.5")], false),
+        ("p4d", &[], false),
+    ];
+    for (profile, variables, is_eager) in cases {
+        solo(profile, Cuda, variables).run(|rank| {
+            let (sender, receiver) = Start::new(rank).connect();
+            let messages = [Message::new(0, 100)];
+            let from = Slot::outgoing(&sender, messages[0]);
+            let request = sender.isend(from.region()).unwrap();
+            assert_eq!(request.is_some(), is_eager);
+            if let Some(request) = request {
+                receive_all(&receiver, &messages);
+                finish(&sender, request);
+            }
+        });
+    }
+}
+
+/// A port that is connected to itself has the grant of a later receive waiting as it sends.
+#[test]
+fn a_message_joins_the_grants_in_the_low_latency_class_only_up_to_the_size_that_is_set() {
+    const ROUNDS: usize = 16;
+    for (most, shares) in [(None, false), (Some("99"), false), (Some("100"), true)] {
+        let variables = Vec::from_iter(most.map(|it| ("WEFT_LOW_LATENCY_MAX_SIZE", it)));
+        solo("p5", Host, &variables).run(|rank| {
+            let (sender, receiver) = Start::quiet(rank).connect();
+            let messages = Message::series([vec![20 * KIB], vec![100; 2 * ROUNDS]].concat());
+            let from = Vec::from_iter(messages.iter().map(|&it| Slot::outgoing(&sender, it)));
+            let to = Vec::from_iter(messages.iter().map(|&it| Slot::incoming(&receiver, it)));
+            let receive = |index: usize| post(|| receiver.irecv(&[to[index].region()]));
+            let send = |index: usize| finish(&sender, post(|| sender.isend(from[index].region())));
+            // The first is too large to be eager, so the grants have come once it has gone.
+            let mut receives = Vec::from_iter((0..=ROUNDS).map(receive));
+            send(0);
+            let writes = || rank.counts::<4>(0, |it| it.writes).iter().sum::<u64>();
+            let before = writes();
+            for index in 1..=ROUNDS {
+                let size = finish(&receiver, receives.remove(0))[0];
+                to[index - 1].assert_received(size);
+                receives.push(receive(ROUNDS + index));
+                send(index);
+            }
+            assert_eq!(writes() - before < ROUNDS as u64, shares);
+        });
+    }
+}
+
+/// Each of these needs a grant, and there are more than the receives that a rail posts for packets.
+#[test]
+fn receives_are_posted_again_in_batches_of_any_size() {
+    let messages = Message::series([8, 9 * KIB].repeat(400));
+    for batch in ["1", "7", "64"] {
+        let test = pair("p5", Host, &[("WEFT_RECEIVE_BATCH", batch), ("WEFT_RAILS", "1")]);
+        assert_delivers(test, &messages);
+    }
+}

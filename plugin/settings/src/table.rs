@@ -112,8 +112,9 @@ settings! {
     /// The smallest message that is left to those threads. Smaller ones take the first rail.
     rail_thread_min_size: usize = 12 << 10, Size(1..=1 << 30);
 
-    /// No stripe is cut smaller than this. A lower value spreads smaller messages over the rails,
-    /// at the cost of more writes. With `auto` it is 128 KiB, and 32 KiB where rails have threads.
+    /// A message gets a stripe for each time that this fits into it. If it is set, no stripe is cut
+    /// smaller. A lower value spreads smaller messages over the rails, at the cost of more writes.
+    /// With `auto` it is 128 KiB, and 32 KiB where rails have threads.
     min_stripe_size: Option<usize> = None, Optional(Size(128..=1 << 30), Sentinel::AUTO),
         "OFI_NCCL_MIN_STRIPE_SIZE";
 
@@ -126,7 +127,8 @@ settings! {
     eager_max_size: Option<usize> = Some(8 << 10),
         Optional(Size(0..=8 << 10), Sentinel::OFF_OR_NEGATIVE), "OFI_NCCL_EAGER_MAX_SIZE";
 
-    /// Let messages in GPU memory be eager too. It needs `efa-direct` of libfabric 2.6 or later.
+    /// Let messages in GPU memory be eager too. It needs `efa-direct` of libfabric 2.6 or later,
+    /// and `WEFT_CHECKSUM` turns it off.
     eager_from_gpu: bool = true, Flag;
 
     /// Let a message be eager while earlier ones of its connection are being written. With `auto`
@@ -142,10 +144,12 @@ settings! {
     use_low_latency_tc: bool = true, Flag, "OFI_NCCL_USE_LOW_LATENCY_TC";
 
     /// On `efa-direct`, the largest message that may share that class, and a packet, with control
-    /// messages. Larger ones take the way of writes.
+    /// messages. Larger ones take the way of writes. It does not bind GIN, nor a run with
+    /// `WEFT_CHECKSUM` or on libfabric 2.1, which put every eager message in a packet.
     low_latency_max_size: usize = 0, Size(0..=8 << 10);
 
-    /// On `efa-direct`, how many receives for packets are posted again with one doorbell.
+    /// On `efa-direct`, how many used receives are collected before they are posted again, which
+    /// saves doorbells.
     receive_batch: usize = 32, Count(1..=64);
 
     /// On `efa-direct`, let each RDMA write use up a posted receive, as NICs without unsolicited

@@ -1,7 +1,7 @@
 //! By which rails a receive comm expects its oldest buffer to be filled.
 //!
 //! To read a rail that has nothing costs about as much as the rest of a `test`. A wrong forecast
-//! costs only time, since calls that wait in vain read the other rails in turn.
+//! costs only time, since calls that wait in vain read all rails now and then.
 
 use crate::transport::{ALL_RAILS, Arrival};
 use crate::wire::Seq;
@@ -53,7 +53,11 @@ impl Forecast {
     #[inline(always)]
     pub fn update(&mut self, missing: Option<u8>, messages: Seq) {
         let is_recent = messages.0.wrapping_sub(self.packet_at.0) < PACKET_MEMORY;
-        self.expected =
-            missing.unwrap_or(self.next | if is_recent { self.packet_rails } else { 0 });
+        self.expected = match missing.map(|rails| rails & self.all) {
+            // Some rail carries two stripes.
+            Some(0) => self.all,
+            Some(rails) => rails,
+            None => self.next | if is_recent { self.packet_rails } else { 0 },
+        };
     }
 }

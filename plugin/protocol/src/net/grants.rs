@@ -42,12 +42,22 @@ pub struct Grants {
     debts: Vec<i32>,
     credits: u8,
     next_eager: Seq,
+    /// Whether the last buffer that was granted is in host memory, as the next will probably be.
+    pub was_on_host: bool,
 }
 
 impl Grants {
     pub fn new(first: Seq) -> Self {
         let (keys, early, debts, credits) = Default::default();
-        Self { ring: Ring::new(first), keys, early, debts, credits, next_eager: first }
+        Self {
+            ring: Ring::new(first),
+            keys,
+            early,
+            debts,
+            credits,
+            next_eager: first,
+            was_on_host: true,
+        }
     }
 
     /// The number of the first grant that has not taken effect.
@@ -101,7 +111,7 @@ impl Grants {
     fn admit(&mut self, grant: Grant) {
         let entry = self.ring.push();
         (entry.is_used, entry.grant) = (false, grant);
-        entry.keys = self.keys;
+        (entry.keys, self.was_on_host) = (self.keys, grant.on_host);
         if grant.credits > 0 {
             self.add_credits(grant.credits);
         }

@@ -92,7 +92,7 @@ impl SendComm {
     #[inline(always)]
     pub fn needs_grant(&self, buffer: Buffer) -> bool {
         self.grants.is_empty()
-            && !(buffer.on_host() && self.grants.has_credit() && self.may_be_eager(buffer))
+            && !(self.grants.was_on_host && self.grants.has_credit() && self.may_be_eager(buffer))
     }
 
     #[inline(always)]

@@ -254,7 +254,7 @@ impl Connection {
     ) -> TransferId {
         let job =
             self.job((item, frame.seq), source, Kind::Send, Work::Send { to: self.remote, frame });
-        let lane = io.transport.peers()[self.peer].lanes.for_packet().unwrap_or(0);
+        let lane = io.transport.peers()[self.peer].lanes.for_send();
         io.transport.start(io.nic, job, ([lane; _], 1))
     }
 

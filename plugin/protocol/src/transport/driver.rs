@@ -8,7 +8,7 @@ use weft_buffer::Buffer;
 
 use super::budget::Budget;
 use super::config::{Config, WATCH_INTERVAL};
-use super::lanes::{each_bit, first_from};
+use super::lanes::each_bit;
 use super::load::{Load, Pool};
 use super::outbox::Mark;
 use super::peer::{Blocked, Peer, Posted};
@@ -24,7 +24,7 @@ use crate::wire::{Answer, Contact, Control, Introduction, Link, PROBE};
 const MESSAGE_OVERHEAD_BYTES: usize = 96;
 /// How many peers get a turn in one call, so that no call takes long.
 const TURNS: usize = 64;
-/// Of the calls that wait in vain, one in this many reads another rail, on which it expects nothing.
+/// Of the calls that wait in vain, one in this many reads every rail.
 const SWEEP_INTERVAL: u8 = 8;
 /// A bit for each rail that there can be.
 pub const ALL_RAILS: u8 = u8::MAX;
@@ -115,9 +115,8 @@ pub struct Transport {
     watches: u64,
     /// A bit for each rail whose provider works only while it is polled, and which every wait reads.
     pub driven_rails: u8,
-    /// Counts the calls that have waited in vain, and names the rail that such a call reads next.
+    /// Counts the calls that have waited in vain.
     idle_calls: u8,
-    sweep: u8,
     next_watch: Instant,
     /// The next index of the watch that is under way.
     watching: Option<usize>,
@@ -141,7 +140,6 @@ impl Transport {
             endings: VecDeque::new(),
             watches: 0,
             idle_calls: 0,
-            sweep: 0,
             next_watch: now,
             watching: None,
         }
@@ -438,23 +436,14 @@ impl Transport {
     }
 
     /// A call has read the rails that it expects something on, and must still wait. Now and then
-    /// another rail is read, since peers may take any.
+    /// all are read, since peers may take any.
     #[inline(always)]
     pub fn on_idle(&mut self, nic: &mut impl Nic, client: &mut impl Client) {
         self.idle_calls = self.idle_calls.wrapping_add(1);
-        if self.idle_calls.is_multiple_of(SWEEP_INTERVAL) {
-            self.sweep(nic, client);
-        }
-    }
-
-    #[inline(never)]
-    fn sweep(&mut self, nic: &mut impl Nic, client: &mut impl Client) {
-        if !self.endings.is_empty() {
+        if self.idle_calls.is_multiple_of(SWEEP_INTERVAL)
+            && (self.config.is_offloaded || !self.endings.is_empty())
+        {
             self.poll_all(nic, client);
-        } else if self.config.is_offloaded {
-            let rails = ALL_RAILS >> (8 - self.config.introduction.rails.len());
-            self.sweep = first_from(self.sweep + 1, rails);
-            self.poll_more(nic, client, 1 << self.sweep);
         }
     }
 

@@ -181,6 +181,16 @@ impl Lanes {
         Some(first_from((turn % self.lanes.len()) as u8, self.working()?))
     }
 
+    /// The lane for a message that is sent in place. It counts as a write, and moves on as packets do.
+    pub fn for_send(&self) -> u8 {
+        let first = self.for_packet().unwrap_or(0);
+        if !self.fails_over || self.get(first).writes < PACKETS_PER_LANE {
+            return first;
+        }
+        let lanes = each_bit(self.working().unwrap_or(self.all));
+        lanes.min_by_key(|&lane| self.get(lane).writes / PACKETS_PER_LANE).unwrap_or(first)
+    }
+
     /// The lanes that are neither down nor slow, or else those that are not down, if there are any.
     pub fn working(&self) -> Option<u8> {
         self.best(self.slow)

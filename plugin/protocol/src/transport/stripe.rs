@@ -16,7 +16,8 @@ const SLACK_STRIPES: u64 = 4;
 pub struct Striping {
     /// A message has a stripe for each time that this fits into it. It is at least 128.
     pub stripe_bytes: u32,
-    /// Whether a remainder counts too, and the number of stripes then falls to a divisor of the lanes'.
+    /// Whether a remainder counts too, and the number of stripes then falls to a divisor of the
+    /// lanes' if all of those can be used.
     pub rounds_up: bool,
     /// Set if threads drive the rails after the first. Those then take the messages of this size or
     /// more, and the first rail takes the rest, which spares them the way to another core.
@@ -57,7 +58,7 @@ impl Striping {
         let most =
             (len + if self.rounds_up { self.stripe_bytes - 1 } else { 0 }) / self.stripe_bytes;
         let mut count = most.min(width).min(len / LINE_BYTES);
-        while self.rounds_up && width % count != 0 {
+        while self.rounds_up && width == lanes.len().into() && width % count != 0 {
             count -= 1;
         }
         let (share, step) = (len / count / LINE_BYTES * LINE_BYTES, (width / count) as u8);

@@ -77,3 +77,32 @@ fn a_message_is_eager_behind_an_unfinished_write_only_where_that_is_allowed() {
         assert!(rig.send(pipe, small, 0).unwrap().is_some(), "the write has ended");
     }
 }
+
+#[test]
+fn eager_messages_that_are_sent_in_place_move_on_to_other_rails() {
+    let options = Options { copied_bytes: Some(0), ..Options::default() };
+    let endpoint = |nic: &mut SimNic| nic.endpoint(nic.config(), 128, options);
+    let scenario = Scenario { capacity: 256, fails_over: true, ..calm(2) };
+    let mut rig = Rig::build(6, scenario, |nics| nics.iter_mut().map(endpoint).collect());
+    let (pipes, message) = ([(); 4].map(|()| rig.connect(0, 1)), rig.lend(0, vec![1; 8], true));
+    for pipe in pipes.repeat(8) {
+        rig.send(pipe, message, 0).unwrap().unwrap();
+    }
+    assert_eq!(Vec::from_iter(rig.report(0, 0).rails.iter().map(|it| it.sent_messages)), [16; 2]);
+}
+
+/// NCCL's LL protocol sends from host memory into the GPU's, where an eager message needs an upload.
+#[test]
+fn a_send_to_gpu_memory_looks_for_its_grant_before_it_is_eager() {
+    let (mut rig, pipe) = Rig::pair(7, Scenario { fails_over: true, ..calm(2) });
+    rig.expect(pipe, 8, false);
+    rig.deliver(pipe, vec![1; 8]);
+    rig.settle();
+    let (message, before) = (rig.lend(0, vec![1; 8], true), rig.host(0).packets_sent);
+    rig.expect(pipe, 8, false);
+    rig.host(0).stopped_until = Micros::MAX;
+    (0..20).for_each(|_| rig.step());
+    rig.host(0).stopped_until = 0;
+    rig.send(pipe, message, 0).unwrap().unwrap();
+    assert_eq!(rig.host(0).packets_sent, before);
+}

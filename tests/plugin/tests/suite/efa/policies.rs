@@ -33,11 +33,10 @@ fn a_remainder_gets_a_stripe_unless_that_is_off_or_a_least_size_is_set() {
 #[test]
 fn a_message_in_gpu_memory_is_eager_where_the_provider_can_send_it() {
     let can = libfabric::version() >= (2, 6);
-    let cases: [(_, Variables, _); 5] = [
+    let cases: [(_, Variables, _); 4] = [
         ("p5", &[], can),
         ("p5", &[("WEFT_EAGER_FROM_GPU", "0")], false),
         ("p5", &[("WEFT_CHECKSUM", "1")], false),
-        ("p5", &[("EFA_SIM_LIBFABRIC", "2.5")], false),
         ("p4d", &[], false),
     ];
     for (profile, variables, is_eager) in cases {

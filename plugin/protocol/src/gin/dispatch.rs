@@ -120,6 +120,9 @@ impl<M: Memory> Client for Dispatch<'_, M> {
 
     fn watch(&mut self, io: &mut Io<impl Nic>, rank: usize) {
         self.ranks.watch(io.transport, rank);
+        if self.ranks.has_failed() {
+            self.ranks.members[rank].connection.repeat_close(io);
+        }
         self.ranks.members[rank].connection.update_liveness(io.transport);
     }
 }

@@ -159,13 +159,36 @@ impl Connection {
     pub fn on_peer_lost(&mut self, io: &mut Io<impl Nic>, error: NicError) {
         let is_owed = matches!(self.state, State::Open | State::CloseReceived(..));
         // On tcp a broken connection says nothing of the peer. Only its keepalive does.
-        let keepalive = io.transport.peers()[self.peer].keepalive.clone();
-        if is_owed && (error.fault == Fault::Local || keepalive.is_some()) {
-            let anew = io.peer_at(io.transport.peers()[self.peer].contact());
-            io.transport.parts().1[anew].keepalive = keepalive;
-            io.transport.reply(anew, self.remote, &Control::Close(ABORTED));
+        if is_owed && (error.fault == Fault::Local || self.has_keepalive(io.transport)) {
+            self.tell(io, ABORTED);
         }
         self.on_unreachable(error);
+    }
+
+    /// Called each second after a failure, for an end whose peer may never ask for a count. On tcp its
+    /// `Close` can be lost in silence, so that is repeated, after twice as long each time.
+    pub fn repeat_close(&mut self, io: &mut Io<impl Nic>) {
+        let ours = match self.state {
+            State::CloseSent(ours) => ours,
+            State::Lost(_) => ABORTED,
+            _ => return,
+        };
+        if self.has_keepalive(io.transport) && self.loss.should_ask(Some(Seq::default()), 1) {
+            self.tell(io, ours);
+        }
+    }
+
+    fn has_keepalive(&self, transport: &Transport) -> bool {
+        transport.peers()[self.peer].keepalive.is_some()
+    }
+
+    /// Sends a `Close`, for which a peer that has been lost is added anew.
+    fn tell(&self, io: &mut Io<impl Nic>, ours: Close) {
+        let peer = &io.transport.peers()[self.peer];
+        let (contact, keepalive) = (peer.contact(), peer.keepalive.clone());
+        let anew = io.peer_at(contact);
+        io.transport.parts().1[anew].keepalive = keepalive;
+        io.transport.reply(anew, self.remote, &Control::Close(ours));
     }
 
     /// Nothing more can pass between the two ends.

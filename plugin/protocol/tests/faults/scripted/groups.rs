@@ -206,3 +206,28 @@ fn a_rank_that_leaves_with_a_signal_undelivered_is_taken_for_dead() {
     assert_eq!(rig.read(3, parts[3]), [0; 8]);
     assert!(matches!(rig.nodes[3].group.check(), Err(Failure::Rank { rank: 0, .. })));
 }
+
+/// Rank 0 waits only for a signal, so it has no cause to ask, and rank 1 keeps its rails open.
+#[test]
+fn a_rank_that_has_failed_says_so_again_where_its_close_can_vanish() {
+    for (seed, has_lost_its_peer) in (0..20).flat_map(|seed| [(seed, false), (seed, true)]) {
+        let mut rig = Rig::join(seed, Scenario { keepalive: true, ..calm(2) }, false);
+        let (place, _) = rig.window(8, true);
+        rig.pass(3 * SECOND);
+        let end = rig.net().now + SECOND / 2;
+        rig.host(1).lossy_until = end;
+        if has_lost_its_peer {
+            rig.host(0).gone = true;
+            rig.nodes[1].group.put(0, place, place, 8, None).unwrap();
+            rig.on(1, Node::drive);
+            rig.net().run_for(1000);
+            rig.host(0).gone = false;
+        } else {
+            rig.nodes[1].group.abort();
+        }
+        rig.settle();
+        assert!(rig.nodes[1].group.check().is_err());
+        rig.pass(3 * SECOND);
+        assert!(rig.nodes[0].group.check().is_err(), "seed {seed}");
+    }
+}

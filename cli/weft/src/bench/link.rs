@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use nccl_sys::NCCL_PTR_DMABUF;
 use weft_host::{Comm, Context, Handle, Memory, RecvComm, Registration, Request, SendComm};
 
-use super::Test;
 use super::contestant::{Buffers, Contestant};
+use super::{Measure, Test};
 use crate::cuda;
 use crate::ranks::{Socket, spin};
 
@@ -18,6 +18,8 @@ use crate::ranks::{Socket, spin};
 pub struct PluginLink {
     senders: Vec<Lane<SendComm>>,
     receivers: Vec<Lane<RecvComm>>,
+    /// The receives of a ping-pong that are posted and not yet done, oldest first.
+    receiving: VecDeque<Request>,
     /// Whether a receive is done only once it is flushed.
     pub flushes: bool,
 }
@@ -69,7 +71,8 @@ impl PluginLink {
         })?;
 
         let takes_dma_buf = contexts[0].properties(device)?.ptr_support & NCCL_PTR_DMABUF != 0;
-        let mut link = Self { senders: Vec::new(), receivers: Vec::new(), flushes: false };
+        let (senders, receivers, receiving) = Default::default();
+        let mut link = Self { senders, receivers, receiving, flushes: false };
         for (sender, receiver) in ends.into_iter().filter_map(|(_, out, back)| out.zip(back)) {
             link.senders.push(Lane::new(sender, &buffers.outgoing, takes_dma_buf)?);
             link.receivers.push(Lane::new(receiver, &buffers.incoming, takes_dma_buf)?);
@@ -131,25 +134,36 @@ impl Contestant for PluginLink {
 
     fn exchange(&mut self, test: &Test, send: Option<usize>, receive: Option<usize>) -> Result<()> {
         let (sender, receiver) = (&self.senders[0], &self.receivers[0]);
-        let post = |index| spin(|| receiver.receive(test, index));
-        let mut receiving = receive.map(post).transpose()?;
-        let (mut unsent, mut sending) = (send, None);
+        let receiving = &mut self.receiving;
+        let fill_window = |receiving: &mut VecDeque<Request>| -> Result<()> {
+            let Some(oldest) = receive else { return Ok(()) };
+            for index in oldest + receiving.len()..test.messages.min(oldest + test.window) {
+                receiving.push_back(spin(|| receiver.receive(test, index))?);
+            }
+            Ok(())
+        };
+        if test.measure != Measure::Ahead || receiving.is_empty() {
+            fill_window(receiving)?;
+        }
+        let (mut unsent, mut sending, mut is_waiting) = (send, None, receive.is_some());
         spin(|| {
             if let Some(index) = unsent {
                 sending = sender.send(test, index)?;
                 unsent = unsent.filter(|_| sending.is_none());
+                if is_waiting {
+                    fill_window(receiving)?;
+                }
             }
             if let Some(request) = &mut sending
                 && sender.is_done(request, test)?
             {
                 sending = None;
             }
-            if let Some(request) = &mut receiving
-                && receiver.is_done(request, test)?
-            {
-                receiving = None;
+            if is_waiting && receiver.is_done(&mut receiving[0], test)? {
+                receiving.pop_front();
+                is_waiting = false;
             }
-            Ok((unsent.is_none() && sending.is_none() && receiving.is_none()).then_some(()))
+            Ok((unsent.is_none() && sending.is_none() && !is_waiting).then_some(()))
         })?;
         if let Some(index) = receive.filter(|_| self.flushes)
             && let Some(mut flush) = receiver.flush(test, index)?

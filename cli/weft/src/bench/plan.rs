@@ -28,7 +28,7 @@ pub struct Plan {
     /// Sizes of message [default: 8,8K for latency and 128K,4M for streaming]
     #[arg(long, value_delimiter = ',', num_args = 1..)]
     sizes: Vec<Size>,
-    /// Messages in flight on each connection, but for latency
+    /// Messages in flight on each connection, or receives posted ahead
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u8).range(1..=32))]
     window: u8,
     /// Where the messages lie. The GPU is the first that is visible
@@ -54,8 +54,10 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Measure {
-    /// One-way latency: half the round trip of a ping-pong
+    /// One-way latency: half a ping-pong, in which the next receive is posted just before each send
     Latency,
+    /// The same with a window of receives posted ahead, which is filled up just after each send
+    Ahead,
     /// Time per message of a one-way stream
     Stream,
     /// Small messages a second, over 8 connections
@@ -96,6 +98,7 @@ impl Plan {
             sizes.into_iter().map(move |size| Test::new(measure, size, window))
         };
         let latency = by_size(Measure::Latency, 1, [SMALLEST, Size(8 << 10)]);
+        let ahead = by_size(Measure::Ahead, self.window, [SMALLEST, Size(8 << 10)]);
         let stream = by_size(Measure::Stream, self.window, [Size(128 << 10), Size(4 << 20)]);
         let spread = |measure, size, connections: usize, least: usize| {
             let test = Test::new(measure, size, self.window);
@@ -103,7 +106,7 @@ impl Plan {
         };
         let idle = ascending(&self.idle).into_iter();
         let mut heats = vec![
-            latency.chain(stream).collect(),
+            latency.chain(ahead).chain(stream).collect(),
             spread(Measure::Rate, SMALLEST, RATE_CHANNELS, RATE_MESSAGES),
             spread(Measure::Peers, PEER_MESSAGE, self.fan_in.into(), MAX_BURST_MESSAGES),
             idle.map(|n| Test { connections: n, ..Test::new(Measure::Idle, SMALLEST, 1) })
@@ -135,19 +138,24 @@ fn ascending(counts: &[u32]) -> Vec<usize> {
     counts
 }
 
+/// How far apart the messages of a burst lie. Receives that are posted together do not overlap.
+fn stride(measure: Measure, size: Size) -> usize {
+    size.0.next_multiple_of(if measure == Measure::Ahead { STEP_BYTES } else { 128 })
+}
+
 impl Test {
     pub fn new(measure: Measure, size: Size, window: u8) -> Self {
-        let messages = (BURST_BYTES / size.0).clamp(2, MAX_BURST_MESSAGES);
+        let messages = (BURST_BYTES / stride(measure, size)).clamp(2, MAX_BURST_MESSAGES);
         Self { measure, size, messages, window: messages.min(window.into()), connections: 1 }
     }
 
     pub fn is_ping_pong(&self) -> bool {
-        matches!(self.measure, Measure::Latency | Measure::Idle)
+        matches!(self.measure, Measure::Latency | Measure::Ahead | Measure::Idle)
     }
 
     /// Where message `index` of a burst lies, in the sender's buffer and in the receiver's.
     pub fn slot(&self, index: usize) -> Range<usize> {
-        let start = index * self.size.0.next_multiple_of(128);
+        let start = index * stride(self.measure, self.size);
         start..start + self.size.0
     }
 

@@ -99,6 +99,16 @@ fn bench_compares_plugins_each_with_its_own_settings() {
     assert_eq!(plot.matches("<path").count(), 4 * 3, "{plot}");
 }
 
+/// The command checks every byte, so a window whose receives overlapped would fail it.
+#[test]
+fn bench_times_a_ping_pong_with_receives_posted_ahead() {
+    let mut command = Command::new(artifacts::weft());
+    command.args(["bench", "--json", "--rounds=1", "--only=ahead", "--sizes=8", "--window=3"]);
+    let results = &report(run(command.arg("--plugin").arg(artifacts::library()), &[]))["results"];
+    assert_eq!([column(results, "/measure"), column(results, "/window")], ["ahead", "3"]);
+    assert!(figure(&results[0], 0, "/p99") >= figure(&results[0], 0, "/median"), "{results}");
+}
+
 #[test]
 fn bench_measures_many_connections() {
     let mut command = Command::new(artifacts::weft());

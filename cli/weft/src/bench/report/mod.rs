@@ -98,6 +98,7 @@ impl Kind {
         match self {
             Self::Burst(test) => match test.measure {
                 Measure::Latency => "latency",
+                Measure::Ahead => "ahead",
                 Measure::Stream => "stream",
                 Measure::Rate => "rate",
                 Measure::Peers => "peers",

@@ -14,6 +14,7 @@ impl Kind {
         match self {
             Self::Burst(test) => match test.measure {
                 Measure::Latency => "One-way latency",
+                Measure::Ahead => "One-way latency, with receives posted ahead",
                 Measure::Stream | Measure::Setup => "Streaming",
                 Measure::Rate => "Message rate",
                 Measure::Peers => "Many peers to one",

@@ -6,6 +6,7 @@
 mod clock;
 mod connection;
 mod pin;
+mod random;
 mod system_calls;
 
 use std::ffi::c_int;

@@ -146,6 +146,7 @@ impl Network {
                 Ok(())
             }
             Request::Rung => {
+                while self.traffic.turn(&self.objects) {}
                 return protocol::send(&self.clients[index].socket, &Reply::Rung(self.rung()), &[]);
             }
         };

@@ -47,7 +47,7 @@ pub enum Request {
     /// Moves the NICs on by one step, of which a packet's trip takes so many. They then move only
     /// by such steps, until the next [`Settle`](Self::Settle).
     Step(u32),
-    /// Asks what has been rung since the last such request.
+    /// Asks what has been rung since the last such request. Work that needs no trip is then done.
     Rung,
 }
 

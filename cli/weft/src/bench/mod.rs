@@ -25,6 +25,7 @@ mod report;
 mod simulator;
 mod statistics;
 mod table;
+mod trips;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -76,6 +77,8 @@ enum Other {
     Instructions(instructions::Options),
     /// Time real NCCL's all-reduce on a GPU, through each plugin and through NCCL's own sockets
     Nccl(nccl::Options),
+    /// Count each plugin's doorbells and one-way trips per message, on the emulated device
+    Trips(trips::Options),
 }
 
 /// The options of every benchmark.
@@ -109,6 +112,7 @@ pub fn run(options: &Options) -> Result<()> {
         Some(Other::Gin(options)) => return gin::run(options),
         Some(Other::Instructions(options)) => return instructions::run(options),
         Some(Other::Nccl(options)) => return nccl::run(options),
+        Some(Other::Trips(options)) => return trips::run(options),
         None => {}
     }
     let Options { common, plan, .. } = options;

@@ -38,9 +38,18 @@ pub fn settle() {
 
 /// On the emulated device, stops this process's monotonic clock for good.
 pub fn stop_clock() {
+    call_if_present(b"efa_device_stop_clock");
+}
+
+/// On the emulated device, gives this process the same random numbers in every run.
+pub fn seed_random() {
+    call_if_present(b"efa_device_seed_random");
+}
+
+fn call_if_present(name: &[u8]) {
     // SAFETY: as in `settle`.
-    if let Ok(stop) = unsafe { Library::this().get::<extern "C" fn()>(b"efa_device_stop_clock") } {
-        stop();
+    if let Ok(function) = unsafe { Library::this().get::<extern "C" fn()>(name) } {
+        function();
     }
 }
 
@@ -48,6 +57,17 @@ pub fn stop_clock() {
 #[derive(Clone, Copy)]
 pub struct Stepper {
     step: extern "C" fn(u32),
+    rung: extern "C" fn() -> Rung,
+}
+
+/// What the queues of all NICs have been given between two looks, as the device declares it. A
+/// queue that was rung several times between them counts once.
+#[repr(C)]
+pub struct Rung {
+    pub send_queues: u64,
+    pub sends: u64,
+    pub receive_queues: u64,
+    pub receives: u64,
 }
 
 impl Stepper {
@@ -56,7 +76,14 @@ impl Stepper {
         let process = Library::this();
         // SAFETY: the device's preloaded library declares it so, and is never unloaded.
         let step = *unsafe { process.get(b"efa_device_step") }.context(MISSING)?;
-        Ok(Self { step })
+        // SAFETY: as above.
+        let rung = *unsafe { process.get(b"efa_device_rung") }.context(MISSING)?;
+        Ok(Self { step, rung })
+    }
+
+    /// What has been rung since the last look.
+    pub fn look(self) -> Rung {
+        (self.rung)()
     }
 
     /// Takes one step, of which a packet's trip takes `trip_steps`. Nothing then moves until the

@@ -162,8 +162,8 @@ impl Traffic {
 
     fn travel(&mut self, delay: Duration, work: Box<Work>) {
         match &mut self.steps {
-            Some(steps) => steps.start(work),
-            None => self.after(delay, Event::Advance(work)),
+            Some(steps) if !work.is_loopback() => steps.start(work),
+            _ => self.after(delay, Event::Advance(work)),
         }
     }
 

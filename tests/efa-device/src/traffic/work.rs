@@ -137,6 +137,11 @@ impl Work {
         self.qp.process.config.wire_delay + self.qp.process.scrambler().delay()
     }
 
+    /// Whether its queue pair is its own target, so that it never leaves the NIC.
+    pub fn is_loopback(&self) -> bool {
+        self.nics[0] == self.nics[1] && self.entry.target_qp == self.qp.number
+    }
+
     pub fn has_lost_its_address(&self) -> bool {
         let (ah, aborts) = &self.address;
         ah.upgrade().is_none_or(|ah| ah.aborts.get() != *aborts)

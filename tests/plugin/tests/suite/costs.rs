@@ -1,4 +1,4 @@
-//! `weft bench instructions` and `weft bench nccl`, and the script that they run a peer under.
+//! `weft bench instructions`, `trips` and `nccl`, and the script that they run a peer under.
 
 /// These set up their own rigs, so like the other tests of the command they are run once.
 mod command {
@@ -123,6 +123,53 @@ mod command {
         assert_eq!([0, 1, 2].map(|call| calls[call] - idle[call]), [1.0, 1.0, 2.0], "{figure}");
         // The send waits one trip for its grant and two for its end, and the receive two in all.
         assert!((8.0..=11.0).contains(&idle[0]) && (36.0..=42.0).contains(&idle[2]), "{figure}");
+    }
+
+    #[test]
+    fn the_floor_is_below_a_plugin_and_a_put_is_set_against_a_message() {
+        if Command::new("valgrind").arg("--version").output().is_err() {
+            return say_skipped("counting instructions", "valgrind");
+        }
+        let mut command = bench(on_device("p5en"), "instructions", &[]);
+        command.args(["--sizes=8", "--buffers=host", "--patterns=gin,floor"]);
+        let output = command.output().unwrap();
+        if String::from_utf8_lossy(&output.stderr).contains("this needs efa-direct") {
+            return say_skipped("libfabric's floor", "a libfabric with efa-direct");
+        }
+        let report = report(&output, 0);
+
+        let message = &report["cases"][0]["results"][0];
+        let floor = ["empty_read", "write", "mailbox_message", "message"];
+        let floor = floor.map(|errand| number(&report["floor"][errand]));
+        assert!(floor[0] > 0.0 && floor.is_sorted_by(|less, more| less < more), "{floor:?}");
+        assert!(floor[1] < number(&message["libfabric"]), "{floor:?} {message}");
+
+        let put = &report["patterns"][0]["cases"][0]["results"][0];
+        assert_eq!(
+            (&put["calls"]["iput_signal"], &put["calls"]["isend"]),
+            (&json!(1.0), &json!(0.0))
+        );
+        assert!(number(&put["libfabric"]) > floor[1], "{floor:?} {put}");
+        let ratio = number(&put["total"]) / number(&message["total"]);
+        assert!((number(&put["over_message"]) / ratio - 1.0).abs() < 1e-9, "{put}");
+    }
+
+    #[test]
+    fn a_late_receive_costs_a_trip_and_each_stripe_a_doorbell() {
+        let mut command = bench(on_device("p5"), "trips", &["narrow"]);
+        command.args(["--sizes=1M", "--buffers=host", "--env=narrow:WEFT_RAILS=1"]);
+        let results = &report(&command.output().unwrap(), 0)["cases"][0]["results"];
+
+        let [wide, narrow] = [0, 1].map(|column| &results[column]);
+        for figures in [wide, narrow] {
+            let trips = ["ahead", "together"].map(|when| number(&figures[when]["trips"]));
+            assert_eq!(trips, [1.0, 2.0], "{figures}");
+        }
+        // A grant, and a write on each rail.
+        let of_both = |field| [wide, narrow].map(|it| number(&it["ahead"][field]));
+        let [doorbells, receive_doorbells] = ["doorbells", "receive_doorbells"].map(of_both);
+        assert_eq!(of_both("operations"), [5.0, 2.0]);
+        assert_eq!([0, 1].map(|it| doorbells[it] - receive_doorbells[it]), [5.0, 2.0]);
     }
 
     #[test]

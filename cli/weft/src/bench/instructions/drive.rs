@@ -4,11 +4,13 @@ use anyhow::{Context, Result};
 use weft_host::log;
 
 use super::callgrind::Request;
+use super::floor;
 use super::job::{Case, Job, Pattern, Tally};
 use super::proxy::Collective;
+use super::puts::Puts;
 use super::single::Single;
-use crate::bench::child;
 use crate::bench::pipes::{Check, Load, STEP_BYTES};
+use crate::bench::{child, simulator};
 
 /// Whole steps that each connection carries first. Weft times the first 16 writes of each lane.
 const OPENING_MESSAGES: usize = 20;
@@ -35,10 +37,13 @@ pub trait Scene {
 pub fn run() -> Result<()> {
     let job: Job = child::request()?;
     log::echo();
+    simulator::seed_random();
     let mut scene: Box<dyn Scene> = match job.pattern {
         Pattern::Single => Box::new(Single::connect(&job)?),
         Pattern::Ring => Box::new(Collective::ring(&job)?),
         Pattern::AllToAll => Box::new(Collective::all_to_all(&job)?),
+        Pattern::Gin => Box::new(Puts::connect(&job)?),
+        Pattern::Floor => return floor::run(),
     };
     let load = Load { place: job.setup.places[0], size: STEP_BYTES, check: Check::Edges };
     scene.run(load, Length::Messages(OPENING_MESSAGES))?;

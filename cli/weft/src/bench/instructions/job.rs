@@ -18,6 +18,10 @@ pub enum Pattern {
     Ring,
     /// NCCL's proxy loop, each way between a rank and each of its peers
     AllToAll,
+    /// One GIN put with a signal at a time, set against `single`
+    Gin,
+    /// The least that libfabric alone needs, with no plugin
+    Floor,
 }
 
 /// One row of the result.
@@ -51,6 +55,15 @@ pub struct Calls {
     pub isend: f64,
     pub irecv: f64,
     pub test: f64,
+    /// This and the next are GIN's.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub iput_signal: f64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub progress: f64,
+}
+
+fn is_zero(calls: &f64) -> bool {
+    *calls == 0.0
 }
 
 /// What a child did in a case.
@@ -84,12 +97,16 @@ impl Tally {
 
 impl Calls {
     pub fn per(&self, events: usize) -> Self {
-        let [isend, irecv, test] = [self.isend, self.irecv, self.test].map(|n| n / events as f64);
-        Self { isend, irecv, test }
+        let [isend, irecv, test, iput_signal, progress] = self.all().map(|n| n / events as f64);
+        Self { isend, irecv, test, iput_signal, progress }
     }
 
     pub fn sum(&self) -> f64 {
-        self.isend + self.irecv + self.test
+        self.all().iter().sum()
+    }
+
+    fn all(&self) -> [f64; 5] {
+        [self.isend, self.irecv, self.test, self.iput_signal, self.progress]
     }
 }
 
@@ -115,10 +132,9 @@ impl fmt::Display for Pattern {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.size, self.place) {
-            (None, _) => write!(f, "idle test"),
-            (Some(size), Place::Host) => write!(f, "{size}, host"),
-            (Some(size), Place::Gpu) => write!(f, "{size}, GPU"),
+        match self.size {
+            None => write!(f, "idle test"),
+            Some(size) => write!(f, "{size}, {}", self.place),
         }
     }
 }

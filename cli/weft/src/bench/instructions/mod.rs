@@ -3,11 +3,14 @@
 //! Each plugin has a process for each pattern, in which one thread drives every end. The NICs of an
 //! EFA rig move only when that thread says so, so that what each call finds repeats.
 
+mod bare;
 mod callgrind;
 mod count;
 mod drive;
+mod floor;
 mod job;
 mod proxy;
+mod puts;
 mod report;
 mod single;
 
@@ -15,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::value_parser;
+use clap::{ValueEnum, value_parser};
 
 use super::child::{self, Child};
 use super::lineup::{Entrant, Lineup};
@@ -23,6 +26,7 @@ use super::pipes::{Place, Setup};
 use super::{Common, simulator};
 use crate::size::Size;
 use count::Count;
+use floor::Errand;
 use job::{Job, Pattern, Tally};
 use report::{Figure, Report};
 
@@ -55,6 +59,9 @@ pub struct Options {
     /// Keep callgrind's file for each plugin and case in this folder, for callgrind_annotate
     #[arg(long, value_name = "DIR")]
     keep: Option<PathBuf>,
+    /// Also draw the figures in this file
+    #[arg(long, value_name = "PATH")]
+    svg: Option<PathBuf>,
     #[command(flatten)]
     lineup: Lineup,
     #[command(flatten)]
@@ -77,14 +84,13 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let mut report = Report::new(profile, options.window.into(), entrants.clone());
     for pattern in patterns {
-        let mut columns = Vec::new();
-        for entrant in &entrants {
-            let job = options.job(pattern, entrant);
-            columns.push(options.count(&job, entrant).with_context(|| entrant.name.clone())?);
+        match pattern {
+            Pattern::Floor => report.floor = Some(options.count_floor(&entrants[0])?),
+            _ => options.race(pattern, &entrants, &mut report)?,
         }
-        report.add(&options.job(pattern, &entrants[0]), columns);
     }
-    options.common.print(&report)
+    options.common.print(&report)?;
+    options.svg.as_ref().map_or(Ok(()), |path| report.plot().save(path))
 }
 
 impl Options {
@@ -102,7 +108,10 @@ impl Options {
                 "the pattern {pattern} needs the emulated device: run this under `scripts/on-device`"
             );
         }
-        Ok(self.patterns.clone())
+        let has = |pattern| self.patterns.contains(pattern);
+        let is_needed =
+            |pattern| has(pattern) || (*pattern == Pattern::Single && has(&Pattern::Gin));
+        Ok(Pattern::value_variants().iter().filter(|it| is_needed(it)).copied().collect())
     }
 
     fn job(&self, pattern: Pattern, entrant: &Entrant) -> Job {
@@ -123,39 +132,84 @@ impl Options {
         }
     }
 
-    /// The figures of one plugin, by case.
-    fn count(&self, job: &Job, entrant: &Entrant) -> Result<Vec<Figure>> {
+    fn race(&self, pattern: Pattern, entrants: &[Entrant], report: &mut Report) -> Result<()> {
+        let mut columns = Vec::new();
+        for entrant in entrants {
+            let (job, name) = (self.job(pattern, entrant), &entrant.name);
+            let is_optional = pattern == Pattern::Gin && !columns.is_empty();
+            let follow = |child: &mut Child, out: &Path| {
+                match child.ask(&job, self.common.patience()) {
+                    Ok(()) => return self.count(child, &job, name, out).map(Some),
+                    // A peer may have no GIN, or one that needs what this machine lacks.
+                    Err(error) if is_optional => {
+                        let warning = child.log.iter().find_map(|it| it.strip_prefix("WARN "));
+                        let reason = warning.map_or(format!("{error:#}"), String::from);
+                        report.notes.push(format!("{name} cannot run GIN here: {reason}"));
+                    }
+                    Err(error) => return Err(error),
+                }
+                Ok(None)
+            };
+            columns.extend(self.under_callgrind(entrant, follow).with_context(|| name.clone())?);
+        }
+        report.add(&self.job(pattern, &entrants[0]), columns);
+        Ok(())
+    }
+
+    /// Starts a child with the variables of `entrant`. `follow` gets it and the stem of its dumps.
+    fn under_callgrind<T>(
+        &self,
+        entrant: &Entrant,
+        follow: impl FnOnce(&mut Child, &Path) -> Result<T>,
+    ) -> Result<T> {
         let folder = tempfile::tempdir()?;
         let out = folder.path().join("callgrind");
         let mut command = callgrind::command(&env::current_exe()?, &out);
         command.args(["bench", "instructions", "--child"]);
         command.env("EFA_SIM_FAST", "1").envs(&entrant.env);
         let mut child = Child::spawn(command).context("cannot start valgrind; is it installed?")?;
-        let figures = self.follow(&mut child, job, &entrant.name, &out);
-        let figures = figures.map_err(|error| anyhow!(child.explain(&error)))?;
+        let found = follow(&mut child, &out).map_err(|error| anyhow!(child.explain(&error)))?;
         self.common.show_log(&entrant.name, &child);
-        Ok(figures)
+        Ok(found)
     }
 
-    fn follow(&self, child: &mut Child, job: &Job, name: &str, out: &Path) -> Result<Vec<Figure>> {
+    /// The figures of one plugin, by case, from a child that has connected for `job`.
+    fn count(&self, child: &mut Child, job: &Job, name: &str, out: &Path) -> Result<Vec<Figure>> {
         let (cases, plugin, patience) = (job.cases(), &job.setup.plugin, self.common.patience());
-        child.ask::<()>(job, patience)?;
         // Each case runs once to warm up before any is counted.
         cases.iter().try_for_each(|case| child.ask(case, patience))?;
         let mut figures = Vec::new();
         for (index, case) in cases.iter().enumerate() {
             let tally: Tally = child.ask(case, patience)?;
-            let path = out.with_extension((index + 1).to_string());
-            let dump = fs::read(&path).context("callgrind wrote no counts")?;
-            let count = Count::read(&String::from_utf8_lossy(&dump), plugin, tally.events);
+            let dump = self.read_dump(out, index, &format!("{name}-{}", case.file_name()))?;
+            let count = Count::read(&dump, plugin, tally.events);
             ensure!(count.own > 0.0, "callgrind saw nothing run in {}", plugin.display());
-            if let Some(folder) = &self.keep {
-                let kept = folder.join(format!("{name}-{}.callgrind", case.file_name()));
-                fs::write(&kept, dump)
-                    .with_context(|| format!("cannot write {}", kept.display()))?;
-            }
             figures.push(Figure::new(name, count, &tally));
         }
         Ok(figures)
+    }
+
+    fn count_floor(&self, entrant: &Entrant) -> Result<Vec<(Errand, f64)>> {
+        let (job, program) = (self.job(Pattern::Floor, entrant), env::current_exe()?);
+        let follow = |child: &mut Child, out: &Path| {
+            child.ask::<()>(&job, self.common.patience())?;
+            let count = |(index, errand): (usize, Errand)| {
+                let dump = self.read_dump(out, index, &format!("floor-{}", errand.name()))?;
+                Ok((errand, Count::read(&dump, &program, floor::EVENTS).libfabric))
+            };
+            Errand::ALL.into_iter().enumerate().map(count).collect()
+        };
+        self.under_callgrind(entrant, follow).context("the floor")
+    }
+
+    /// Gives the dump with that `index`, and keeps it under `name` if the user has asked.
+    fn read_dump(&self, out: &Path, index: usize, name: &str) -> Result<String> {
+        let path = out.with_extension((index + 1).to_string());
+        let dump = fs::read(path).context("callgrind wrote no counts")?;
+        if let Some(folder) = &self.keep {
+            let kept = folder.join(format!("{name}.callgrind"));
+            fs::write(&kept, &dump).with_context(|| format!("cannot write {}", kept.display()))?;
+        }
+        Ok(String::from_utf8_lossy(&dump).into_owned())
     }
 }

@@ -12,8 +12,8 @@ use crate::bench::simulator::settle;
 use crate::ranks::spin;
 
 /// Messages, or idle tests, in a round.
-const ROUND_EVENTS: usize = 32;
-const WARM_UP_EVENTS: usize = 64;
+pub const ROUND_EVENTS: usize = 32;
+pub const WARM_UP_EVENTS: usize = 64;
 
 pub struct Single {
     pipe: &'static Pipe,

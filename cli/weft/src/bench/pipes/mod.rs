@@ -4,6 +4,7 @@ mod ranks;
 pub mod threads;
 
 use std::cell::Cell;
+use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -82,11 +83,10 @@ impl Setup {
     /// `pairs`. They last as long as the process. The plugin's own threads are [held](threads), and
     /// its clock is stopped.
     pub fn connect(&self, pairs: &[[usize; 2]], depth: usize) -> Result<&'static [Pipe]> {
-        let slot_bytes = self.largest().next_multiple_of(STEP_BYTES);
-        let room_bytes = slot_bytes * depth;
-        let noise_bytes = (slot_bytes + STARTS * PAGE_BYTES).next_multiple_of(STEP_BYTES);
+        let (slot_bytes, room_bytes) = (self.slot_bytes(), self.slot_bytes() * depth);
         // Like NCCL, it has a context current before the plugin starts.
-        let (noise, memories) = self.allocate(noise_bytes, room_bytes * pairs.len())?;
+        let (noise, memories) = self.allocate(depth * pairs.len())?;
+        let noise_bytes = noise.len();
         // SAFETY: the user asked for this library to be run as a plugin.
         let plugin = unsafe { Plugin::load(&self.plugin, Version::V11) }?;
         let count = pairs.as_flattened().iter().max().map_or(0, |last| last + 1);
@@ -119,17 +119,15 @@ impl Setup {
         Ok(pipes)
     }
 
-    pub fn largest(&self) -> usize {
-        self.sizes.iter().map(|size| size.0).max().unwrap_or(1)
+    fn slot_bytes(&self) -> usize {
+        self.sizes.iter().map(|size| size.0).fold(1, usize::max).next_multiple_of(STEP_BYTES)
     }
 
-    /// Gives the noise, and in each place a memory that holds it and then has `room_bytes` more.
-    pub fn allocate(
-        &self,
-        noise_bytes: usize,
-        room_bytes: usize,
-    ) -> Result<(&'static [u8], Memories)> {
-        let (size, noise) = (noise_bytes + room_bytes, vec![0; noise_bytes].leak());
+    /// Gives the noise, and in each place a memory that holds it and then has room for `messages`.
+    pub fn allocate(&self, messages: usize) -> Result<(&'static [u8], Memories)> {
+        let noise_bytes = (self.slot_bytes() + STARTS * PAGE_BYTES).next_multiple_of(STEP_BYTES);
+        let (size, noise) =
+            (noise_bytes + messages * self.slot_bytes(), vec![0; noise_bytes].leak());
         let mut memories = Memories::new();
         for &place in &self.places {
             let memory: Arc<dyn Memory> = match place {
@@ -144,7 +142,7 @@ impl Setup {
     }
 }
 
-type Memories = Vec<(Place, Arc<dyn Memory>)>;
+pub type Memories = Vec<(Place, Arc<dyn Memory>)>;
 
 impl Pipe {
     /// The numbers of the next so many messages.
@@ -162,7 +160,8 @@ impl Pipe {
 
     pub fn irecv(&self, load: Load, message: usize) -> Result<Option<Request>> {
         let start = self.slot(message);
-        let region = self.buffers(load.place)[1].region(start..start + self.slot_bytes);
+        let offered = load.size.max(1).next_multiple_of(STEP_BYTES);
+        let region = self.buffers(load.place)[1].region(start..start + offered);
         Ok(self.receiver.irecv(&[region.tagged(self.ranks[0] as i32)])?)
     }
 
@@ -192,7 +191,7 @@ impl Pipe {
 }
 
 /// Where in the noise a message starts.
-fn source(message: usize) -> usize {
+pub fn source(message: usize) -> usize {
     message % STARTS * PAGE_BYTES
 }
 
@@ -217,5 +216,11 @@ impl Load {
             ensure!(found == sent[part], "a message of {} arrived wrong", Size(size));
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Gpu { "GPU" } else { "host" })
     }
 }

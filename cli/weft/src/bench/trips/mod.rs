@@ -1,0 +1,112 @@
+//! `weft bench trips`: what a message asks of the NICs and of the wire, on the emulated device.
+
+mod drive;
+mod report;
+
+use std::env;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use super::child::{self, Child};
+use super::lineup::{Entrant, Lineup};
+use super::pipes::{Place, Setup};
+use super::{Common, simulator};
+use crate::size::Size;
+use report::Report;
+
+#[derive(clap::Args)]
+#[command(mut_arg("rounds", |arg| arg.default_value("8").help("Messages to count in each case")))]
+pub struct Options {
+    /// Sizes of message [default: each power of two from 8 to 8M]
+    #[arg(long, value_delimiter = ',', num_args = 1..)]
+    sizes: Vec<Size>,
+    /// Where the buffers are
+    #[arg(long, value_delimiter = ',', num_args = 1.., default_value = "host,gpu")]
+    buffers: Vec<Place>,
+    #[command(flatten)]
+    lineup: Lineup,
+    #[command(flatten)]
+    common: Common,
+    /// Be the process that loads a plugin
+    #[arg(long, hide = true)]
+    child: bool,
+}
+
+/// One row of the result.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Case {
+    #[serde(rename = "buffers")]
+    place: Place,
+    #[serde(rename = "bytes")]
+    size: Size,
+}
+
+/// The mean of a message.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Costs {
+    /// From the first `isend` until the receive is done.
+    trips: f64,
+    /// The queues that a call rang, at both ends, summed over the calls.
+    doorbells: f64,
+    /// Those of them that were receive queues.
+    receive_doorbells: f64,
+    /// Sends, writes and reads.
+    operations: f64,
+    /// Receives that were posted to a NIC.
+    receives: f64,
+}
+
+/// One plugin in one case.
+#[derive(Serialize, Deserialize)]
+struct Figures {
+    /// With the receive posted long before the send.
+    ahead: Costs,
+    /// With both posted at the same moment.
+    together: Costs,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if options.child {
+        return child::serve(drive::run);
+    }
+    let profile = simulator::profile().filter(|_| simulator::is_device());
+    let profile =
+        profile.context("this needs the emulated device: run it under `scripts/on-device`")?;
+    let sizes = match options.sizes.is_empty() {
+        true => (3..=23).map(|power| Size(1 << power)).collect(),
+        false => options.sizes.clone(),
+    };
+    let cases = options
+        .buffers
+        .iter()
+        .flat_map(|&place| sizes.iter().map(move |&size| Case { place, size }));
+    let (cases, entrants): (Vec<_>, _) =
+        (cases.collect(), options.lineup.entrants(&options.common)?);
+    let mut columns = Vec::new();
+    for entrant in &entrants {
+        columns.push(options.count(entrant, &sizes, &cases).with_context(|| entrant.name.clone())?);
+    }
+    options.common.print(&Report::new(profile, options.common.rounds, entrants, &cases, columns))
+}
+
+impl Options {
+    fn count(&self, entrant: &Entrant, sizes: &[Size], cases: &[Case]) -> Result<Vec<Figures>> {
+        let (common, patience) = (&self.common, self.common.patience());
+        let setup = Setup {
+            plugin: entrant.path.clone(),
+            device: common.device,
+            places: self.buffers.clone(),
+            sizes: sizes.into(),
+        };
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["bench", "trips", "--child"]).env("EFA_SIM_FAST", "1").envs(&entrant.env);
+        let mut child = Child::spawn(command)?;
+        let figures = (child.ask(&(setup, common.rounds), patience))
+            .and_then(|()| cases.iter().map(|case| child.ask(case, patience)).collect())
+            .map_err(|error| anyhow!(child.explain(&error)))?;
+        common.show_log(&entrant.name, &child);
+        Ok(figures)
+    }
+}

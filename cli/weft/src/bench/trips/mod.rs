@@ -16,8 +16,9 @@ use super::{Common, simulator};
 use crate::size::Size;
 use report::Report;
 
+// Plugins post receives and return credits in batches, which too few messages would hit or miss.
 #[derive(clap::Args)]
-#[command(mut_arg("rounds", |arg| arg.default_value("8").help("Messages to count in each case")))]
+#[command(mut_arg("rounds", |arg| arg.default_value("64").help("Messages to count in each case")))]
 pub struct Options {
     /// Sizes of message [default: each power of two from 8 to 8M]
     #[arg(long, value_delimiter = ',', num_args = 1..)]

@@ -19,6 +19,7 @@ mod registering;
 mod settings;
 mod sizes;
 mod status;
+mod targets;
 mod teardown;
 mod threads;
 mod workers;

@@ -38,7 +38,7 @@ impl Memory for Gpu {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&choices, input)) = input.split_first() else { return };
     let (nic, mut now) = (&mut Loopback::default(), Instant::now());
-    let options = Options { direct: choices & 1 == 1, flushes: true };
+    let options = Options { direct: choices & 1 == 1, flushes: true, reads: true };
     let mut group = Group::new(nic, config(), options, (&[handle()], 0), now).unwrap();
     group.tick(nic, &mut Gpu, now);
     let window = group.add_window(nic, Some(buffer(0, 20_000, choices & 2 == 2))).unwrap();

@@ -98,6 +98,9 @@ impl Nic for Loopback {
     fn write(&mut self, write: Write, op: Op) -> Post {
         self.finish(write.rail, op)
     }
+    fn read(&mut self, write: Write, op: Op) -> Post {
+        self.finish(write.rail, op)
+    }
     fn upload(&mut self, rail: u8, _: Buffer, _: Buffer, op: Op) -> Post {
         self.finish(rail, op)
     }

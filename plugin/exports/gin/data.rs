@@ -3,7 +3,9 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use nccl_sys::{NCCL_NET_SIGNAL_OP_ADD, NCCL_NET_SIGNAL_OP_INC, ncclResult_t};
+use nccl_sys::{
+    NCCL_NET_SIGNAL_OP_ADD, NCCL_NET_SIGNAL_OP_INC, ncclResult_t, ncclRmaOptFlagsAggregateRequests,
+};
 use weft_runtime::gin::{Place, Signal};
 use weft_runtime::{Error, Result};
 
@@ -31,7 +33,7 @@ pub unsafe fn iput(
     from: Spot,
     to: Spot,
     size: usize,
-    then: Option<(Spot, u64, u32)>,
+    (then, hints): (Option<(Spot, u64, u32)>, u32),
     request: Out,
 ) -> ncclResult_t {
     guard("iput", || {
@@ -44,6 +46,7 @@ pub unsafe fn iput(
             place(to),
             size as u64,
             then.map(signal).transpose()?,
+            hints & ncclRmaOptFlagsAggregateRequests != 0,
         )?;
         *request = handles::give_number(number);
         Ok(())

@@ -97,16 +97,16 @@ macro_rules! operations {
     };
 }
 
-// The `int` before is the stream. The `bool` asks for a strong signal, and the last `u32` is a hint.
+// The `int` before is the stream. The `bool` asks for a strong signal, and the last `u32` has hints.
 operations! {
-    iput_v11[][] => iput(None);
-    iput_v13[c_int][] => iput(None);
-    iput_v15[c_int][_: u32] => iput(None);
+    iput_v11[][] => iput((None, 0));
+    iput_v13[c_int][] => iput((None, 0));
+    iput_v15[c_int][hints: u32] => iput((None, hints));
 
-    signal_v11[][at: u64, word: Any, value: u64, op: u32] => iput(Some(((word, at), value, op)));
-    signal_v13[c_int][at: u64, word: Any, value: u64, op: u32] => iput(Some(((word, at), value, op)));
-    signal_v14[c_int][at: u64, word: Any, value: u64, op: u32, _: bool] => iput(Some(((word, at), value, op)));
-    signal_v15[c_int][at: u64, word: Any, value: u64, op: u32, _: bool, _: u32] => iput(Some(((word, at), value, op)));
+    signal_v11[][at: u64, word: Any, value: u64, op: u32] => iput((Some(((word, at), value, op)), 0));
+    signal_v13[c_int][at: u64, word: Any, value: u64, op: u32] => iput((Some(((word, at), value, op)), 0));
+    signal_v14[c_int][at: u64, word: Any, value: u64, op: u32, _: bool] => iput((Some(((word, at), value, op)), 0));
+    signal_v15[c_int][at: u64, word: Any, value: u64, op: u32, _: bool, hints: u32] => iput((Some(((word, at), value, op)), hints));
 
     iget_v13[c_int][] => iget();
     iget_v15[c_int][_: u32] => iget();

@@ -25,6 +25,8 @@ pub trait Nic: Host + Sized {
     fn send_in_place(&mut self, rail: u8, to: Route, frame: &[u8], source: Buffer, op: Op) -> Post;
     /// Starts an RDMA write.
     fn write(&mut self, write: Write, op: Op) -> Post;
+    /// Starts the RDMA read that is the reverse of `write`, which has no cookie: it fills its source.
+    fn read(&mut self, write: Write, op: Op) -> Post;
     /// Fills the GPU memory `to` from a bounce buffer, by a write from `rail` to itself.
     fn upload(&mut self, rail: u8, from: Buffer, to: Buffer, op: Op) -> Post;
     /// Reads `buffer` through `rail`, which pushes that rail's earlier writes into GPU memory.

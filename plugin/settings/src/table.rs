@@ -109,6 +109,11 @@ settings! {
     /// they have one if the process may use 8 cores or more. It needs libfabric 1.19. EFA has none.
     rail_threads: Option<bool> = None, Optional(Flag, Sentinel::AUTO);
 
+    /// The most such threads in a process. A communicator whose threads would pass this gets one
+    /// rail. With `auto` it is the number of cores, and there is no limit if `WEFT_RAILS` or
+    /// `WEFT_RAIL_THREADS` is set.
+    max_rail_threads: Option<usize> = None, Optional(Count(1..=1 << 16), Sentinel::AUTO);
+
     /// The smallest message that is left to those threads. Smaller ones take the first rail.
     rail_thread_min_size: usize = 12 << 10, Size(1..=1 << 30);
 
@@ -199,6 +204,14 @@ settings! {
     /// The most signals and staged copies that GIN applies to GPU memory in one batch. With 1, each
     /// waits for the one before.
     gin_signal_batch: usize = 1024, Count(1..=65536);
+
+    /// On `efa-direct`, the most GIN puts that wait for each other so as to share doorbells. They do
+    /// only where NCCL, from 2.31, hints that more follow. With 1, each is started at once.
+    gin_doorbell_batch: usize = 16, Count(1..=128);
+
+    /// On `efa-direct`, carry out a GIN get as an RDMA read where that keeps its order. Otherwise the
+    /// other rank's progress thread is always asked to write the data.
+    gin_get_by_read: bool = true, Flag;
 
     /// Interfaces that the tcp provider must not use. Loopback is still used when `FI_TCP_IFACE`
     /// names it or it is all there is.

@@ -48,6 +48,7 @@ fn an_unrelated_environment_gives_the_defaults() {
         min_stripe_size: None,
         rail_threads: None,
         rail_thread_min_size: 12_288,
+        max_rail_threads: None,
         eager_max_size: Some(8192),
         net_latency: None,
         use_low_latency_tc: true,
@@ -71,6 +72,8 @@ fn an_unrelated_environment_gives_the_defaults() {
         gdrcopy: None,
         disable_gdrcopy: false,
         gin_signal_batch: 1024,
+        gin_doorbell_batch: 16,
+        gin_get_by_read: true,
         exclude_tcp_if: vec!["lo".into(), "docker0".into()],
         use_ipv6_tcp: false,
     };

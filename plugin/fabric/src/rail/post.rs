@@ -253,21 +253,46 @@ impl<T: Copy + Default> Rail<T> {
         .map(drop)
     }
 
+    /// Like [`Self::write`], on `efa-direct`, but the NIC need not start on it before a later write.
+    ///
+    /// # Safety
+    /// As for [`Self::write`].
+    pub unsafe fn write_with_more(&mut self, write: Write, note: T) -> Result<(), Refusal> {
+        let flags = sys::FI_MORE | if write.data.is_some() { sys::FI_REMOTE_CQ_DATA } else { 0 };
+        // SAFETY: by the caller's promise.
+        unsafe { self.write_with_flags(write, flags, note) }
+    }
+
+    /// Fills the bytes `to` from the memory of `peer`.
+    ///
+    /// # Safety
+    /// As for [`Self::write`], whose source is `to` here.
+    pub unsafe fn read(
+        &mut self,
+        peer: u64,
+        at: Remote,
+        to: Local,
+        note: T,
+    ) -> Result<(), Refusal> {
+        let (bytes, len) = (to.address as *mut c_void, to.len as usize);
+        // SAFETY: by the caller's promise.
+        self.transfer("fi_read", note, |rail, context| unsafe {
+            call!(
+                rail.data,
+                rma.read(bytes, len, to.descriptor.0, peer, at.address, at.key, context)
+            )
+        })
+        .map(drop)
+    }
+
     /// Reads one byte, for the sake of the ordering that a read brings.
     ///
     /// # Safety
     /// As for [`Self::send`].
-    pub unsafe fn touch(&mut self, to: u64, at: Remote, note: T) -> Result<(), Refusal> {
-        self.transfer("fi_read", note, |rail, context| {
-            // SAFETY: the sink is in the region of that descriptor, and nothing reads it.
-            unsafe {
-                call!(
-                    rail.data,
-                    rma.read(rail.sink.for_nic(), 1, rail.own.0, to, at.address, at.key, context)
-                )
-            }
-        })
-        .map(drop)
+    pub unsafe fn touch(&mut self, peer: u64, at: Remote, note: T) -> Result<(), Refusal> {
+        let sink = Local { descriptor: self.own, address: self.sink.for_nic() as u64, len: 1 };
+        // SAFETY: the sink is in the region of that descriptor, and nothing reads it.
+        unsafe { self.read(peer, at, sink, note) }
     }
 
     /// Takes back a packet's buffer, which a later [`Self::poll`] posts again.

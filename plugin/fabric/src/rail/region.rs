@@ -45,7 +45,7 @@ pub enum Access {
     Source,
     /// Peers write into it, and we read it back to flush.
     Target,
-    /// Both.
+    /// Both, and our reads fill it.
     Window,
     /// Our packets and reads use it.
     Own,
@@ -93,7 +93,11 @@ impl Region {
             Access::Source => sys::FI_WRITE | sys::FI_SEND,
             Access::Target => sys::FI_REMOTE_WRITE | sys::FI_REMOTE_READ | sys::FI_RECV,
             Access::Window => {
-                sys::FI_WRITE | sys::FI_REMOTE_WRITE | sys::FI_REMOTE_READ | sys::FI_RECV
+                sys::FI_WRITE
+                    | sys::FI_READ
+                    | sys::FI_REMOTE_WRITE
+                    | sys::FI_REMOTE_READ
+                    | sys::FI_RECV
             }
             Access::Own => sys::FI_SEND | sys::FI_RECV | sys::FI_READ,
         };

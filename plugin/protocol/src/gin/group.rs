@@ -16,7 +16,7 @@ use super::records::{Part, RankRecord};
 use super::requests::{Kind, Request};
 use crate::failure::{Failure, Result};
 use crate::limits::MAX_RANKS;
-use crate::nic::{Host, Nic};
+use crate::nic::{Host, Nic, NicError};
 use crate::report::ReportSlice;
 use crate::transport::{Config, Connection, State, Transport};
 use crate::wire::{Action, Handle, Introduction, Place};
@@ -215,6 +215,11 @@ impl Group {
         self.transport.transmit(nic);
     }
 
+    /// Fails the group, since the NIC has not taken a write that it was thought to have.
+    pub fn on_refused(&mut self, error: NicError) {
+        self.ranks.fail(&mut self.transport, error.into());
+    }
+
     /// Drives everything, and does a slice of what is due at `now`. Returns whether anything happened.
     pub fn tick(&mut self, nic: &mut impl Nic, memory: &mut impl Memory, now: Instant) -> bool {
         let Self { transport, ranks } = self;
@@ -292,7 +297,7 @@ impl Group {
             let Some(&Request { kind, rank, len, since, .. }) = request else { return };
             let is_full = members[rank].outbound.in_flight() >= local.mode.depth;
             let wait = match kind {
-                Kind::Get => (Direction::Receive, Awaited::Data),
+                Kind::Get | Kind::Read => (Direction::Receive, Awaited::Data),
                 _ if is_full => (Direction::Send, Awaited::Acknowledgement),
                 Kind::Put | Kind::Reply => (Direction::Send, Awaited::Nic),
             };

@@ -19,6 +19,8 @@ pub struct Options {
     pub direct: bool,
     /// Whether the GPU sees a NIC's writes only after a read through that NIC.
     pub flushes: bool,
+    /// Whether its NICs read other ranks' windows, where the group is direct.
+    pub reads: bool,
 }
 
 /// How the group works. Every rank concludes the same from the same records.

@@ -263,7 +263,7 @@ impl Member {
         is_sound
     }
 
-    /// A write to it, or a flush of its writes, has ended.
+    /// A write to it, a read from it, or a flush of its writes has ended.
     pub fn on_finished(
         &mut self,
         transport: &mut Transport,
@@ -271,6 +271,11 @@ impl Member {
         finished: Finished,
     ) -> Result {
         let Finished { owner, kind, len, error } = finished;
+        if kind == Kind::Read {
+            self.outbound.reads -= 1;
+            local.requests.end_part(owner.item as usize);
+            return error.map_or(Ok(()), |error| Err(error.into()));
+        }
         let Kind::Write(with_cookies) = kind else {
             self.connection.on_flushed();
             let (Flush::Reading(until) | Flush::Done(until)) = self.flush;

@@ -67,10 +67,14 @@ pub struct Outbound {
     replies: usize,
     /// Our writes that have not ended.
     pub writes: usize,
+    /// Our reads that have not ended.
+    pub reads: usize,
     /// The last packet that carries an operation, or tells of one.
     pub last_packet: Mark,
     next: Seq,
     acked: Seq,
+    /// The number after the last operation that changes the peer's memory, until that is acknowledged.
+    changes_end: Option<Seq>,
 }
 
 impl Outbound {
@@ -86,6 +90,7 @@ impl Outbound {
     pub fn on_ack(&mut self, ack: Seq) {
         if ack.since(self.acked).is_some_and(|steps| steps <= self.in_flight()) {
             self.acked = ack;
+            self.changes_end.take_if(|end| !ack.is_before(*end));
         }
     }
 
@@ -106,7 +111,7 @@ impl Outbound {
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.has_unsent() && self.unanswered_gets == 0
+        !self.has_unsent() && self.unanswered_gets + self.reads == 0
     }
 
     /// Queues a put to `rank`, and gives its request.
@@ -188,8 +193,10 @@ impl Outbound {
         while self.unanswered_gets < local.mode.depth
             && let Some(get) = self.gets.pop_front()
         {
-            self.unanswered_gets += 1;
-            self.queue.push_back(get);
+            if !self.try_read(io, connection, local, get)? {
+                self.unanswered_gets += 1;
+                self.queue.push_back(get);
+            }
         }
         let mut has_acked = false;
         while let Some(piece) = self.next_piece(memory, local) {
@@ -203,9 +210,8 @@ impl Outbound {
             let request = &mut local.requests.0[piece.request];
             if is_written {
                 let part = local.windows.part(request.rank, piece.to, len, "destination")?;
-                let address = part.address.get().wrapping_add(piece.to.offset);
-                let (keys, takes_cookies) =
-                    (part.keys.map(|key| key.get()), local.mode.takes_cookies);
+                let ((address, keys), takes_cookies) =
+                    (part.locate(piece.to), local.mode.takes_cookies);
                 let destination = Destination { address, keys: &keys, takes_cookies };
                 connection.write(io, (piece.request as u32, seq), source, destination);
                 (request.parts, self.writes) = (request.parts + 1, self.writes + 1);
@@ -226,9 +232,37 @@ impl Outbound {
             }
             request.last_seq = seq;
             self.next.increment();
+            if request.kind == Kind::Put {
+                self.changes_end = Some(self.next);
+            }
             if is_last { self.pop(local, piece) } else { self.queue[0].skip(len) }
         }
         Ok(has_acked)
+    }
+
+    /// Starts a `get` as a read, which spares the peer's CPU. Returns false if the peer must be asked
+    /// instead: the read could overtake a put or a signal of ours, or the GPU would not see its bytes.
+    fn try_read(
+        &mut self,
+        io: &mut Io<impl Nic>,
+        connection: &mut Connection,
+        local: &mut Local,
+        get: Piece,
+    ) -> Result<bool> {
+        let Action::Get { from, to, len, .. } = get.action else { return Ok(false) };
+        let buffer = local.windows.own(to, len, "destination")?.ok_or(NO_SUCH_WINDOW)?;
+        let can_read =
+            local.mode.is_direct && local.options.reads && len <= MAX_MESSAGE_BYTES.into();
+        let is_in_order = self.queue.is_empty() && self.changes_end.is_none();
+        if !(can_read && is_in_order && (buffer.on_host() || !local.options.flushes)) {
+            return Ok(false);
+        }
+        let request = &mut local.requests.0[get.request];
+        let (address, keys) = local.windows.part(request.rank, from, len, "source")?.locate(from);
+        let from = Destination { address, keys: &keys, takes_cookies: false };
+        connection.read(io, get.request as u32, buffer, from);
+        (request.kind, self.reads) = (Kind::Read, self.reads + 1);
+        Ok(true)
     }
 
     /// The piece at the front, if it can go now.

@@ -5,7 +5,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::limits::MAX_RAILS;
-use crate::wire::Introduction;
+use crate::wire::{Introduction, Place};
 
 /// A rank, in the first all-gather.
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,4 +45,11 @@ pub struct Part {
     /// What a write calls its first byte. Where nothing is written, only the low 3 bits are given.
     pub address: U64,
     pub keys: [U64; MAX_RAILS],
+}
+
+impl Part {
+    /// The address and the keys by which a NIC names the place `at`.
+    pub fn locate(&self, at: Place) -> (u64, [u64; MAX_RAILS]) {
+        (self.address.get().wrapping_add(at.offset), self.keys.map(U64::get))
+    }
 }

@@ -10,7 +10,10 @@ use crate::wire::Seq;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Put,
+    /// A get that the other rank is asked to answer.
     Get,
+    /// A get that our NICs carry out.
+    Read,
     /// The answer to a get, which nobody tests.
     Reply,
 }

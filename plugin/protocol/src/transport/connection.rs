@@ -262,9 +262,23 @@ impl Connection {
         Destination { address, keys, takes_cookies }: Destination<'_>,
     ) -> TransferId {
         let (cut, attempts) = (Cut::whole(source.len() as u32), self.sent_attempts.get(name.1));
-        let work = Work::Write(Stripes { to: self.remote, address, cut, attempts });
+        let work = Work::Striped(Stripes { to: self.remote, address, cut, attempts });
         let job = self.job(name, source, Kind::Write(takes_cookies), work);
-        io.transport.start_write(io.nic, job, keys, &mut self.turn)
+        io.transport.start_stripes(io.nic, job, keys, &mut self.turn)
+    }
+
+    /// Starts to fill `buffer`, which has 1 byte to 1 GiB, by reading the peer's memory.
+    pub fn read(
+        &mut self,
+        io: &mut Io<impl Nic>,
+        item: u32,
+        buffer: Buffer,
+        from: Destination<'_>,
+    ) {
+        let (address, cut) = (from.address, Cut::whole(buffer.len() as u32));
+        let work = Work::Striped(Stripes { address, cut, ..Stripes::default() });
+        let job = self.job((item, Seq::default()), buffer, Kind::Read, work);
+        io.transport.start_stripes(io.nic, job, from.keys, &mut self.turn);
     }
 
     /// Starts to send the eager message `source` from where it lies, behind its `frame`.
@@ -317,7 +331,7 @@ impl Connection {
 
     #[inline(always)]
     fn job(&self, (item, seq): Name, buffer: Buffer, kind: Kind, work: Work) -> Job {
-        let peer = matches!(kind, Kind::Write(_) | Kind::Send).then_some(self.peer as u32);
+        let peer = (!matches!(kind, Kind::Upload(_) | Kind::Flush)).then_some(self.peer as u32);
         Job {
             owner: Owner { connection: self.link.index() as u32, item, seq },
             buffer,

@@ -208,10 +208,10 @@ impl Transport {
         None
     }
 
-    /// Starts the `job` of a write, on the lanes from that whose `turn` it is. Frames and stripes that
-    /// already wait go first.
+    /// Starts the `job` of a write or a read, on the lanes from that whose `turn` it is. Frames and
+    /// stripes that already wait go first.
     #[inline(always)]
-    pub(super) fn start_write(
+    pub(super) fn start_stripes(
         &mut self,
         nic: &mut impl Nic,
         job: Job,
@@ -224,7 +224,7 @@ impl Transport {
         transfer.keys = *keys;
         let (len, striping) = (job.buffer.len() as u32, &self.config.striping);
         if !striping.is_whole(len) {
-            self.start_striped(nic, id, turn);
+            self.start_several(nic, id, turn);
             return id;
         }
         // Most messages have one stripe, which is posted from the values at hand.
@@ -246,9 +246,9 @@ impl Transport {
     }
 
     #[inline(never)]
-    fn start_striped(&mut self, nic: &mut impl Nic, id: TransferId, turn: &mut u8) {
+    fn start_several(&mut self, nic: &mut impl Nic, id: TransferId, turn: &mut u8) {
         let Transfer { job, ways, parts, .. } = &mut self.transfers[id];
-        let (Some(to), Work::Write(stripes)) = (job.peer, &mut job.work) else { return };
+        let (Some(to), Work::Striped(stripes)) = (job.peer, &mut job.work) else { return };
         let (len, peer) = (job.buffer.len() as u32, &mut self.peers[to as PeerId]);
         (stripes.cut, *ways) = self.config.striping.cut(len, &mut peer.lanes, &self.load, turn);
         *parts = Parts::new(stripes.cut.count);
@@ -292,7 +292,7 @@ impl Transport {
     /// The source of a write, and how that has been cut.
     pub fn cut(&self, id: TransferId) -> (Buffer, Cut) {
         let Job { buffer, work, .. } = self.transfers[id].job;
-        (buffer, if let Work::Write(stripes) = work { stripes.cut } else { Cut::default() })
+        (buffer, if let Work::Striped(stripes) = work { stripes.cut } else { Cut::default() })
     }
 
     fn enqueue(&mut self, id: TransferId) {

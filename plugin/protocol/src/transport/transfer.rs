@@ -35,7 +35,7 @@ pub struct Owner {
 /// The keys of one of the target's registrations, by its rails.
 pub type Keys = [u64; MAX_RAILS];
 
-/// Where a write goes.
+/// Where a write goes, or a read comes from.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination<'a> {
     pub address: u64,
@@ -48,6 +48,8 @@ pub struct Destination<'a> {
 pub enum Kind {
     /// A write, and whether its stripes carried cookies.
     Write(bool),
+    /// A read of a peer's memory. It is cut and posted as a write is, and is harmless twice.
+    Read,
     /// The move of an eager message from a bounce buffer into GPU memory, with a bit for each rail tried.
     Upload(u8),
     /// A packet whose message the NIC reads where it lies.
@@ -66,7 +68,7 @@ pub struct Finished {
     pub error: Option<NicError>,
 }
 
-/// What a write needs beside its keys.
+/// What a write or a read needs beside its keys.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stripes {
     pub to: Link,
@@ -77,8 +79,8 @@ pub struct Stripes {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Work {
-    /// Its parts are stripes, and their ways are lanes.
-    Write(Stripes),
+    /// A write or a read. Its parts are stripes, and their ways are lanes.
+    Striped(Stripes),
     /// It has one part, whose way is a lane.
     Send { to: Link, frame: Eager },
     /// It has one part, whose way is a rail.
@@ -193,7 +195,7 @@ impl Job {
     ) -> Posted<u8> {
         let offset;
         (offset, op.len) = match self.work {
-            Work::Write(stripes) => stripes.cut.stripe(op.part),
+            Work::Striped(stripes) => stripes.cut.stripe(op.part),
             _ => (0, self.buffer.len() as u32),
         };
         op.stamp = peer.lanes.stamp(nic, op.len);
@@ -203,7 +205,7 @@ impl Job {
             return Err(if lane.writes > 0 { Blocked::ByItself } else { Blocked::ByRail });
         }
         let post = match self.work {
-            Work::Write(Stripes { address, .. }) => {
+            Work::Striped(Stripes { address, .. }) => {
                 let write = Write {
                     rail,
                     to: lane.write_route.expect("a peer is opened for writes before any is made"),
@@ -212,7 +214,7 @@ impl Job {
                     key: keys[usize::from(lane.remote) % MAX_RAILS],
                     cookie: self.cookie(op.part),
                 };
-                nic.write(write, op)
+                if self.kind == Kind::Read { nic.read(write, op) } else { nic.write(write, op) }
             }
             Work::Send { to, frame } => {
                 let route =
@@ -224,8 +226,10 @@ impl Job {
         check(post, &mut peer.liveness.writes.was_refused)?;
         load.begin(Pool::Transfers, rail, op.len);
         lane.writes += 1;
-        if is_new {
-            lane.count_sent(load, op.len.into());
+        match (is_new, self.kind) {
+            (false, _) => {}
+            (true, Kind::Read) => lane.count_received(load, op.len.into()),
+            (true, _) => lane.count_sent(load, op.len.into()),
         }
         Ok(rail)
     }
@@ -233,7 +237,7 @@ impl Job {
     /// The cookie for the present attempt at a stripe, if it takes one.
     #[inline(always)]
     fn cookie(&self, part: u8) -> Option<Cookie> {
-        let (Work::Write(Stripes { to, cut, attempts, .. }), Kind::Write(true)) =
+        let (Work::Striped(Stripes { to, cut, attempts, .. }), Kind::Write(true)) =
             (self.work, self.kind)
         else {
             return None;
@@ -273,7 +277,7 @@ impl Transfer {
             let post = match self.job.work {
                 Work::Upload { from, .. } => nic.upload(rail, from, self.job.buffer, op),
                 Work::Flush => nic.flush(rail, self.job.buffer, op),
-                Work::Write(_) | Work::Send { .. } => return Ok(()),
+                Work::Striped(_) | Work::Send { .. } => return Ok(()),
             };
             check(post, &mut false)?;
             load.begin(Pool::Transfers, rail, 0);
@@ -308,7 +312,7 @@ impl Transfer {
         let index = question.cookie.index();
         let is_awaited = self.parts.unconfirmed >> index & 1 == 1
             && self.question(question.transfer, index) == Some((to, question));
-        if is_awaited && let Work::Write(Stripes { attempts, .. }) = &mut self.job.work {
+        if is_awaited && let Work::Striped(Stripes { attempts, .. }) = &mut self.job.work {
             self.parts.unconfirmed &= !(1 << index);
             if missing {
                 attempts.disown(question.cookie);
@@ -318,7 +322,7 @@ impl Transfer {
     }
 
     fn question(&self, transfer: TransferId, index: u8) -> Option<(Link, Question)> {
-        let Work::Write(Stripes { to, .. }) = self.job.work else { return None };
+        let Work::Striped(Stripes { to, .. }) = self.job.work else { return None };
         Some((to, Question { transfer, seq: self.job.owner.seq, cookie: self.job.cookie(index)? }))
     }
 }

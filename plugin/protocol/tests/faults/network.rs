@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -46,6 +46,7 @@ pub enum Work {
     /// A packet whose message is read only as it arrives.
     InPlace(Vec<u8>, Buffer),
     Write(Write),
+    Read(Write),
     Flush(Buffer),
     Upload {
         from: Buffer,
@@ -145,6 +146,8 @@ pub struct Host {
     /// How much longer than usual its faults may take to be noticed.
     pub grace: Micros,
     pub packets_sent: usize,
+    /// The length of each stripe that a rank has read at an address here, which this rank cannot count.
+    pub bytes_read: BTreeMap<(usize, u64), u64>,
     /// It was killed, aborted or cut off, or has lost something, which excuses errors.
     pub doomed: bool,
     pub lossy_until: Micros,
@@ -385,7 +388,9 @@ impl Network {
     fn is_fenced(&self, Flight { to, work, .. }: &Flight) -> bool {
         match *work {
             Work::Packet(_) | Work::InPlace(..) => false,
-            Work::Write(write) => self.hosts[to.0].memory.is_closed(write.address),
+            Work::Write(write) | Work::Read(write) => {
+                self.hosts[to.0].memory.is_closed(write.address)
+            }
             Work::Flush(it) | Work::Upload { to: it, .. } => {
                 self.hosts[to.0].memory.is_closed(it.address())
             }
@@ -438,6 +443,17 @@ impl Network {
                 let (from, len) = (Some(from.into()), write.source.len() as u32);
                 let landing = Landing { rail: to.1, from, cookie, len };
                 self.announce(flight, holdup, || Event::Landed(landing));
+            }
+            Work::Read(Write { source: buffer, address, key: given, .. }) => {
+                assert!(
+                    self.rail(to).routes.contains(&from),
+                    "the target does not know the reader"
+                );
+                let memory = &mut self.hosts[to.0].memory;
+                assert_eq!(given, key(memory.region_of(address), to.1), "a read has the wrong key");
+                let bytes = memory.bytes(at(address, buffer.len() as usize)).to_vec();
+                self.hosts[to.0].bytes_read.insert((from.0, address), bytes.len() as u64);
+                self.store(from, buffer.address(), &bytes);
             }
             Work::Flush(buffer) => {
                 self.hosts[to.0].memory.bytes(buffer);

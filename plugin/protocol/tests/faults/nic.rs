@@ -233,6 +233,11 @@ impl Nic for SimNic {
         self.net().post(self.spot(write.rail), write.to.into(), Work::Write(write), op)
     }
 
+    fn read(&mut self, write: Write, op: Op) -> Post {
+        self.net().count("gets that were read");
+        self.net().post(self.spot(write.rail), write.to.into(), Work::Read(write), op)
+    }
+
     fn flush(&mut self, rail: u8, buffer: Buffer, op: Op) -> Post {
         self.net().post(self.spot(rail), self.spot(rail), Work::Flush(buffer), op)
     }

@@ -92,7 +92,8 @@ impl Team {
         let rng = &mut nics[0].net().fork_rng();
         let Scenario { style, flushes, keepalive, .. } = nics[0].net().scenario;
         let handles: Vec<_> = nics.iter_mut().map(SimNic::handle).collect();
-        let options = Options { direct: !keepalive && rng.random_bool(0.8), flushes };
+        let options =
+            Options { direct: !keepalive && rng.random_bool(0.8), flushes, reads: rng.random() };
         let scripts = script(rng, style, nics.len());
         let rank = |(nic, (unstarted, data)): (&mut SimNic, _)| {
             let mut config = nic.config();
@@ -234,7 +235,8 @@ impl Workload for Team {
     fn end(&mut self, nic: &mut SimNic, abort: bool) {
         let Rank { group, bytes, .. } = &mut self.ranks[nic.rank];
         let counted = nic.collect(|nic, start| group.report(nic, nic.now(), start)).traffic;
-        let is_right = [counted.sent_bytes, counted.received_bytes] == *bytes;
+        let read: u64 = nic.net().hosts[nic.rank].bytes_read.values().sum();
+        let is_right = [counted.sent_bytes + read, counted.received_bytes] == *bytes;
         assert!(abort || is_right, "the counts are wrong: {counted:?}, not {bytes:?}");
         assert!(group.dropped() == 0 || !nic.net().scenario.is_calm(), "something was dropped");
         if abort { group.abort() } else { group.leave() }

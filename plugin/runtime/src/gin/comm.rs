@@ -67,7 +67,8 @@ impl Comm {
         self.windows.lock().deregister(number)
     }
 
-    /// Puts `len` bytes `from` our window `to` that of `rank`, and then gives the `signal`.
+    /// Puts `len` bytes `from` our window `to` that of `rank`, and then gives the `signal`. It
+    /// may wait for the next put to that rank, if NCCL hints that one `follows`.
     #[inline]
     pub fn put(
         &self,
@@ -76,13 +77,11 @@ impl Comm {
         to: Place,
         len: u64,
         signal: Option<Signal>,
+        follows: bool,
     ) -> Result<usize> {
-        self.call(|Rank { group, copier, .. }, rails| {
-            let request = group.put(rank, from, to, len, signal)?;
-            // Signals alone wait for the next progress call, and then share a packet.
-            if len > 0 {
-                group.transmit(rails, copier, rank);
-            }
+        self.call(|us, rails| {
+            let request = us.group.put(rank, from, to, len, signal)?;
+            us.start(rails, rank, len > 0, follows);
             Ok(request)
         })
     }

@@ -68,14 +68,18 @@ impl Listener {
         let mut unused = self.unused.lock();
         let used = || Error::argument("the listener has already joined a group");
         let rails = unused.as_mut().ok_or_else(used)?;
+        let (device, settings) = (&network.devices[self.device], &network.settings);
+        let is_offloaded = device.rails[0].profile.is_offloaded;
         let options = Options {
             // `init` tried only the first NIC, so these rails must confirm that they write.
             direct: !network.stages_gin() && rails.writes_natively(),
-            flushes: !network.writes_visible && !network.settings.gdr_flush_disable,
+            flushes: !network.writes_visible && !settings.gdr_flush_disable,
+            reads: is_offloaded && settings.gin_get_by_read,
         };
         let config = rails.config.clone();
         let group = Group::new(rails, config, options, (&handles, rank), Instant::now())?;
-        let (device, rails) = (&network.devices[self.device], unused.take().ok_or_else(used)?);
-        Comm::join(network, PortOwner::new(network, device, Rank::new(group), rails)?)
+        let batch = if is_offloaded { settings.gin_doorbell_batch } else { 1 };
+        let rails = unused.take().ok_or_else(used)?;
+        Comm::join(network, PortOwner::new(network, device, Rank::new(group, batch), rails)?)
     }
 }

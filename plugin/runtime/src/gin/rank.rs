@@ -15,11 +15,29 @@ pub(super) struct Rank {
     pub copier: Copier,
     /// The unfinished tests since the last tick.
     pub tests: u8,
+    /// How many puts may share a doorbell, and how many are waiting to.
+    batch: usize,
+    waiting: usize,
 }
 
 impl Rank {
-    pub fn new(group: Group) -> Self {
-        Self { group, copier: Copier::default(), tests: 0 }
+    pub fn new(group: Group, batch: usize) -> Self {
+        Self { group, copier: Copier::default(), tests: 0, batch, waiting: 0 }
+    }
+
+    /// Starts a put that has been queued for `rank`, unless it can wait because another `follows`.
+    /// Signals alone wait for the next tick, and then share a packet.
+    #[inline]
+    pub fn start(&mut self, rails: &mut Rails, rank: usize, has_data: bool, follows: bool) {
+        let Self { group, copier, batch, waiting, .. } = self;
+        if follows && *waiting + 1 < *batch {
+            *waiting += 1;
+        } else if std::mem::take(waiting) > 0 {
+            let posted = rails.with_one_doorbell(|rails| group.transmit(rails, copier, rank));
+            posted.unwrap_or_else(|error| group.on_refused(error));
+        } else if has_data {
+            group.transmit(rails, copier, rank);
+        }
     }
 }
 
@@ -27,7 +45,8 @@ impl Machine for Rank {
     const KIND: Kind = Kind::Gin;
 
     fn tick(&mut self, rails: &mut Rails) -> bool {
-        self.tests = 0;
+        (self.tests, self.waiting) = (0, 0);
+        rails.post_held().unwrap_or_else(|error| self.group.on_refused(error));
         self.group.tick(rails, &mut self.copier, Instant::now())
     }
 

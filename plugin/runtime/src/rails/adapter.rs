@@ -65,10 +65,20 @@ impl Nic for Rails {
         let Write { rail, to, source, address, key, cookie } = write;
         let from = local(self, rail, source);
         let (at, data) = (Remote { address, key }, cookie.map(|cookie| cookie.0));
+        let write = weft_fabric::Write { to: to.0, from, at, data };
+        if self.held.is_holding {
+            self.held.writes.push((rail, write, op));
+            return Post::Posted;
+        }
         // SAFETY: the route is inserted, and the buffer lies in the region of that descriptor.
-        let result = unsafe {
-            self.set.write(rail.into(), weft_fabric::Write { to: to.0, from, at, data }, op)
-        };
+        let result = unsafe { self.set.write(rail.into(), write, op) };
+        outcome(self, rail, result)
+    }
+
+    fn read(&mut self, Write { rail, to, source, address, key, .. }: Write, op: Op) -> Post {
+        let (at, buffer) = (Remote { address, key }, local(self, rail, source));
+        // SAFETY: the route is inserted, and the buffer lies in the region of that descriptor.
+        let result = unsafe { self.set.own[usize::from(rail)].read(to.0, at, buffer, op) };
         outcome(self, rail, result)
     }
 

@@ -3,6 +3,7 @@
 mod adapter;
 mod checksum;
 mod completions;
+mod doorbells;
 mod health;
 mod keepalive;
 mod placement;
@@ -16,3 +17,4 @@ pub(crate) use placement::order_stores;
 pub(crate) use registry::{Backing, Owner, Region, Wanted};
 pub(crate) use set::rail_options;
 pub(crate) use state::{Plan, Rails};
+pub(crate) use worker::threaded_rails;

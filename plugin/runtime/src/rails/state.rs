@@ -9,6 +9,7 @@ use weft_protocol::wire::{Address, Introduction};
 use weft_protocol::{Buffer, Config, Fault, MAX_EAGER_BYTES, NicError};
 
 use super::checksum::Checksums;
+use super::doorbells::Held;
 use super::health::Health;
 use super::keepalive::Keepalive;
 use super::registry::{Region, Registry};
@@ -40,6 +41,7 @@ pub(crate) struct Rails {
     /// By rail. Empty unless there is GPU memory, which only a NIC can reach.
     pub(super) loopback: Vec<Loopback>,
     pub(super) keepalive: Option<Keepalive>,
+    pub(super) held: Held,
 }
 
 /// What one rail needs to reach our own GPU memory.
@@ -114,6 +116,7 @@ impl Rails {
             config,
             loopback,
             keepalive,
+            held: Held::default(),
         })
     }
 

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -37,6 +37,13 @@ const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 static EXITING: AtomicBool = AtomicBool::new(false);
 /// Each thread holds this for reading while it is awake.
 static AWAKE: RwLock<()> = RwLock::new(());
+
+/// How many such rails are open in this process.
+static OPEN: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn threaded_rails() -> usize {
+    OPEN.load(Ordering::Relaxed)
+}
 
 /// What the thread has to tell.
 pub(crate) enum Outcome {
@@ -82,6 +89,7 @@ impl Worker {
             sleeper: Sleeper::default(),
             dismissed: AtomicBool::new(false),
         };
+        OPEN.fetch_add(1, Ordering::Relaxed);
         Ok(Self { shared: shared.into(), thread: None, unfinished: 0 })
     }
 
@@ -138,6 +146,7 @@ impl Worker {
 /// The rail is closed when this returns, so nothing touches its memory afterwards.
 impl Drop for Worker {
     fn drop(&mut self) {
+        OPEN.fetch_sub(1, Ordering::Relaxed);
         self.shared.dismissed.store(true, Ordering::Relaxed);
         self.shared.wake();
         if let Some(thread) = self.thread.take() {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, process, thread};
 
-use weft_host::{MemoryKind, RecvComm, SendComm, Version};
+use weft_host::{MemoryKind, RecvComm, SendComm, Version, log};
 use weft_tests::{KIB, MIB, Message, Test, assert_carries, connect_locally, receive_all, send_all};
 
 fn threaded() -> Test {
@@ -94,4 +94,24 @@ fn efa_has_no_such_threads() {
         },
         |_, comm| receive_all(&comm, &messages),
     );
+}
+
+#[test]
+fn communicators_past_the_most_threads_get_one_rail_until_an_earlier_one_ends() {
+    let test = Test::solo().with_rail_threads().env("WEFT_RAILS", "3");
+    test.env("WEFT_MAX_RAIL_THREADS", "5").tables(&[Version::V11]).run(|rank| {
+        let open = || {
+            let context = rank.init();
+            let (sender, receiver) = connect_locally(&context, 0);
+            assert_carries(&sender, &receiver);
+            ((sender, receiver, context), rail_threads().len())
+        };
+        let [(first, one), (_second, two), (_third, three)] = [(); 3].map(|()| open());
+        assert_eq!([one, two, three], [2, 4, 4]);
+        let said = log::take().into_iter().filter(|it| it.text.contains("WEFT_MAX_RAIL_THREADS"));
+        assert_eq!(said.count(), 1);
+        drop(first);
+        weft_tests::until(|| (rail_threads().len() == 2).then_some(()));
+        assert_eq!(open().1, 4);
+    });
 }

@@ -27,7 +27,7 @@ impl Rig<Rank> {
         let mut rig = Self::build(seed, scenario, |nics| {
             let handles: Vec<_> = nics.iter_mut().map(SimNic::handle).collect();
             let rank = |nic: &mut SimNic| {
-                let (options, rank) = (Options { direct, flushes: true }, nic.rank);
+                let (options, rank) = (Options { direct, flushes: true, reads: true }, nic.rank);
                 let group = Group::new(nic, nic.config(), options, (&handles, rank), nic.now());
                 Rank { group: group.unwrap(), gpu: Gpu::new(nic), handle: handles[rank].clone() }
             };
@@ -229,5 +229,31 @@ fn a_rank_that_has_failed_says_so_again_where_its_close_can_vanish() {
         assert!(rig.nodes[1].group.check().is_err());
         rig.pass(3 * SECOND);
         assert!(rig.nodes[0].group.check().is_err(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_get_needs_nothing_of_its_target_unless_it_could_overtake_a_put() {
+    let mut rig = Rig::join(1, calm(2), true);
+    let (place, parts) = rig.window(200, true);
+    let behind = Place { offset: 100, ..place };
+    let get = |rig: &mut Rig<Rank>| rig.nodes[0].group.get(1, place, behind, 100).unwrap();
+    let is_done = |rig: &mut Rig<Rank>, request| rig.nodes[0].group.test(request).unwrap();
+    for round in 1..=2 {
+        rig.host(1).memory.fill(parts[1].address(), &[round; 100]);
+        rig.host(1).stopped_until = Micros::MAX;
+        let read = get(&mut rig);
+        rig.until(|rig| is_done(rig, read).then_some(()));
+        assert_eq!(rig.read(0, parts[0])[100..], [round; 100]);
+
+        rig.host(0).memory.fill(parts[0].address(), &[9; 100]);
+        let put = rig.nodes[0].group.put(1, place, place, 100, None).unwrap();
+        rig.until(|rig| is_done(rig, put).then_some(()));
+        let asked = get(&mut rig);
+        (0..100).for_each(|_| rig.step());
+        assert!(!is_done(&mut rig, asked));
+        rig.host(1).stopped_until = 0;
+        rig.until(|rig| is_done(rig, asked).then_some(()));
+        assert_eq!(rig.read(0, parts[0])[100..], [9; 100]);
     }
 }

@@ -1,9 +1,14 @@
 //! The choices that only EFA hardware can price, each of which has a setting.
 
+use efa_sim_fi::Network;
 use weft_host::MemoryKind::{Cuda, Host};
-use weft_tests::{KIB, Message, Slot, finish, libfabric, post, receive_all};
+use weft_host::Pattern;
+use weft_host::gin::{Signal, Transfer, Version};
+use weft_tests::{KIB, MIB, Message, Slot, finish, libfabric, post, receive_all};
 
 use super::{Start, Variables, assert_delivers, pair, since, solo};
+use crate::gin::for_gin;
+use crate::gin::team::{Member, Team, assert_holds};
 
 #[test]
 fn a_remainder_gets_a_stripe_unless_that_is_off_or_a_least_size_is_set() {
@@ -90,5 +95,54 @@ fn receives_are_posted_again_in_batches_of_any_size() {
     for batch in ["1", "7", "64"] {
         let test = pair("p5", Host, &[("WEFT_RECEIVE_BATCH", batch), ("WEFT_RAILS", "1")]);
         assert_delivers(test, &messages);
+    }
+}
+
+/// Two ranks of a GIN group on p5, with host windows.
+fn gin_pair(variables: Variables, body: impl Fn(&Network, &mut Member) + Sync) {
+    let test = for_gin(solo("p5", Host, variables)).with_gpudirect();
+    test.run(|rank| {
+        let network = rank.network();
+        Team::new(Version::Rma15, Host, 2).run(|member| body(&network, member))
+    });
+}
+
+#[test]
+fn a_gin_get_is_an_rdma_read_unless_that_is_off() {
+    for (variables, read_bytes) in [(&[][..], 2 * MIB), (&[("WEFT_GIN_GET_BY_READ", "0")], 0)] {
+        gin_pair(variables, |network, member| {
+            let from = member.window(MIB, Pattern::Seeded(member.rank as u64));
+            let (to, peer) = (member.window(MIB, Pattern::Blank), member.next());
+            let read = || (0..4).map(|nic| network.counts(0, nic).read_bytes).sum::<u64>();
+            let before = read();
+            member.sync();
+            member.proxy.get(0, Transfer::new(to.at(0), peer, from.at(0), MIB)).unwrap();
+            member.drain();
+            assert_holds(to.memory(), Pattern::Seeded(peer as u64));
+            member.sync();
+            assert_eq!(read() - before, read_bytes as u64);
+        });
+    }
+}
+
+/// A write that is posted with `FI_MORE` never starts unless a later one rings its rail's doorbell.
+#[test]
+fn every_run_of_gin_puts_that_share_doorbells_lands() {
+    const SIZE: usize = 9 * KIB;
+    for batch in ["1", "6", "128"] {
+        gin_pair(&[("WEFT_GIN_DOORBELL_BATCH", batch)], |_, member| {
+            let (signals, peer) = (member.signals(1), member.next());
+            for (round, run) in (1..).zip([2, 5, 9, 200]) {
+                let from = member.window(run * SIZE, Pattern::Seeded(round));
+                let to = member.window(run * SIZE, Pattern::Blank);
+                for at in (0..run).map(|index| index * SIZE) {
+                    let put = Transfer::new(from.at(at), peer, to.at(at), SIZE);
+                    member.proxy.put(0, Transfer { aggregates: true, ..put }).unwrap();
+                }
+                member.proxy.signal(0, peer, Signal::inc(signals.at(0))).unwrap();
+                member.await_signal(&signals, 0, round);
+                assert_holds(to.memory(), Pattern::Seeded(round));
+            }
+        });
     }
 }

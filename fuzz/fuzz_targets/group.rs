@@ -19,8 +19,12 @@ impl Memory for Gpu {
     fn block(&self, _: u16) -> Buffer {
         buffer(1 << 19, BLOCK_BYTES as u64, true)
     }
-    fn upload(&mut self, bytes: &[u8], _: usize, to: Buffer) -> u64 {
-        assert_eq!(bytes.len() as u64, to.len());
+    fn slots(&mut self, first: usize, len: u64) -> Buffer {
+        assert!(first as u64 * 8192 + len <= 1 << 20, "a group of one has 128 slots");
+        buffer(1 << 21, len, true)
+    }
+    fn upload(&mut self, from: Buffer, to: Buffer) -> u64 {
+        assert_eq!(from.len(), to.len());
         1
     }
     fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64 {
@@ -38,7 +42,7 @@ impl Memory for Gpu {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&choices, input)) = input.split_first() else { return };
     let (nic, mut now) = (&mut Loopback::default(), Instant::now());
-    let options = Options { direct: choices & 1 == 1, flushes: true, reads: true };
+    let options = Options { direct: choices & 1 == 1, flushes: true, reads: true, pulls: true };
     let mut group = Group::new(nic, config(), options, (&[handle()], 0), now).unwrap();
     group.tick(nic, &mut Gpu, now);
     let window = group.add_window(nic, Some(buffer(0, 20_000, choices & 2 == 2))).unwrap();

@@ -59,6 +59,8 @@ pub struct Profile {
     pub small_bytes: u32,
     /// The NIC moves data by itself, so a rail need be polled only for its completions.
     pub is_offloaded: bool,
+    /// Where writes cannot be fenced, a read of a peer's host memory is the fastest way for GIN's data.
+    pub pulls: bool,
     /// A packet can be sent from the endpoint for writes, with a message that the NIC reads where it
     /// lies. That spares the endpoint for packets, which must be another.
     pub sends_in_place: bool,
@@ -173,6 +175,7 @@ impl Profile {
             writes_are_streamed: tcp,
             small_bytes: if tcp { u32::MAX } else { SMALL_BYTES },
             is_offloaded: direct,
+            pulls: info.provider == "tcp" && version >= Version(1, 19),
             sends_in_place: direct && !has_one_endpoint,
             sends_from_gpu: direct && gpu_memory && version >= Version(2, 6),
             endpoints_per_rail: if has_one_endpoint { 1 } else { 2 },

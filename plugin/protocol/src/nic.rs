@@ -60,7 +60,7 @@ pub trait Host {
 
     /// Fills the start of the host memory `to` with `bytes`, in the order that LL and LL128 rely on.
     fn place(&mut self, bytes: &[u8], to: Buffer);
-    /// Copies `bytes` to the start of a bounce buffer.
+    /// Copies `bytes` to the start of a bounce buffer, or of a staging slot.
     fn stash(&mut self, bytes: &[u8], bounce: Buffer);
     /// Like [`Self::place`], with the bytes of a bounce buffer.
     fn unstash(&mut self, bounce: Buffer, to: Buffer);

@@ -1,11 +1,11 @@
 //! What `init` found.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Once, OnceLock};
 
 use parking_lot::Mutex;
 use weft_fabric::{NicInfo, Profile};
-
 use weft_gpu::{DeviceMemory, Driver};
 use weft_protocol::Striping;
 use weft_settings::Settings;
@@ -13,6 +13,9 @@ use weft_topology::protocols::Order;
 
 use crate::environment::defaults::TopologyFile;
 use crate::error::{Error, ErrorKind, Result};
+
+/// How many rails that have threads are open in this process.
+pub(crate) static THREADED_RAILS: AtomicUsize = AtomicUsize::new(0);
 
 /// The bytes that `listen` gives and `connect` takes.
 pub type HandleBytes = [u8; weft_protocol::wire::Handle::BYTES];
@@ -172,6 +175,27 @@ impl Network {
             GinWrites::OnHost => self.driver().is_ok(),
             GinWrites::Nowhere => true,
         }
+    }
+
+    /// How many of its rails a new port on `device` gets. One with a thread costs descriptors and megabytes
+    /// too, and more threads than cores gain nothing.
+    pub(crate) fn rails_for_new_port(&self, device: &Device) -> usize {
+        let Settings { max_rail_threads, rail_threads, rails: chosen, .. } = self.settings;
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let most =
+            max_rail_threads.or_else(|| (rail_threads.is_none() && chosen.is_none()).then(cores));
+        let (open, rails) = (THREADED_RAILS.load(Ordering::Relaxed), device.rails.len());
+        let Some(most) = most.filter(|&most| self.rail_threads && open + rails - 1 > most) else {
+            return rails;
+        };
+        static SAID: Once = Once::new();
+        SAID.call_once(|| {
+        tracing::info!(
+            "further communicators get one rail, and one core copies their large messages, since this \
+             process has {open} of the {most} threads for rails that WEFT_MAX_RAIL_THREADS allows it"
+        )
+    });
+        1
     }
 
     /// A NIC is kept busy by fewer and larger writes than a core is.

@@ -58,8 +58,9 @@ pub(crate) struct Port<M> {
 }
 
 struct Open<M> {
-    machine: M,
+    /// First, so that they close before memory of the machine's that they may use goes.
     rails: Rails,
+    machine: M,
     /// Whether NCCL has called since the background thread last looked.
     is_attended: bool,
 }

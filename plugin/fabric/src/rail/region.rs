@@ -47,6 +47,8 @@ pub enum Access {
     Target,
     /// Both, and our reads fill it.
     Window,
+    /// Peers read it, and our reads fill it.
+    Pulled,
     /// Our packets and reads use it.
     Own,
 }
@@ -99,6 +101,7 @@ impl Region {
                     | sys::FI_REMOTE_READ
                     | sys::FI_RECV
             }
+            Access::Pulled => sys::FI_READ | sys::FI_REMOTE_READ,
             Access::Own => sys::FI_SEND | sys::FI_RECV | sys::FI_READ,
         };
         let (iov, dmabuf);

@@ -46,6 +46,10 @@ impl<M: Memory> Dispatch<'_, M> {
                 let data = data.map(|(place, _)| (rail, place, rest));
                 member.on_operation(io, self.memory, &ranks.local, (seq, action), data)?
             }
+            Control::Pull { seq, action, pull } => {
+                member.on_pull(io, self.memory, &ranks.local, (seq, action), *pull)?
+            }
+            Control::Pulled(seq) => member.outbound.loans.on_pulled(seq),
             Control::Ack(ack) => {
                 member.outbound.on_ack(ack);
                 true
@@ -91,7 +95,8 @@ impl<M: Memory> Client for Dispatch<'_, M> {
 
     fn on_finished(&mut self, io: &mut Io<impl Nic>, finished: Finished) {
         let (ranks, rank) = (&mut *self.ranks, finished.owner.connection as usize);
-        let outcome = ranks.members[rank].on_finished(io.transport, &mut ranks.local, finished);
+        let outcome =
+            ranks.members[rank].on_finished(io.transport, self.memory, &mut ranks.local, finished);
         ranks.check(io.transport, rank, outcome);
     }
 

@@ -66,6 +66,7 @@ impl Group {
         let Config { introduction, max_landings, .. } = transport.config.clone();
         let record = RankRecord {
             is_direct: options.direct,
+            pulls: options.pulls,
             max_landings: max_landings.try_into().unwrap_or(u32::MAX),
             introduction: Introduction { settings: String::new(), ..introduction },
         };
@@ -85,6 +86,11 @@ impl Group {
     /// Whether data goes by RDMA, so that windows must be registered on the rails.
     pub fn is_direct(&self) -> bool {
         self.ranks.local.mode.is_direct
+    }
+
+    /// Whether large puts are pulled, so that host windows and the staging memory must be registered.
+    pub fn pulls(&self) -> bool {
+        self.ranks.local.mode.pulls
     }
 
     /// Whether it is direct, and has more ranks than its completion queues have room for.
@@ -130,7 +136,7 @@ impl Group {
     pub fn try_remove_window(&mut self, window: u32) -> bool {
         let Local { windows, requests, mode, .. } = &mut self.ranks.local;
         windows.retire(window);
-        let is_read = |own: Buffer| mode.is_direct && self.transport.is_using(own.region());
+        let is_read = |own: Buffer| mode.registers(own) && self.transport.is_using(own.region());
         let is_idle = !requests.is_using(window) && !windows.whole(window).is_some_and(is_read);
         if is_idle && !self.ranks.has_failed() {
             self.ranks.local.windows.remove(window);
@@ -181,14 +187,20 @@ impl Group {
 
     fn check_rank(&self, rank: usize) -> Result {
         self.check()?;
-        self.ranks.members.get(rank).map(drop).ok_or(Failure::Misuse("there is no such rank"))
+        if rank < self.ranks.members.len() {
+            Ok(())
+        } else {
+            Err(Failure::Misuse("there is no such rank"))
+        }
     }
 
     /// Whether `request` is done. Once it is, it is forgotten.
     pub fn test(&mut self, request: usize) -> Result<bool> {
         self.check()?;
         let found = self.ranks.local.requests.0.get(request).filter(|it| it.kind != Kind::Reply);
-        let found = found.ok_or(Failure::Misuse("the request was already reported done"))?;
+        let Some(found) = found else {
+            return Err(Failure::Misuse("the request was already reported done"));
+        };
         if self.is_done(found) {
             self.ranks.local.requests.0.remove(request);
             return Ok(true);

@@ -1,8 +1,10 @@
 //! One rank's operations to us: which have arrived, and which have taken effect.
 
+use weft_buffer::Buffer;
+
 use crate::ring::Ring;
 use crate::transport::Arrival;
-use crate::wire::{Action, Seq};
+use crate::wire::{Action, Place, Seq};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Operation {
@@ -10,6 +12,8 @@ pub struct Operation {
     pub action: Action,
     /// The GPU's last work for it.
     pub ticket: u64,
+    /// While its data is being read from the peer: where that is for, and the memory that it is read into.
+    pub pulling: Option<(Place, Buffer)>,
 }
 
 #[derive(Debug)]
@@ -48,9 +52,17 @@ impl Inbound {
         self.ring.reach(seq, self.depth).filter(|operation| !operation.arrival.is_whole())
     }
 
+    /// Operation `seq`, which has arrived and not taken effect.
+    pub fn get_mut(&mut self, seq: Seq) -> Option<&mut Operation> {
+        self.ring.get_mut(seq)
+    }
+
     /// The next action in order, if it has arrived: its number, and the ticket that must come first.
     pub fn next_action(&self) -> Option<(Seq, Action, u64)> {
-        let operation = self.ring.get(self.applied).filter(|it| it.arrival.is_whole())?;
+        let operation = self
+            .ring
+            .get(self.applied)
+            .filter(|it| it.arrival.is_whole() && it.pulling.is_none())?;
         Some((self.applied, operation.action, operation.ticket.max(self.ticket)))
     }
 

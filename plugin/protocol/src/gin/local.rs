@@ -1,9 +1,12 @@
 //! What this rank's dealings with all other ranks have in common.
 
+use weft_buffer::Buffer;
+
 use super::memory::BLOCKS;
 use super::records::RankRecord;
 use super::requests::Requests;
 use super::windows::Windows;
+use crate::wire::Seq;
 
 /// The most operations in flight to one rank: half of what a write's cookie can count.
 const MAX_DEPTH: usize = 128;
@@ -21,6 +24,8 @@ pub struct Options {
     pub flushes: bool,
     /// Whether its NICs read other ranks' windows, where the group is direct.
     pub reads: bool,
+    /// Whether its rails read and serve reads of host memory, where the group is not direct.
+    pub pulls: bool,
 }
 
 /// How the group works. Every rank concludes the same from the same records.
@@ -31,6 +36,8 @@ pub struct Mode {
     pub is_direct: bool,
     /// Whether the completion queues have room for writes from all ranks at once.
     pub takes_cookies: bool,
+    /// Whether the target of a large put reads the data from its sender. A direct group does not.
+    pub pulls: bool,
 }
 
 impl Mode {
@@ -46,7 +53,24 @@ impl Mode {
             0 => (DEPTH_WITHOUT_COOKIES, false),
             share => (share, true),
         };
-        Self { depth: 1 << share.min(MAX_DEPTH).ilog2(), is_direct, takes_cookies }
+        let pulls = !is_direct && records.iter().all(|record| record.pulls);
+        Self { depth: 1 << share.min(MAX_DEPTH).ilog2(), is_direct, takes_cookies, pulls }
+    }
+
+    /// Whether the rails reach our part of a window, which is then registered on them.
+    pub fn registers(self, own: Buffer) -> bool {
+        self.is_direct || (self.pulls && own.on_host())
+    }
+
+    /// The staging slot of operation `seq` of `rank`. The operations in flight have slots that differ,
+    /// and neighbours have neighbouring ones.
+    pub fn slot(self, rank: usize, seq: Seq) -> usize {
+        rank * self.depth + seq.0 as usize % self.depth
+    }
+
+    /// How many slots of one rank follow each other from that of operation `seq` on.
+    pub fn slots_from(self, seq: Seq) -> usize {
+        self.depth - self.slot(0, seq)
     }
 }
 

@@ -4,15 +4,13 @@ use super::inbound::{Inbound, Operation};
 use super::local::Local;
 use super::memory::Memory;
 use super::outbound::{Move, Outbound};
+use super::pulls::{self, NAMED};
 
 use crate::failure::{Failure, Result};
 use crate::limits::MAX_EAGER_BYTES;
 use crate::nic::{Landing, Nic};
 use crate::transport::{Arrival, Connection, Counts, Finished, Io, Kind, Transport};
-use crate::wire::{Action, Close, Control, Place, Question, Reason, Seq};
-
-/// What an error calls a range of ours that a peer has named.
-const NAMED: &str = "range that it named";
+use crate::wire::{Action, Close, Control, Place, Pull, Question, Reason, Seq};
 
 /// The rail by which an operation's bytes came, where they go, and the bytes.
 type Data<'a> = (u8, Place, &'a [u8]);
@@ -107,7 +105,11 @@ impl Member {
         let Self { outbound, connection, .. } = self;
         let is_delivered =
             outbound.in_flight() == 0 || connection.is_delivered(transport, outbound.last_packet);
-        !self.is_absent() && (outbound.has_unsent() || outbound.writes > 0 || !is_delivered)
+        !self.is_absent()
+            && (outbound.has_unsent()
+                || outbound.is_lending()
+                || outbound.writes > 0
+                || !is_delivered)
     }
 
     /// Tells it how far its operations have taken effect.
@@ -138,6 +140,7 @@ impl Member {
             self.inbound.on_applied(ticket);
         }
         self.inbound.retire(local.completed);
+        self.outbound.collect_loans(local);
 
         if (self.outbound.has_unsent() && self.is_absent())
             || (!self.outbound.is_idle() && self.has_nothing_more())
@@ -221,9 +224,8 @@ impl Member {
         (seq, action): (Seq, Action),
         data: Option<Data>,
     ) -> Result<bool> {
-        let (rank, depth) = (self.rank(), local.mode.depth);
         let Some(operation) = self.inbound.expect(seq) else { return Ok(false) };
-        *operation = Operation { arrival: Arrival::whole(0), action, ticket: 0 };
+        *operation = Operation { arrival: Arrival::whole(0), action, ..Operation::default() };
         self.connection.count_received(io.transport);
         let Some((rail, place, bytes)) = data else { return Ok(true) };
         self.connection.count_bytes(io.transport, rail, bytes.len());
@@ -233,12 +235,25 @@ impl Member {
             Some(_) if local.mode.is_direct || bytes.len() > MAX_EAGER_BYTES => {
                 return Err(Failure::Violation("it sent data that cannot be staged"));
             }
-            // The operations in flight have slots that differ, and neighbours have neighbouring ones.
             Some(to) => {
-                operation.ticket = memory.upload(bytes, rank * depth + seq.0 as usize % depth, to)
+                let slot = memory.slots(local.mode.slot(self.connection.peer, seq), to.len());
+                io.nic.stash(bytes, slot);
+                operation.ticket = memory.upload(slot, to);
             }
         }
         Ok(true)
+    }
+
+    /// Operations from `seq` on have come, whose data we are to read.
+    pub fn on_pull(
+        &mut self,
+        io: &mut Io<impl Nic>,
+        memory: &mut impl Memory,
+        local: &Local,
+        operation: (Seq, Action),
+        pull: Pull,
+    ) -> Result<bool> {
+        pulls::start(io, memory, (local, &mut self.connection, &mut self.inbound), operation, pull)
     }
 
     pub fn on_landing(&mut self, transport: &mut Transport, landing: Landing) -> bool {
@@ -267,14 +282,20 @@ impl Member {
     pub fn on_finished(
         &mut self,
         transport: &mut Transport,
+        memory: &mut impl Memory,
         local: &mut Local,
         finished: Finished,
     ) -> Result {
         let Finished { owner, kind, len, error } = finished;
         if kind == Kind::Read {
+            error.map_or(Ok(()), Err)?;
+            if local.mode.pulls {
+                let parts = (&*local, &mut self.connection, &mut self.inbound);
+                return pulls::finish(transport, memory, parts, owner.seq);
+            }
             self.outbound.reads -= 1;
             local.requests.end_part(owner.item as usize);
-            return error.map_or(Ok(()), |error| Err(error.into()));
+            return Ok(());
         }
         let Kind::Write(with_cookies) = kind else {
             self.connection.on_flushed();

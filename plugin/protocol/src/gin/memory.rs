@@ -16,8 +16,10 @@ pub trait Memory {
     fn download(&mut self, from: Buffer, block: u16) -> u64;
     /// The memory of a block.
     fn block(&self, block: u16) -> Buffer;
-    /// Keeps `bytes` in a staging slot, and starts to copy them to GPU memory of their size.
-    fn upload(&mut self, bytes: &[u8], slot: usize, to: Buffer) -> u64;
+    /// The first `len` bytes of the staging slots from `first` on.
+    fn slots(&mut self, first: usize, len: u64) -> Buffer;
+    /// Starts to copy bytes `from` those slots to GPU memory of their size.
+    fn upload(&mut self, from: Buffer, to: Buffer) -> u64;
     /// Starts to add to an aligned word of GPU memory.
     fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64;
     /// Adds to an aligned word of host memory, atomically and after all earlier stores.

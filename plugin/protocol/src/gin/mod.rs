@@ -15,6 +15,7 @@ mod local;
 mod member;
 mod memory;
 mod outbound;
+mod pulls;
 mod ranks;
 mod records;
 mod requests;

@@ -7,23 +7,24 @@ use weft_buffer::Buffer;
 
 use super::local::Local;
 use super::memory::{BLOCK_BYTES, Memory};
+use super::pulls::{self, Loans};
 use super::requests::{Kind, Request};
 use super::windows::NO_SUCH_WINDOW;
 use crate::failure::{Failure, Result};
 use crate::limits::{MAX_EAGER_BYTES, MAX_MESSAGE_BYTES};
 use crate::nic::Nic;
-use crate::transport::{Connection, Destination, Io, Mark};
-use crate::wire::{Action, Control, Place, Seq};
+use crate::transport::{Connection, Destination, Io, Mark, Transport};
+use crate::wire::{Action, Control, Place, Pull, Seq};
 
 /// How the bytes of a piece travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Way {
     Written,
-    /// The CPU copies them into packets.
+    /// The CPU copies them into packets, or the target pulls them.
     Enclosed,
     /// They are GPU memory that has yet to be downloaded.
     Staged,
-    /// They are enclosed from this block, once the GPU has completed that ticket.
+    /// They are enclosed or pulled from this block, once the GPU has completed that ticket.
     Downloaded(u16, u64),
 }
 
@@ -33,13 +34,15 @@ struct Piece {
     way: Way,
     source: Buffer,
     to: Place,
+    to_host: bool,
     action: Action,
     request: usize,
 }
 
 impl Piece {
     fn without_data(action: Action, request: usize) -> Self {
-        Self { way: Way::Enclosed, source: Buffer::EMPTY, to: Place::default(), action, request }
+        let (source, to, to_host) = (Buffer::EMPTY, Place::default(), true);
+        Self { way: Way::Enclosed, source, to, to_host, action, request }
     }
 
     fn skip(&mut self, len: u64) {
@@ -69,6 +72,7 @@ pub struct Outbound {
     pub writes: usize,
     /// Our reads that have not ended.
     pub reads: usize,
+    pub loans: Loans,
     /// The last packet that carries an operation, or tells of one.
     pub last_packet: Mark,
     next: Seq,
@@ -111,7 +115,16 @@ impl Outbound {
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.has_unsent() && self.unanswered_gets + self.reads == 0
+        !self.has_unsent() && self.unanswered_gets + self.reads == 0 && !self.is_lending()
+    }
+
+    /// Whether the peer has yet to pull something.
+    pub fn is_lending(&self) -> bool {
+        !self.loans.is_empty()
+    }
+
+    pub fn collect_loans(&mut self, local: &mut Local) {
+        self.loans.collect(local, self.acked);
     }
 
     /// Queues a put to `rank`, and gives its request.
@@ -126,8 +139,9 @@ impl Outbound {
         let kind = if matches!(action, Action::Got { .. }) { Kind::Reply } else { Kind::Put };
         let (mut piece, mut windows) = (Piece::without_data(action, 0), [0; 2]);
         if len > 0 {
-            local.windows.part(local.rank, from, len, "source")?;
-            let source = local.windows.own(from, len, "source")?.ok_or(NO_SUCH_WINDOW)?;
+            let Some(source) = local.windows.own(from, len, "source")? else {
+                return Err(NO_SUCH_WINDOW);
+            };
             let to_host = local.windows.part(rank, to, len, "destination")?.on_host != 0;
             // A small put between hosts is one packet with its signal, instead of a write and a packet.
             let is_small = source.on_host() && to_host && len <= MAX_EAGER_BYTES as u64;
@@ -136,7 +150,8 @@ impl Outbound {
                 (false, true) => Way::Enclosed,
                 (false, false) => Way::Staged,
             };
-            (piece, windows) = (Piece { way, source, to, ..piece }, [from.window, to.window]);
+            (piece, windows) =
+                (Piece { way, source, to, to_host, ..piece }, [from.window, to.window]);
         }
         self.replies += usize::from(kind == Kind::Reply);
         if self.replies > local.mode.depth {
@@ -200,6 +215,21 @@ impl Outbound {
         }
         let mut has_acked = false;
         while let Some(piece) = self.next_piece(memory, local) {
+            let (ends, room) =
+                ((piece.source, piece.to, piece.to_host), local.mode.depth - self.in_flight());
+            match local
+                .mode
+                .pulls
+                .then(|| pulls::offer(io.nic, local, ends, (self.next, room)))
+                .flatten()
+            {
+                None => {}
+                Some(Pull { len: 0, .. }) => break,
+                Some(pull) => {
+                    self.lend(io.transport, connection, local, piece, pull);
+                    continue;
+                }
+            }
             let is_written = piece.way == Way::Written && !piece.source.is_empty();
             let most = if is_written { MAX_MESSAGE_BYTES.into() } else { MAX_EAGER_BYTES as u64 };
             let len = piece.source.len().min(most);
@@ -240,6 +270,25 @@ impl Outbound {
         Ok(has_acked)
     }
 
+    /// Asks the peer to `pull` the start of the front `piece`.
+    fn lend(
+        &mut self,
+        transport: &mut Transport,
+        connection: &Connection,
+        local: &mut Local,
+        piece: Piece,
+        pull: Pull,
+    ) {
+        let (seq, is_last) = (self.next, u64::from(pull.len) == piece.source.len());
+        let action = if is_last { piece.action } else { Action::None };
+        self.last_packet =
+            connection.queue(transport, &Control::Pull { seq, action, pull: pull.into() });
+        connection.count_lent(transport, pull.len);
+        self.loans.add(local, seq, piece.request);
+        self.next = seq.plus(pull.operations.into());
+        if is_last { self.pop(local, piece) } else { self.queue[0].skip(pull.len.into()) }
+    }
+
     /// Starts a `get` as a read, which spares the peer's CPU. Returns false if the peer must be asked
     /// instead: the read could overtake a put or a signal of ours, or the GPU would not see its bytes.
     fn try_read(
@@ -260,7 +309,8 @@ impl Outbound {
         let request = &mut local.requests.0[get.request];
         let (address, keys) = local.windows.part(request.rank, from, len, "source")?.locate(from);
         let from = Destination { address, keys: &keys, takes_cookies: false };
-        connection.read(io, get.request as u32, buffer, from);
+        connection.read(io, (get.request as u32, self.next), buffer, from);
+        connection.count_sent(io.transport);
         (request.kind, self.reads) = (Kind::Read, self.reads + 1);
         Ok(true)
     }
@@ -283,7 +333,7 @@ impl Outbound {
         self.queue.pop_front();
         self.replies -= usize::from(matches!(piece.action, Action::Got { .. }));
         if let Way::Downloaded(block, _) = piece.way {
-            local.free_blocks.push(block);
+            self.loans.free_block(local, block);
         }
         if !matches!(piece.action, Action::Get { .. }) {
             local.requests.end_part(piece.request);
@@ -292,7 +342,7 @@ impl Outbound {
 
     /// Starts the downloads that will be needed soon, a block at a time and in order.
     fn download(&mut self, memory: &mut impl Memory, local: &mut Local) {
-        for place in 0..local.block_share {
+        for place in 0..local.block_share.saturating_sub(self.loans.blocks) {
             let Some(piece) = self.queue.get_mut(place) else { break };
             if piece.way != Way::Staged {
                 continue;

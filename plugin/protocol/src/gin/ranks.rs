@@ -227,7 +227,7 @@ impl Ranks {
     fn meet(&mut self, io: &mut Io<impl Nic>, records: &[RankRecord]) -> Result {
         let mode = Mode::agree(records, io.transport.config.fails_over);
         for (rank, RankRecord { introduction, .. }) in records.iter().enumerate() {
-            io.meet(rank, introduction, mode.is_direct)?;
+            io.meet(rank, introduction, mode.is_direct || mode.pulls)?;
             self.members[rank].inbound.depth = mode.depth;
         }
         self.local.mode = mode;

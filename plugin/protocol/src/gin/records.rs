@@ -12,6 +12,8 @@ use crate::wire::{Introduction, Place};
 pub struct RankRecord {
     /// Whether its NICs can write to every kind of window.
     pub is_direct: bool,
+    /// Whether it can read large puts from their senders, if the group is not direct.
+    pub pulls: bool,
     /// How many remote writes one of its completion queues has room for.
     pub max_landings: u32,
     pub introduction: Introduction,

@@ -58,19 +58,28 @@ impl Windows {
         self.0.values().find(|it| !it.own.on_host() && !it.is_retiring)?.own.get(0, 1)
     }
 
+    /// Whether it is about to be removed.
+    pub fn is_retiring(&self, number: u32) -> bool {
+        self.0.get(&number).is_some_and(|window| window.is_retiring)
+    }
+
     /// The `len` bytes `at` that place in our own part. `None` if the window has gone.
+    #[inline]
     pub fn own(&self, at: Place, len: u64, role: Role) -> Result<Option<Buffer>> {
         let Some(own) = self.whole(at.window) else { return Ok(None) };
-        let outside = Failure::OutsideWindow { role, offset: at.offset, len, size: own.len() };
-        own.get(at.offset, len).map(Some).ok_or(outside)
+        match own.get(at.offset, len) {
+            None => Err(Failure::OutsideWindow { role, offset: at.offset, len, size: own.len() }),
+            found => Ok(found),
+        }
     }
 
     /// The part that `rank` has, if it holds `len` bytes `at` that place.
+    #[inline]
     pub fn part(&self, rank: usize, at: Place, len: u64, role: Role) -> Result<&Part> {
         let part = self.0.get(&at.window).and_then(|window| window.parts.get(rank));
-        let (part, offset) = (part.ok_or(NO_SUCH_WINDOW)?, at.offset);
-        let size = part.len.get();
+        let Some(part) = part else { return Err(NO_SUCH_WINDOW) };
+        let (offset, size) = (at.offset, part.len.get());
         let fits = offset.checked_add(len).is_some_and(|end| end <= size);
-        fits.then_some(part).ok_or(Failure::OutsideWindow { role, offset, len, size })
+        if fits { Ok(part) } else { Err(Failure::OutsideWindow { role, offset, len, size }) }
     }
 }

@@ -228,11 +228,18 @@ impl Connection {
         liveness.is_heard |= std::mem::take(&mut self.is_heard);
     }
 
-    /// Counts an operation that has been queued. Those that are started at once count by themselves.
+    /// Counts an operation that has been queued. Writes, and packets with data, count by themselves.
     pub fn count_sent(&self, transport: &mut Transport) {
         let (_, peers, load) = transport.parts();
         peers[self.peer].messages.0 += 1;
         load.messages.0 += 1;
+    }
+
+    /// Counts an operation whose `len` bytes the peer reads, by rails that we are not told.
+    pub fn count_lent(&self, transport: &mut Transport, len: u32) {
+        self.count_sent(transport);
+        let (_, peers, load) = transport.parts();
+        peers[self.peer].lanes.get_mut(0).count_sent(load, len.into());
     }
 
     /// Counts a message or an operation that has come in a packet.
@@ -271,13 +278,13 @@ impl Connection {
     pub fn read(
         &mut self,
         io: &mut Io<impl Nic>,
-        item: u32,
+        name: Name,
         buffer: Buffer,
         from: Destination<'_>,
     ) {
         let (address, cut) = (from.address, Cut::whole(buffer.len() as u32));
         let work = Work::Striped(Stripes { address, cut, ..Stripes::default() });
-        let job = self.job((item, Seq::default()), buffer, Kind::Read, work);
+        let job = self.job(name, buffer, Kind::Read, work);
         io.transport.start_stripes(io.nic, job, from.keys, &mut self.turn);
     }
 

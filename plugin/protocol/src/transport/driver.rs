@@ -231,8 +231,8 @@ impl Transport {
         let peer = &mut self.peers[job.peer.unwrap_or(0) as PeerId];
         let lane = striping.choose(len, &mut peer.lanes, &self.load, turn);
         (transfer.ways[0], transfer.parts) = (lane, Parts::new(1));
-        peer.messages.0 += 1;
-        self.load.messages.0 += 1;
+        peer.messages.0 += job.messages();
+        self.load.messages.0 += job.messages();
         let op = Op { lane, id, ..Op::default() };
         if peer.takes_transfer()
             && !peer.lanes.any_down()
@@ -275,8 +275,8 @@ impl Transport {
     #[inline(always)]
     fn post_now(&mut self, nic: &mut impl Nic, id: TransferId, to: PeerId) {
         let (transfer, peer) = (&mut self.transfers[id], &mut self.peers[to]);
-        peer.messages.0 += 1;
-        self.load.messages.0 += 1;
+        peer.messages.0 += transfer.job.messages();
+        self.load.messages.0 += transfer.job.messages();
         if !peer.takes_transfer() || transfer.post_to(id, nic, peer, &mut self.load).is_err() {
             self.post_from_queue(nic, id);
         }

@@ -183,6 +183,12 @@ impl Job {
         self.peer == Some(peer as u32)
     }
 
+    /// How many messages it sends to its peer.
+    #[inline(always)]
+    pub fn messages(&self) -> u64 {
+        (self.kind != Kind::Read).into()
+    }
+
     /// Posts the part that `op` names to `peer`, and gives its rail. It `is_new` unless it has been counted.
     #[inline(always)]
     pub fn post(

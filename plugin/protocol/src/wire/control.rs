@@ -78,6 +78,26 @@ pub enum Control<'a> {
         number: u32,
         bytes: &'a [u8],
     },
+    /// GIN operations from number `seq` on, whose data the target is to read from the sender.
+    Pull {
+        seq: Seq,
+        action: Action,
+        pull: Box<Pull>,
+    },
+    /// The data of the [`Self::Pull`] with this number has been read.
+    Pulled(Seq),
+}
+
+/// The `len` bytes at an `address` of the sender's, which go `to` a window of the target's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Pull {
+    pub to: Place,
+    pub len: u32,
+    /// How many operations it counts as. Data for GPU memory takes the staging slot of each.
+    pub operations: u8,
+    pub address: u64,
+    pub keys: [u64; MAX_RAILS],
 }
 
 /// The length and the checksum of each stripe.

@@ -11,7 +11,7 @@ mod handle;
 mod introduction;
 mod numbers;
 
-pub use control::{Action, Answer, Close, Control, Place, Question, Reason, Sums};
+pub use control::{Action, Answer, Close, Control, Place, Pull, Question, Reason, Sums};
 pub use cookie::Cookie;
 pub use flow::{Deliver, Eager, Flow, Grant};
 pub use handle::{Handle, HandleError, VERSION};

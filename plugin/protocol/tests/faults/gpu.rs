@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use weft_protocol::{Buffer, NicError, gin};
+use weft_protocol::{Buffer, MAX_EAGER_BYTES, NicError, gin};
 
 use crate::network::Network;
 use crate::nic::SimNic;
@@ -26,8 +26,7 @@ impl Delivery {
 }
 
 enum Job {
-    Download { from: Buffer, to: Buffer },
-    Upload { slot: usize, to: Buffer },
+    Copy { from: Buffer, to: Buffer },
     Add { word: Buffer, value: u64 },
 }
 
@@ -36,7 +35,7 @@ pub struct Gpu {
     /// By sender, in order: each put, and the value of its signal if it has one.
     pub promises: Vec<VecDeque<(Delivery, Option<u64>)>>,
     blocks: BTreeMap<u16, Buffer>,
-    slots: BTreeMap<usize, Vec<u8>>,
+    slots: BTreeMap<usize, Buffer>,
     jobs: VecDeque<Job>,
     pub submitted: u64,
 }
@@ -52,11 +51,11 @@ impl Gpu {
     pub fn work(&mut self) -> bool {
         let Some(job) = self.jobs.pop_front() else { return false };
         match job {
-            Job::Download { from, to } => {
+            Job::Copy { from, to } => {
                 let bytes = self.nic.memory().bytes(from).to_vec();
                 self.nic.memory().fill(to.address(), &bytes);
             }
-            Job::Upload { slot, to } => self.nic.memory().fill(to.address(), &self.slots[&slot]),
+
             Job::Add { word, value } => self.add(word, value),
         }
         true
@@ -93,16 +92,26 @@ impl gin::Memory for Gpu {
         if let Some(stale) = self.blocks.insert(block, to) {
             self.nic.memory().take_back(stale);
         }
-        self.submit(Job::Download { from, to })
+        self.submit(Job::Copy { from, to })
     }
 
     fn block(&self, block: u16) -> Buffer {
         self.blocks[&block]
     }
 
-    fn upload(&mut self, bytes: &[u8], slot: usize, to: Buffer) -> u64 {
-        self.slots.insert(slot, bytes.to_vec());
-        self.submit(Job::Upload { slot, to })
+    /// So has each use of a slot.
+    fn slots(&mut self, first: usize, len: u64) -> Buffer {
+        let buffer = self.nic.memory().lend(0, vec![0; len as usize], true);
+        for slot in first..first + (len as usize).div_ceil(MAX_EAGER_BYTES) {
+            if let Some(stale) = self.slots.insert(slot, buffer) {
+                self.nic.memory().take_back(stale);
+            }
+        }
+        buffer
+    }
+
+    fn upload(&mut self, from: Buffer, to: Buffer) -> u64 {
+        self.submit(Job::Copy { from, to })
     }
 
     fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64 {

@@ -234,7 +234,7 @@ impl Nic for SimNic {
     }
 
     fn read(&mut self, write: Write, op: Op) -> Post {
-        self.net().count("gets that were read");
+        self.net().count("reads of other ranks");
         self.net().post(self.spot(write.rail), write.to.into(), Work::Read(write), op)
     }
 

@@ -56,7 +56,7 @@ fn script(rng: &mut SmallRng, style: Style, ranks: usize) -> Vec<(VecDeque<Opera
     let mut scripts = vec![(VecDeque::new(), vec![0]); ranks];
     let (count, sizes): (_, &[usize]) = match style {
         Style::Plain | Style::Wide | Style::Fan => {
-            (50, &[0, 100, 100, 1500, 1500, 1500, 1500, 20_000])
+            (50, &[0, 100, 100, 1500, 1500, 1500, 20_000, 70_000])
         }
         Style::Long => (500, &[0, 100, 700]),
         Style::Heavy => (80, &[200_000]),
@@ -92,8 +92,9 @@ impl Team {
         let rng = &mut nics[0].net().fork_rng();
         let Scenario { style, flushes, keepalive, .. } = nics[0].net().scenario;
         let handles: Vec<_> = nics.iter_mut().map(SimNic::handle).collect();
-        let options =
-            Options { direct: !keepalive && rng.random_bool(0.8), flushes, reads: rng.random() };
+        let (direct, reads, pulls) =
+            (!keepalive && rng.random_bool(0.7), rng.random(), rng.random_bool(0.7));
+        let options = Options { direct, flushes, reads, pulls };
         let scripts = script(rng, style, nics.len());
         let rank = |(nic, (unstarted, data)): (&mut SimNic, _)| {
             let mut config = nic.config();
@@ -236,6 +237,7 @@ impl Workload for Team {
         let Rank { group, bytes, .. } = &mut self.ranks[nic.rank];
         let counted = nic.collect(|nic, start| group.report(nic, nic.now(), start)).traffic;
         let read: u64 = nic.net().hosts[nic.rank].bytes_read.values().sum();
+        let read = if group.is_direct() { read } else { 0 };
         let is_right = [counted.sent_bytes + read, counted.received_bytes] == *bytes;
         assert!(abort || is_right, "the counts are wrong: {counted:?}, not {bytes:?}");
         assert!(group.dropped() == 0 || !nic.net().scenario.is_calm(), "something was dropped");

@@ -4,6 +4,7 @@ use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use weft_fabric::Profile;
 use weft_protocol::gin::{Group, Options};
 use weft_protocol::wire::{Handle, Link};
 
@@ -32,13 +33,14 @@ impl Listener {
         network.check()?;
         let (device, usual) = (&network.devices[index], network.settings.cq_size);
         let profile = device.rails[0].profile;
+        let opening = device.opening.lock();
         // Packets use the first rail alone, unless another can stand in for it.
-        let count =
-            if network.stages_gin() && !profile.fails_over { 1 } else { device.rails.len() };
+        let has_packets_only =
+            network.stages_gin() && !profile.fails_over && !pulls(&network, &profile);
+        let count = if has_packets_only { 1 } else { network.rails_for_new_port(device) };
         // Any rank may write at any time, so a large group needs the largest queues that the NIC has.
         let cq_size = if profile.writes_complete_on_nic { usual.max(LARGE_CQ_SIZE) } else { usual };
         let plan = Plan { nics: &device.rails[..count], has_bounce_buffers: false, cq_size };
-        let opening = device.opening.lock();
         let rails = queue_pairs::open(&network, &plan).map_err(|refusal| refusal.error)?;
         drop(opening);
 
@@ -75,6 +77,7 @@ impl Listener {
             direct: !network.stages_gin() && rails.writes_natively(),
             flushes: !network.writes_visible && !settings.gdr_flush_disable,
             reads: is_offloaded && settings.gin_get_by_read,
+            pulls: pulls(network, &device.rails[0].profile),
         };
         let config = rails.config.clone();
         let group = Group::new(rails, config, options, (&handles, rank), Instant::now())?;
@@ -82,4 +85,9 @@ impl Listener {
         let rails = unused.take().ok_or_else(used)?;
         Comm::join(network, PortOwner::new(network, device, Rank::new(group, batch), rails)?)
     }
+}
+
+/// Whether large puts are pulled. Only what goes in packets gets a checksum.
+fn pulls(network: &Network, profile: &Profile) -> bool {
+    profile.pulls && !network.settings.checksum
 }

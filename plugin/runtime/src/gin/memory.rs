@@ -50,6 +50,8 @@ pub(super) struct GpuSide {
     mover: Mover,
     /// The blocks, then the slots, and their size. `None` where the NICs reach the GPU themselves.
     staging: Option<(Pinned, usize)>,
+    /// The number of the staging memory's registration, if large puts are pulled.
+    pub region: u32,
 }
 
 impl GpuSide {
@@ -81,13 +83,13 @@ impl GpuSide {
                  and hangs. Raise it, or avoid that call; kernels that wait for signals are not affected."
             );
         }
-        Ok(Self { mover, staging })
+        Ok(Self { mover, staging, region: 0 })
     }
 
-    fn staging(&self) -> Buffer {
+    pub fn staging(&self) -> Buffer {
         let (pinned, len) = self.staging.as_ref().expect("a direct group stages nothing");
         // SAFETY: that much host memory is pinned, and stays so until the group's port has closed.
-        unsafe { Buffer::new(0, pinned.address(), *len as u64, true) }
+        unsafe { Buffer::new(self.region, pinned.address(), *len as u64, true) }
     }
 }
 
@@ -125,13 +127,13 @@ impl Memory for Copier {
         self.gpu().staging().slice(u64::from(block) * BLOCK_BYTES as u64, BLOCK_BYTES as u64)
     }
 
-    fn upload(&mut self, bytes: &[u8], slot: usize, to: Buffer) -> u64 {
-        let (start, len) = (BLOCKS_BYTES + slot * MAX_EAGER_BYTES, bytes.len() as u64);
-        let (from, to) =
-            (self.gpu().staging().slice(start as u64, len).address(), to.slice(0, len).address());
-        // SAFETY: these bytes are pinned memory of ours, in a slot that is free.
-        unsafe { (from as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        self.submit(Job::Upload { from, to, len: len as u32 })
+    fn slots(&mut self, first: usize, len: u64) -> Buffer {
+        self.gpu().staging().slice((BLOCKS_BYTES + first * MAX_EAGER_BYTES) as u64, len)
+    }
+
+    fn upload(&mut self, from: Buffer, to: Buffer) -> u64 {
+        let (len, to) = (from.len(), to.slice(0, from.len()).address());
+        self.submit(Job::Upload { from: from.address(), to, len: len as u32 })
     }
 
     fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64 {

@@ -86,7 +86,7 @@ impl Windows {
         let drained = self.port.wait(|Rank { group, copier, .. }, rails| {
             group.check()?;
             is_removed = group.try_remove_window(number);
-            if is_removed && group.is_direct() {
+            if is_removed && (group.is_direct() || (group.pulls() && own.on_host())) {
                 // SAFETY: nothing of ours uses it, and closing it stops a NIC's own writes from peers.
                 unsafe { rails.release(own.region()) };
             }
@@ -115,8 +115,9 @@ impl Windows {
     ) -> Result<Buffer> {
         let wanted = Wanted { owner: None, address, len, access: Access::Window };
         wanted.check()?;
-        let (direct, slots) =
-            self.port.with(|rank, _| Ok((rank.group.is_direct(), rank.group.staging_slots())))?;
+        let (direct, pulls, slots) = self.port.with(|Rank { group, .. }, _| {
+            Ok((group.is_direct(), group.pulls(), group.staging_slots()))
+        })?;
         let (on_host, mut region) = (kind == MemoryKind::Host || len == 0, 0);
         let mut _entered = None;
         if !on_host {
@@ -128,8 +129,17 @@ impl Windows {
                 check_gpu_memory(self.network.driver()?, address, len)?;
             }
             if !self.has_gpu_side {
-                let gpu =
+                let mut gpu =
                     GpuSide::start(context, &self.network.settings, (!direct).then_some(slots))?;
+                if pulls {
+                    // SAFETY: the staging memory outlasts the rails.
+                    gpu.region = unsafe {
+                        self.register_for_pulls(
+                            gpu.staging().address(),
+                            gpu.staging().len() as usize,
+                        )
+                    }?;
+                }
                 self.port.tidy(|rank, _| rank.copier.install(gpu, self.retired.clone()));
                 self.has_gpu_side = true;
             }
@@ -138,9 +148,23 @@ impl Windows {
             // SAFETY: by the caller's promise.
             let handle = unsafe { registration::register(&self.port, wanted, kind, dmabuf) }?;
             region = self.port.with(|_, rails| rails.registry.number(handle))?;
+        } else if pulls && on_host {
+            // SAFETY: by the caller's promise.
+            region = unsafe { self.register_for_pulls(address, len) }?;
         }
         // SAFETY: by the caller's promise. The protocol drops it when the window is removed.
         Ok(unsafe { Buffer::new(region, address, len as u64, on_host) })
+    }
+
+    /// Gives the number of the registration.
+    ///
+    /// # Safety
+    /// It is host memory, and stays valid until that is released or the port closes.
+    unsafe fn register_for_pulls(&self, address: u64, len: usize) -> Result<u32> {
+        let wanted = Wanted { owner: None, address, len, access: Access::Pulled };
+        // SAFETY: by the caller's promise.
+        let handle = unsafe { registration::register(&self.port, wanted, MemoryKind::Host, None) }?;
+        self.port.with(|_, rails| rails.registry.number(handle))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::network::Network;
 use crate::port::PortOwner;
 use crate::queue_pairs::{self, Refusal};
-use crate::rails::{Plan, threaded_rails};
+use crate::rails::Plan;
 
 static PORTS: Mutex<Vec<Weak<SharedPort>>> = Mutex::new(Vec::new());
 
@@ -52,7 +52,7 @@ pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPor
     // Declared first, so that a port whose last holder this turns out to be closes after the unlocking.
     let mut ports: Vec<_>;
     let _opening = device.opening.lock();
-    let nics = &device.rails[..rails_within_budget(network, device.rails.len())];
+    let nics = &device.rails[..network.rails_for_new_port(device)];
     let plan = Plan { nics, has_bounce_buffers, cq_size: settings.cq_size };
     ports = {
         let mut all = PORTS.lock();
@@ -101,27 +101,6 @@ pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPor
     });
     PORTS.lock().push(Arc::downgrade(&port));
     Ok(port)
-}
-
-/// How many of a device's `rails` a new port gets. One with a thread costs descriptors and megabytes
-/// too, and more threads than cores gain nothing.
-fn rails_within_budget(network: &Network, rails: usize) -> usize {
-    let Settings { max_rail_threads, rail_threads, rails: chosen, .. } = network.settings;
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-    let most =
-        max_rail_threads.or_else(|| (rail_threads.is_none() && chosen.is_none()).then(cores));
-    let open = threaded_rails();
-    let Some(most) = most.filter(|&most| network.rail_threads && open + rails - 1 > most) else {
-        return rails;
-    };
-    static SAID: Once = Once::new();
-    SAID.call_once(|| {
-        tracing::info!(
-            "further communicators get one rail, and one core copies their large messages, since this \
-             process has {open} of the {most} threads for rails that WEFT_MAX_RAIL_THREADS allows it"
-        )
-    });
-    1
 }
 
 /// How the comms of a port behave. On EFA the defaults follow what aws-ofi-nccl has measured there.

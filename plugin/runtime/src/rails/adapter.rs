@@ -76,9 +76,10 @@ impl Nic for Rails {
     }
 
     fn read(&mut self, Write { rail, to, source, address, key, .. }: Write, op: Op) -> Post {
-        let (at, buffer) = (Remote { address, key }, local(self, rail, source));
+        let (at, from) = (Remote { address, key }, local(self, rail, source));
+        let reverse = weft_fabric::Write { to: to.0, from, at, data: None };
         // SAFETY: the route is inserted, and the buffer lies in the region of that descriptor.
-        let result = unsafe { self.set.own[usize::from(rail)].read(to.0, at, buffer, op) };
+        let result = unsafe { self.set.read(rail.into(), reverse, op) };
         outcome(self, rail, result)
     }
 
@@ -160,7 +161,7 @@ impl Host for Rails {
     }
 
     fn stash(&mut self, bytes: &[u8], bounce: Buffer) {
-        // SAFETY: that much host memory is there, and nothing else uses a bounce buffer that is taken.
+        // SAFETY: that much host memory is there, and nothing else uses a buffer or slot that is taken.
         unsafe { host_room(bounce, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 

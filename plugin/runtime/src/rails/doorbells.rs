@@ -23,6 +23,7 @@ impl Rails {
     }
 
     /// Posts the writes that are held. Those that a rail cannot take yet stay for the next call.
+    #[inline]
     pub fn post_held(&mut self) -> Result<(), NicError> {
         let (mut place, mut busy_rails) = (0, 0_u8);
         while let Some(&(rail, write, op)) = self.held.writes.get(place) {

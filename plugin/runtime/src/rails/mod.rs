@@ -17,4 +17,3 @@ pub(crate) use placement::order_stores;
 pub(crate) use registry::{Backing, Owner, Region, Wanted};
 pub(crate) use set::rail_options;
 pub(crate) use state::{Plan, Rails};
-pub(crate) use worker::threaded_rails;

@@ -235,7 +235,7 @@ impl Registry {
     /// A handle on a region that is there already, if one will serve.
     pub fn share(&mut self, wanted: Wanted, backing: &Backing) -> Option<MemoryHandle> {
         // Peers keep a window's key, and only closing its region takes that back.
-        let shares = self.shares && wanted.access != Access::Window;
+        let shares = self.shares && !matches!(wanted.access, Access::Window | Access::Pulled);
         // Closing a region aborts all that use it, so communicators share none.
         let (communicator, access, address, _) = wanted.key(0);
         let before = self

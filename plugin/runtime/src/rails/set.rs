@@ -7,7 +7,7 @@ use weft_protocol::{Capacity, MAX_PACKET_BYTES, MAX_RAILS, Op};
 use weft_settings::Settings;
 
 use super::checksum::TRAILER_BYTES;
-use super::worker::{self, Worker};
+use super::worker::{self, Transfer, Worker};
 use crate::network::Network;
 
 /// Room for a checksum, which keeps the buffers on cache lines.
@@ -102,7 +102,21 @@ impl RailSet {
         unsafe {
             match self.own.get_mut(rail) {
                 Some(rail) => rail.write(write, op),
-                None => self.worker(rail).write(write, op),
+                None => self.worker(rail).post(Transfer::Write(write), op),
+            }
+        }
+    }
+
+    /// Posts the read that is the reverse of `write`.
+    ///
+    /// # Safety
+    /// As for [`Self::write`].
+    pub unsafe fn read(&mut self, rail: usize, write: Write, op: Op) -> Result<(), Refusal> {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match self.own.get_mut(rail) {
+                Some(rail) => Transfer::Read(write).post(rail, op),
+                None => self.worker(rail).post(Transfer::Read(write), op),
             }
         }
     }

@@ -1,13 +1,13 @@
 //! A rail that a thread of its own drives.
 //!
 //! On tcp the kernel copies each byte on the thread that posts or polls, and one core fills no fast
-//! link. Such a rail carries writes only: they go to its thread through one queue, and completions
+//! link. Such a rail carries only writes, and GIN's reads: they go to its thread through one queue, and completions
 //! come back through another. The thread starts with the rail's first peer, and sleeps when idle.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -20,6 +20,7 @@ use weft_protocol::Op;
 
 use super::wake::Sleeper;
 use crate::fork;
+use crate::network::THREADED_RAILS;
 
 /// The most writes that are queued or in flight, and the most completions that wait to be read.
 pub(super) const DEPTH: usize = 512;
@@ -38,11 +39,25 @@ static EXITING: AtomicBool = AtomicBool::new(false);
 /// Each thread holds this for reading while it is awake.
 static AWAKE: RwLock<()> = RwLock::new(());
 
-/// How many such rails are open in this process.
-static OPEN: AtomicUsize = AtomicUsize::new(0);
+/// A write, or the read that is its reverse.
+#[derive(Clone, Copy)]
+pub(crate) enum Transfer {
+    Write(Write),
+    Read(Write),
+}
 
-pub(crate) fn threaded_rails() -> usize {
-    OPEN.load(Ordering::Relaxed)
+impl Transfer {
+    /// # Safety
+    /// As for [`Rail::write`].
+    pub unsafe fn post(self, rail: &mut Rail<Op>, op: Op) -> Result<(), Refusal> {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match self {
+                Self::Write(write) => rail.write(write, op),
+                Self::Read(Write { to, from, at, .. }) => rail.read(to, at, from, op),
+            }
+        }
+    }
 }
 
 /// What the thread has to tell.
@@ -63,12 +78,12 @@ pub(crate) struct Worker {
 struct State {
     rail: Rail<Op>,
     /// The writes that the provider would not take yet, and when it first refused each.
-    refused: VecDeque<(Write, Op, Instant)>,
+    refused: VecDeque<(Transfer, Op, Instant)>,
 }
 
 struct Shared {
     state: Mutex<State>,
-    writes: ArrayQueue<(Write, Op)>,
+    writes: ArrayQueue<(Transfer, Op)>,
     outcomes: ArrayQueue<Outcome>,
     /// Rung by the provider, and by us.
     doorbell: OwnedFd,
@@ -89,7 +104,7 @@ impl Worker {
             sleeper: Sleeper::default(),
             dismissed: AtomicBool::new(false),
         };
-        OPEN.fetch_add(1, Ordering::Relaxed);
+        THREADED_RAILS.fetch_add(1, Ordering::Relaxed);
         Ok(Self { shared: shared.into(), thread: None, unfinished: 0 })
     }
 
@@ -115,7 +130,7 @@ impl Worker {
     /// # Safety
     /// As for [`Rail::write`], until its outcome has been read.
     #[inline(never)]
-    pub unsafe fn write(&mut self, write: Write, op: Op) -> Result<(), Refusal> {
+    pub unsafe fn post(&mut self, write: Transfer, op: Op) -> Result<(), Refusal> {
         if self.unfinished == DEPTH || self.shared.writes.push((write, op)).is_err() {
             return Err(Refusal::Full);
         }
@@ -146,7 +161,7 @@ impl Worker {
 /// The rail is closed when this returns, so nothing touches its memory afterwards.
 impl Drop for Worker {
     fn drop(&mut self) {
-        OPEN.fetch_sub(1, Ordering::Relaxed);
+        THREADED_RAILS.fetch_sub(1, Ordering::Relaxed);
         self.shared.dismissed.store(true, Ordering::Relaxed);
         self.shared.wake();
         if let Some(thread) = self.thread.take() {
@@ -231,7 +246,7 @@ impl Shared {
             retried.into_iter().chain(self.writes.pop().map(|(write, op)| (write, op, None)))
         {
             // SAFETY: by the promise of whoever queued the write.
-            let posted = (!self.outcomes.is_full()).then(|| unsafe { rail.write(write, op) });
+            let posted = (!self.outcomes.is_full()).then(|| unsafe { write.post(rail, op) });
             match posted {
                 Some(Ok(())) => moved = true,
                 Some(Err(Refusal::Failed(error))) => self.tell(Outcome::Completed(

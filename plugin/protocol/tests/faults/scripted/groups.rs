@@ -24,10 +24,12 @@ impl Node for Rank {
 
 impl Rig<Rank> {
     fn join(seed: u64, scenario: Scenario, direct: bool) -> Self {
+        let pulls = scenario.keepalive;
         let mut rig = Self::build(seed, scenario, |nics| {
             let handles: Vec<_> = nics.iter_mut().map(SimNic::handle).collect();
             let rank = |nic: &mut SimNic| {
-                let (options, rank) = (Options { direct, flushes: true, reads: true }, nic.rank);
+                let (options, rank) =
+                    (Options { direct, flushes: true, reads: true, pulls }, nic.rank);
                 let group = Group::new(nic, nic.config(), options, (&handles, rank), nic.now());
                 Rank { group: group.unwrap(), gpu: Gpu::new(nic), handle: handles[rank].clone() }
             };
@@ -256,4 +258,33 @@ fn a_get_needs_nothing_of_its_target_unless_it_could_overtake_a_put() {
         rig.until(|rig| is_done(rig, asked).then_some(()));
         assert_eq!(rig.read(0, parts[0])[100..], [9; 100]);
     }
+}
+
+#[test]
+fn a_pull_from_a_stopped_rank_is_waited_for_and_holds_its_window_but_later_ones_are_dropped() {
+    const LEN: usize = 100_000;
+    let scenario = Scenario { keepalive: true, writes_need_target: true, ..calm(2) };
+    let mut rig = Rig::join(1, scenario, false);
+    let (place, parts) = rig.window(2 * LEN, true);
+    rig.host(0).memory.fill(parts[0].address(), &[7; 2 * LEN]);
+    let put = |rig: &mut Rig<Rank>, offset| {
+        let at = Place { offset, ..place };
+        let request = rig.nodes[0].group.put(1, at, at, LEN as u64, None).unwrap();
+        rig.on(0, Node::drive);
+        request
+    };
+    let first = put(&mut rig, 0);
+    rig.host(0).stopped_until = Micros::MAX;
+    for _ in 0..300 {
+        rig.net().run_for(SECOND);
+        rig.step();
+    }
+    assert!(!rig.nodes[1].group.try_remove_window(place.window));
+    rig.host(0).stopped_until = 0;
+    for request in [first, put(&mut rig, LEN as u64)] {
+        rig.net().run_for(SECOND);
+        rig.until(|rig| rig.nodes[0].group.test(request).unwrap().then_some(()));
+    }
+    assert!(rig.nodes[1].group.try_remove_window(place.window));
+    assert!(rig.read(1, parts[1]) == [[7; LEN], [0; LEN]].concat());
 }

@@ -99,6 +99,12 @@ fn frames_have_the_bytes_of_version_2() {
     check(operation(Action::Got { request: 4 }, None), "04 0b 06 02 03 04 00");
     check(Control::Ack(seq), "04 0c 06");
     check(Control::Chunk { gather: 1, round: 2, number: 3, bytes: &[0xee] }, "04 0d 01 02 03 01ee");
+    let pull = Pull { to: at, len: 5, operations: 1, address: 9, keys: [7; _] }.into();
+    check(
+        Control::Pull { seq, action: Action::None, pull },
+        "04 0e 06 00 0108 05 01 09 0707070707070707",
+    );
+    check(Control::Pulled(seq), "04 0f 06");
 }
 
 #[test]

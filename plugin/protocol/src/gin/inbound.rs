@@ -16,6 +16,12 @@ pub struct Operation {
     pub pulling: Option<(Place, Buffer)>,
 }
 
+impl Operation {
+    fn has_its_data(&self) -> bool {
+        self.arrival.is_whole() && self.pulling.is_none()
+    }
+}
+
 #[derive(Debug)]
 pub struct Inbound {
     /// The operations that have not taken effect. The actions of those before `applied` are under way.
@@ -59,10 +65,7 @@ impl Inbound {
 
     /// The next action in order, if it has arrived: its number, and the ticket that must come first.
     pub fn next_action(&self) -> Option<(Seq, Action, u64)> {
-        let operation = self
-            .ring
-            .get(self.applied)
-            .filter(|it| it.arrival.is_whole() && it.pulling.is_none())?;
+        let operation = self.ring.get(self.applied).filter(|it| it.has_its_data())?;
         Some((self.applied, operation.action, operation.ticket.max(self.ticket)))
     }
 

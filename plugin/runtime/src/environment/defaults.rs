@@ -33,14 +33,16 @@ pub(crate) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
     // Before libfabric 2.4 there is no other way to ask for this.
     let solicited = settings.disable_unsolicited_write;
     let wanted = [
-        ("FI_EFA_FORK_SAFE", "1", fork_safe),
-        ("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0", solicited),
+        ("FI_EFA_FORK_SAFE", "1", has_efa && fork_safe),
+        ("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0", has_efa && solicited),
         // From libfabric 2.5, EFA would itself make a DMA-BUF of memory that is given by address.
-        ("FI_HMEM_CUDA_USE_DMABUF", "0", settings.disable_dmabuf),
+        ("FI_HMEM_CUDA_USE_DMABUF", "0", has_efa && settings.disable_dmabuf),
+        // Each tcp domain fills 1,024 buffers of this size, 16 KiB by default, for tagged messages that
+        // come early. Weft sends none, and for others libfabric allocates what does not fit.
+        ("FI_TCP_MAX_RX_SIZE", "128", !has_efa),
     ];
-    let wanted = wanted
-        .into_iter()
-        .filter(|&(name, _, wanted)| has_efa && wanted && user_value(name).is_none());
+    let wanted =
+        wanted.into_iter().filter(|&(name, _, wanted)| wanted && user_value(name).is_none());
     let nccl = before.iter().filter(|(name, _)| !name.starts_with("FI_")).cloned();
     variables::publish(
         &wanted.map(|(name, value, _)| (name.into(), value.into())).chain(nccl).collect(),

@@ -205,3 +205,15 @@ fn ends_agree_when_one_spells_out_the_default() {
     let test = pair("p4d", Host, &[]).env_of(0, "NCCL_BUFFSIZE", "0x800000");
     assert_delivers(test.env_of(1, "NCCL_PROTO", "Simple"), &Message::assortment());
 }
+
+#[test]
+fn the_tcp_providers_buffers_are_made_small_unless_the_user_has_chosen() {
+    const NAME: &str = "FI_TCP_MAX_RX_SIZE";
+    for (users, expected) in [(None, "128"), (Some("4096"), "4096")] {
+        let test = Test::solo().only_on_tcp().tables(&[Version::V11]);
+        users.into_iter().fold(test, |test, it| test.env(NAME, it)).run(|rank| {
+            let _context = rank.init();
+            assert_eq!(value(NAME).unwrap(), expected);
+        });
+    }
+}

@@ -34,7 +34,7 @@ pub(crate) use adapters;
 pub type Any = *mut c_void;
 pub type Out = *mut *mut c_void;
 /// Runs the body of the entry point `call`. An error goes to the log, and its kind to NCCL.
-#[inline(always)]
+#[inline]
 pub fn guard(call: &str, body: impl FnOnce() -> Result<()>) -> ncclResult_t {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => ncclSuccess,

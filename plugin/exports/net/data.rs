@@ -170,7 +170,7 @@ impl Held {
     ///
     /// # Safety
     /// `phandles` is null, or has NCCL's handle for each of them.
-    #[inline(always)]
+    #[inline]
     unsafe fn note_receive(
         &self,
         outcome: Result<Option<RequestId>>,
@@ -266,7 +266,7 @@ struct Group<'a, Size> {
 impl<Size: TryInto<usize> + Copy> Group<'_, Size> {
     /// # Safety
     /// Each pointer is null, or points to `n` values if that is a size that a group can have.
-    #[inline(always)]
+    #[inline]
     unsafe fn new(
         n: c_int,
         data: *const *mut c_void,
@@ -288,7 +288,7 @@ impl<Size: TryInto<usize> + Copy> Group<'_, Size> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn message(&self, place: usize) -> Result<Message> {
         message(self.data[place], self.sizes[place], self.tags[place], self.mhandles[place])
     }

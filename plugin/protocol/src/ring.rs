@@ -38,7 +38,7 @@ impl<T: Copy + Default> Ring<T> {
     }
 
     /// Adds an entry, which holds whatever was last in its place, so that it can be filled where it lies.
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self) -> &mut T {
         if self.len == self.entries.len() {
             self.grow();
@@ -50,7 +50,7 @@ impl<T: Copy + Default> Ring<T> {
 
     /// The entry numbered `seq`, unless that is `limit` or more past the first, or before it. Default
     /// entries are added up to there.
-    #[inline(always)]
+    #[inline]
     pub fn reach(&mut self, seq: Seq, limit: usize) -> Option<&mut T> {
         let offset = seq.since(self.first).filter(|&offset| offset < limit)?;
         while self.len <= offset {
@@ -65,7 +65,7 @@ impl<T: Copy + Default> Ring<T> {
     }
 
     /// Drops entries from the front for as long as they are finished, and gives the first that stays.
-    #[inline(always)]
+    #[inline]
     pub fn retire(&mut self, mut is_finished: impl FnMut(Seq, &T) -> bool) -> Option<&T> {
         while self.len > 0 {
             let entry = &self.entries[self.first.0 as usize & (self.entries.len() - 1)];
@@ -95,7 +95,7 @@ impl<T: Copy + Default> Ring<T> {
         (0..self.len).map(move |step| first.plus(step))
     }
 
-    #[inline(always)]
+    #[inline]
     fn place(&self, seq: Seq) -> Option<usize> {
         let is_held = (seq.0.wrapping_sub(self.first.0) as usize) < self.len;
         is_held.then(|| seq.0 as usize & self.entries.len().wrapping_sub(1))

@@ -22,7 +22,7 @@ impl<T: Default> Table<T> {
     }
 
     /// Gives a number, and its entry with whatever that last held.
-    #[inline(always)]
+    #[inline]
     pub fn claim(&mut self) -> (u32, &mut T) {
         let number = self.vacant;
         let (next, entry) = match number as usize >= self.entries.len() {
@@ -38,7 +38,7 @@ impl<T: Default> Table<T> {
         self.entries.len()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn release(&mut self, number: u32) {
         self.entries[number as usize].0 = std::mem::replace(&mut self.vacant, number);
     }

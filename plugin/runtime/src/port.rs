@@ -67,7 +67,7 @@ struct Open<M> {
 
 impl<M: Machine> Port<M> {
     /// Runs `body` under the lock, unless the port is closed.
-    #[inline(always)]
+    #[inline]
     pub fn with<T>(&self, body: impl FnOnce(&mut M, &mut Rails) -> Result<T>) -> Result<T> {
         run(&mut self.state.lock(), |open| {
             open.is_attended = true;
@@ -230,7 +230,7 @@ impl<M: Machine> Pollable for Port<M> {
 }
 
 /// After a panic nothing in the port can be trusted, so it is closed.
-#[inline(always)]
+#[inline]
 fn run<S, T>(state: &mut Result<Box<S>>, body: impl FnOnce(&mut S) -> Result<T>) -> Result<T> {
     let open = state.as_mut().map_err(|error| error.clone())?;
     // The value goes round `catch_unwind`, which would pack and unpack it.

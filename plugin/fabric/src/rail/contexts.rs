@@ -57,7 +57,7 @@ impl Role {
         matches!(self, Self::Receive | Self::WriteReceive)
     }
 
-    #[inline(always)]
+    #[inline]
     fn list(self) -> usize {
         (self as usize).saturating_sub(1)
     }
@@ -92,7 +92,7 @@ impl<T: Copy + Default> Contexts<T> {
     }
 
     /// Takes an idle context, which then awaits one completion. Both kinds of receive count as one.
-    #[inline(always)]
+    #[inline]
     pub fn take(&mut self, role: Role) -> Option<(usize, &mut Context<T>, *mut c_void)> {
         let index = self.idle[role.list()] as usize;
         let pointer = self.pointer(index);
@@ -102,14 +102,14 @@ impl<T: Copy + Default> Contexts<T> {
     }
 
     /// Takes back a context that is not posted, and is not idle yet.
-    #[inline(always)]
+    #[inline]
     pub fn release(&mut self, index: usize) {
         let context = &mut self.all[index];
         let first = &mut self.idle[context.role.list()];
         (context.parts, context.next_idle) = (0, std::mem::replace(first, index as u32));
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn has_idle(&self, role: Role) -> bool {
         self.idle[role.list()] != NONE
     }
@@ -119,13 +119,13 @@ impl<T: Copy + Default> Contexts<T> {
         Some(self.all.get(self.idle[Role::Receive.list()] as usize)?.role)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn pointer(&self, index: usize) -> *mut c_void {
         self.scratch.for_nic().wrapping_byte_add(index.wrapping_mul(BYTES))
     }
 
     /// `None` for a pointer that is not that of a posted context of ours, such as null.
-    #[inline(always)]
+    #[inline]
     pub fn find(&mut self, pointer: *mut c_void) -> Option<(usize, &mut Context<T>)> {
         let index = self.index_of(pointer);
         Some((index, self.all.get_mut(index).filter(|context| context.parts > 0)?))
@@ -137,7 +137,7 @@ impl<T: Copy + Default> Contexts<T> {
         (context.parts == 0).then_some(context.role)
     }
 
-    #[inline(always)]
+    #[inline]
     fn index_of(&self, pointer: *mut c_void) -> usize {
         // An offset that is no multiple of the size comes out huge.
         let offset = pointer.addr().wrapping_sub(self.scratch.for_nic().addr());

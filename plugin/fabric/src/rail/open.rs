@@ -79,7 +79,7 @@ impl Endpoint {
 impl std::ops::Deref for Endpoint {
     type Target = Fid<sys::fid_ep>;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &Self::Target {
         &self.fid
     }

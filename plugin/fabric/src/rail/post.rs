@@ -56,7 +56,7 @@ impl<T: Copy + Default> Rail<T> {
     ///
     /// # Safety
     /// `to` is from [`Self::insert`], and has not been removed.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn send(
         &mut self,
         to: u64,
@@ -120,7 +120,7 @@ impl<T: Copy + Default> Rail<T> {
     ///
     /// # Safety
     /// As for [`Self::send`]. Its source lies in an open region of this rail that has its descriptor.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn write(&mut self, write: Write, note: T) -> Result<(), Refusal> {
         // Made anew where it is passed by reference, or it would go through memory on every way.
         let Write { to, from, at, data } = write;
@@ -136,7 +136,7 @@ impl<T: Copy + Default> Rail<T> {
     }
 
     /// What the provider carries to the target of `write`.
-    #[inline(always)]
+    #[inline]
     fn cq_data(&self, write: &Write) -> u64 {
         let len = if self.profile.length_in_data { write.from.len } else { 0 };
         write.data.map_or(0, |data| u64::from(len) << 32 | u64::from(data))
@@ -154,7 +154,7 @@ impl<T: Copy + Default> Rail<T> {
 
     /// # Safety
     /// As for [`Self::write`].
-    #[inline(always)]
+    #[inline]
     unsafe fn post_writedata(&self, write: Write, data: u64, context: *mut c_void) -> isize {
         let Write { to, from: Local { descriptor, address, len }, at, .. } = write;
         let (bytes, len) = (address as *const c_void, len as usize);
@@ -299,13 +299,13 @@ impl<T: Copy + Default> Rail<T> {
     ///
     /// # Safety
     /// The packet came from this rail.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn recycle(&mut self, packet: Packet) {
         self.repost(packet.context);
     }
 
     /// Posts as many of the idle receives as the provider takes.
-    #[inline(always)]
+    #[inline]
     pub(super) fn post_receives(&mut self) -> Result<(), Box<Error>> {
         while let Some((index, context, pointer)) = self.contexts.take(Role::Receive) {
             let (role, mut descriptor) = (context.role, context.descriptor.0);

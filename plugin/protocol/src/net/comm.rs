@@ -118,7 +118,7 @@ impl Base {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn check(&self) -> Result<(), Box<Failure>> {
         self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.boxed()))
     }

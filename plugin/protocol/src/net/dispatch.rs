@@ -40,7 +40,7 @@ impl Dispatch {
     }
 
     /// The receive comm that a frame `to` that link is for.
-    #[inline(always)]
+    #[inline]
     fn receiver(&mut self, to: Link) -> Option<&mut RecvComm> {
         let comm = self.comms.receives.get_mut(to.index())?;
         comm.base.connection.hear(to).then_some(comm)

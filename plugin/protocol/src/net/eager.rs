@@ -72,7 +72,7 @@ impl EagerQueue {
     }
 
     /// The message for a buffer that is being posted with this `tag`.
-    #[inline(always)]
+    #[inline]
     pub fn take_unmatched(&mut self, tag: i32) -> Option<Stashed> {
         let place = self.unmatched.iter().position(|stashed| stashed.eager.tag == tag)?;
         Some(self.unmatched.remove(place))

@@ -97,7 +97,7 @@ impl Endpoint {
     }
 
     /// Starts to send `buffer`, of at most 1 GiB, if the receiver is ready for it.
-    #[inline(always)]
+    #[inline]
     pub fn send(
         &mut self,
         nic: &mut impl Nic,
@@ -121,7 +121,7 @@ impl Endpoint {
     }
 
     /// Posts a group of buffers of at most 1 GiB, each with the tag of the message that it awaits.
-    #[inline(always)]
+    #[inline]
     pub fn receive(
         &mut self,
         nic: &mut impl Nic,
@@ -144,7 +144,7 @@ impl Endpoint {
 
     /// Whether `request` is done. If so it is forgotten, and `report` is given the bytes that it has
     /// moved: one number for a send, one for each buffer of a receive, and none for a flush.
-    #[inline(always)]
+    #[inline]
     pub fn test(
         &mut self,
         nic: &mut impl Nic,
@@ -167,7 +167,7 @@ impl Endpoint {
     }
 
     /// Reads the rails that `test` names, each at most once, for as long as that brings something.
-    #[inline(always)]
+    #[inline]
     fn wait(
         &mut self,
         nic: &mut impl Nic,

@@ -42,7 +42,7 @@ impl Forecast {
     }
 
     /// The oldest buffer has left the ring, with that `arrival`.
-    #[inline(always)]
+    #[inline]
     pub fn on_retired(&mut self, arrival: Arrival) {
         if arrival.first_rail != 0 {
             self.next = (arrival.first_rail << 1 & self.all).max(1);
@@ -50,7 +50,7 @@ impl Forecast {
     }
 
     /// If the filling of the oldest buffer has begun, the rest must come by the rails that are `missing`.
-    #[inline(always)]
+    #[inline]
     pub fn update(&mut self, missing: Option<u8>, messages: Seq) {
         let is_recent = messages.0.wrapping_sub(self.packet_at.0) < PACKET_MEMORY;
         self.expected = match missing.map(|rails| rails & self.all) {

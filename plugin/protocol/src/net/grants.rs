@@ -122,7 +122,7 @@ impl Grants {
     }
 
     /// A message whose tag is only in a later receive than the oldest must wait, as NCCL expects.
-    #[inline(always)]
+    #[inline]
     pub fn find(&self, tag: i32) -> Match<'_> {
         let mut in_oldest = true;
         for (_, Entry { is_used, grant, keys }) in self.ring.iter() {
@@ -134,7 +134,7 @@ impl Grants {
         if self.has_credit() { Match::Credit(self.next_eager) } else { Match::Wait }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn spend_grant(&mut self, seq: Seq) {
         if seq == self.ring.first() {
             self.ring.pop();

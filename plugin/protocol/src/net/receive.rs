@@ -187,7 +187,7 @@ impl RecvComm {
     }
 
     /// Completes and queues the `grant` of the next buffer, of which the sender may write to `room`.
-    #[inline(always)]
+    #[inline]
     fn grant(&mut self, io: &mut Io<impl Nic>, mut grant: Grant, room: Buffer) -> Stage {
         let (peer, to) = (self.base.connection.peer, self.base.connection.remote());
         if self.wants_credits {
@@ -343,7 +343,7 @@ impl RecvComm {
     }
 
     /// The message for granted buffer `seq` has come by `rail` in a packet.
-    #[inline(always)]
+    #[inline]
     pub fn on_deliver(&mut self, io: &mut Io<impl Nic>, rail: u8, seq: Seq, bytes: &[u8]) -> bool {
         let slot = self.slots.get(seq).filter(|slot| slot.is_granted() && slot.is_empty());
         let Some(slot) = slot else { return false };
@@ -358,7 +358,7 @@ impl RecvComm {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn on_eager(&mut self, io: &mut Io<impl Nic>, rail: u8, eager: Eager, data: &[u8]) -> bool {
         if self.eager.has_seen(eager.seq) {
             return false;
@@ -392,7 +392,7 @@ impl RecvComm {
     }
 
     /// The buffer for the next eager message in order.
-    #[inline(always)]
+    #[inline]
     fn slot_for(&self, Eager { seen, tag, .. }: Eager) -> Option<(Seq, &Slot)> {
         self.slots.iter_from(seen).find(|(_, slot)| slot.tag == tag && slot.is_empty())
     }
@@ -448,14 +448,14 @@ impl RecvComm {
         self.advance(transport);
     }
 
-    #[inline(always)]
+    #[inline]
     fn on_message(&mut self, transport: &mut Transport, len: usize) {
         self.messages.increment();
         self.wants_credits = len <= transport.config.introduction.eager_bytes.into();
     }
 
     /// A message of `len` bytes has come by `rail` in a packet.
-    #[inline(always)]
+    #[inline]
     fn on_packet(&mut self, transport: &mut Transport, rail: u8, len: usize) {
         self.base.connection.count_bytes(transport, rail, len);
         self.base.connection.count_received(transport);
@@ -464,7 +464,7 @@ impl RecvComm {
     }
 
     /// Nothing will touch buffer `seq` again. Unless the comm has failed, it holds `len` bytes.
-    #[inline(always)]
+    #[inline]
     fn finish(&mut self, transport: &mut Transport, seq: Seq, len: u32) {
         if let Some(audits) = &mut self.audits {
             audits.remove(&seq.0);
@@ -477,7 +477,7 @@ impl RecvComm {
     }
 
     /// The buffer at that `position` of a `request` holds `len` bytes.
-    #[inline(always)]
+    #[inline]
     fn fill(&mut self, (request, position): (u8, u8), len: u32) {
         let request = &mut self.requests[request.into()];
         request.sizes[usize::from(position) % MAX_GROUP] = len;
@@ -485,7 +485,7 @@ impl RecvComm {
     }
 
     /// The sender will no longer write to buffer `seq`. Gives its request, and its place in that.
-    #[inline(always)]
+    #[inline]
     fn set_stage(&mut self, transport: &mut Transport, seq: Seq, next: Stage) -> Option<(u8, u8)> {
         let slot = self.slots.get_mut(seq)?;
         if std::mem::replace(&mut slot.stage, next) == WITH_COOKIES {

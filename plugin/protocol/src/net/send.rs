@@ -89,13 +89,13 @@ impl SendComm {
 
     /// Whether a look for a grant should come before the sending of `buffer`. It is not worth a
     /// delay if the CPU can put the message in its place at the other end.
-    #[inline(always)]
+    #[inline]
     pub fn needs_grant(&self, buffer: Buffer) -> bool {
         self.grants.is_empty()
             && !(self.grants.was_on_host && self.grants.has_credit() && self.may_be_eager(buffer))
     }
 
-    #[inline(always)]
+    #[inline]
     fn may_be_eager(&self, buffer: Buffer) -> bool {
         buffer.len() <= self.eager_bytes.into()
             && (buffer.on_host() || self.options.is_eager_from_gpu)
@@ -141,7 +141,7 @@ impl SendComm {
         Ok(stage.map(|stage| self.begin(io.transport, stage, len)))
     }
 
-    #[inline(always)]
+    #[inline]
     fn begin(&mut self, transport: &Transport, stage: Stage, len: u32) -> RequestId {
         self.messages.increment();
         self.refused = None;
@@ -151,7 +151,7 @@ impl SendComm {
     }
 
     /// A write needs no copy. A packet is better only if it takes waiting frames along.
-    #[inline(always)]
+    #[inline]
     fn is_worth_a_packet(&self, transport: &Transport, buffer: Buffer, grant: &Grant) -> bool {
         let len = buffer.len() as u32;
         len == 0
@@ -188,7 +188,7 @@ impl SendComm {
     }
 
     /// Copies a message into a packet, behind its `frame`, if that can leave now.
-    #[inline(always)]
+    #[inline]
     fn enclose(&self, io: &mut Io<impl Nic>, frame: Flow, buffer: Buffer) -> Option<Stage> {
         let (peer, to) = (self.base.connection.peer, self.base.connection.remote());
         io.transport
@@ -247,7 +247,7 @@ impl SendComm {
         }))
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_done(&self, transport: &Transport, request: &Request) -> bool {
         match request.stage {
             Stage::Done => true,

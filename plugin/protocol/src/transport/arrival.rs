@@ -41,7 +41,7 @@ impl Arrival {
     }
 
     /// Adds a stripe. Returns false if it has landed before, or does not go with the others.
-    #[inline(always)]
+    #[inline]
     pub fn add(&mut self, Landing { rail, cookie, len, .. }: Landing) -> bool {
         let (bit, all) = (1 << cookie.index(), u8::MAX >> (8 - cookie.count()));
         let is_new = all & bit & !self.landed != 0 && (self.all == all || !self.has_begun());
@@ -85,7 +85,7 @@ impl Attempts {
 pub struct AttemptLog(BTreeMap<u8, Attempts>);
 
 impl AttemptLog {
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, seq: Seq) -> Attempts {
         if self.is_empty() {
             Attempts(0)

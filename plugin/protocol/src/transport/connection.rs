@@ -213,7 +213,7 @@ impl Connection {
     }
 
     /// Whether a frame that is addressed `to` that link is for this end, and so is a sign of life.
-    #[inline(always)]
+    #[inline]
     pub fn hear(&mut self, to: Link) -> bool {
         if to == self.link {
             self.is_heard = true;
@@ -336,7 +336,7 @@ impl Connection {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn job(&self, (item, seq): Name, buffer: Buffer, kind: Kind, work: Work) -> Job {
         let peer = (!matches!(kind, Kind::Upload(_) | Kind::Flush)).then_some(self.peer as u32);
         Job {
@@ -375,7 +375,7 @@ impl Connection {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     fn add_stripe(&self, landing: Landing, seq: Seq, arrival: &mut Arrival) -> bool {
         let counts =
             self.received_attempts.get(seq).of(landing.cookie.index()) == landing.cookie.attempt();

@@ -160,7 +160,7 @@ impl Transport {
 
     /// Queues the frame that `encode` appends. It leaves with the next call that drives the network,
     /// so that frames travel together.
-    #[inline(always)]
+    #[inline]
     pub fn queue(&mut self, peer: PeerId, encode: impl FnOnce(&mut Vec<u8>)) -> Mark {
         self.peers.make_ready(peer).outbox.push(encode)
     }
@@ -180,7 +180,7 @@ impl Transport {
 
     /// Posts a packet with the frames that wait for `peer`, the one that `encode` appends, and the
     /// message in `payload`. If that cannot be done now, it leaves nothing behind.
-    #[inline(always)]
+    #[inline]
     pub fn send_now(
         &mut self,
         nic: &mut impl Nic,
@@ -303,7 +303,7 @@ impl Transport {
     }
 
     /// A bit for each rail that is worth reading for the end of a transfer.
-    #[inline(always)]
+    #[inline]
     pub fn awaited_rails(&self, id: TransferId) -> u8 {
         self.transfers[id].parts.awaited_rails()
     }
@@ -333,7 +333,7 @@ impl Transport {
     }
 
     /// Gives the peers that have something to post a turn each.
-    #[inline(always)]
+    #[inline]
     pub fn transmit(&mut self, nic: &mut impl Nic) {
         if self.peers.ready_len() > 0 {
             self.take_turns(nic);
@@ -437,7 +437,7 @@ impl Transport {
 
     /// A call has read the rails that it expects something on, and must still wait. Now and then
     /// all are read, since peers may take any.
-    #[inline(always)]
+    #[inline]
     pub fn on_idle(&mut self, nic: &mut impl Nic, client: &mut impl Client) {
         self.idle_calls = self.idle_calls.wrapping_add(1);
         if self.idle_calls.is_multiple_of(SWEEP_INTERVAL)

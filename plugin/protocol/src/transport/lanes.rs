@@ -38,14 +38,14 @@ pub struct Lane {
 
 impl Lane {
     /// Adds to its counts, and to those of its rail.
-    #[inline(always)]
+    #[inline]
     pub fn count(&mut self, load: &mut Load, add: impl Fn(&mut Traffic)) {
         add(&mut load.rail_mut(self.local).traffic);
         add(&mut self.traffic);
     }
 
     /// Counts a write, or a message in a packet.
-    #[inline(always)]
+    #[inline]
     pub fn count_sent(&mut self, load: &mut Load, len: u64) {
         self.count(load, |it| {
             it.sent_messages += 1;
@@ -53,7 +53,7 @@ impl Lane {
         });
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn count_received(&mut self, load: &mut Load, len: u64) {
         self.count(load, |it| {
             it.received_messages += 1;
@@ -146,7 +146,7 @@ impl Lanes {
     }
 
     /// The lane of what came to `rail`, from that route if it is known, if it can be this peer's.
-    #[inline(always)]
+    #[inline]
     pub fn arrival_lane(&mut self, rail: u8, from: Option<Route>) -> Option<&mut Lane> {
         let fits = |lane: &Lane| lane.local == rail && (from.is_none() || from == lane.write_route);
         // It is the lane of that number, unless the peer has more rails than this end.
@@ -158,7 +158,7 @@ impl Lanes {
 
     /// The lanes for the next message: those that work, and for one in 16 the slow ones too, so that
     /// their recovery is noticed.
-    #[inline(always)]
+    #[inline]
     pub fn for_message(&mut self) -> u8 {
         if self.down | self.slow == 0 {
             return self.all;
@@ -219,7 +219,7 @@ impl Lanes {
         self.is_silent() && self.probing == 0 && self.select(|lane| lane.writes > 0) == 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn begin_packet(&mut self, lane: u8, load: &mut Load) {
         self.packets += 1;
         let lane = self.get_mut(lane);
@@ -227,7 +227,7 @@ impl Lanes {
         load.begin(Pool::Packets, lane.local, 0);
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn end_packet(&mut self, lane: u8, load: &mut Load) {
         self.packets -= 1;
         let lane = self.get_mut(lane);
@@ -330,7 +330,7 @@ impl Lanes {
     }
 
     /// When a write of `len` bytes is posted, or 0 if it is not timed.
-    #[inline(always)]
+    #[inline]
     pub fn stamp(&self, nic: &impl Host, len: u32) -> u32 {
         if self.to_time > 0 && len >= pace::MIN_TIMED_BYTES { nic.micros().max(1) } else { 0 }
     }

@@ -48,7 +48,7 @@ impl Load {
     ///
     /// A peer takes at most a third of what the others have left of the first three quarters. The rest
     /// is for peers with nothing in flight, but for a sixteenth that only probes and flushes use.
-    #[inline(always)]
+    #[inline]
     pub fn admits(&self, pool: Pool, rail: u8, own: u16) -> bool {
         let (used, (shared, all)) =
             (self.rail(rail).used[pool as usize], self.limits[pool as usize]);

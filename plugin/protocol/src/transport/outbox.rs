@@ -25,7 +25,7 @@ pub struct Outbox {
 
 impl Outbox {
     /// Adds the frame that `encode` appends.
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> Mark {
         let start = self.open.len();
         encode(&mut self.open);

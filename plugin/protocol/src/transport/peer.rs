@@ -26,7 +26,7 @@ pub enum Blocked {
 pub type Posted<T = ()> = Result<T, Blocked>;
 
 /// Makes sense of an attempt to post, and notes if it `was_refused` for now.
-#[inline(always)]
+#[inline]
 pub fn check(post: Post, was_refused: &mut bool) -> Posted {
     match post {
         Post::Posted => Ok(()),

@@ -71,7 +71,7 @@ impl Peers {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn make_ready(&mut self, id: PeerId) -> &mut Peer {
         let peer = &mut self.entries[id as u32];
         if !peer.is_ready {
@@ -85,7 +85,7 @@ impl Peers {
         self.ready.len()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn next_ready(&mut self) -> Option<PeerId> {
         self.ready.pop_front()
     }

@@ -26,12 +26,12 @@ pub struct Striping {
 
 impl Striping {
     /// Whether `len` bytes take one stripe, however many lanes there are.
-    #[inline(always)]
+    #[inline]
     pub fn is_whole(self, len: u32) -> bool {
         len <= self.stripe_bytes || (!self.rounds_up && len / 2 < self.stripe_bytes)
     }
 
-    #[inline(always)]
+    #[inline]
     fn usable(self, len: u32, lanes: &mut Lanes) -> u8 {
         match self.threaded_bytes {
             None => lanes.for_message(),
@@ -41,7 +41,7 @@ impl Striping {
     }
 
     /// The lane for `len` bytes in one stripe, which is that whose `turn` it is.
-    #[inline(always)]
+    #[inline]
     pub fn choose(self, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> u8 {
         let usable = self.usable(len, lanes);
         let lane = pick(len, lanes, load, usable, *turn);
@@ -51,7 +51,7 @@ impl Striping {
 
     /// Cuts `len` bytes that are not whole. The first stripe goes by the lane whose `turn` it is. The
     /// others are evenly spaced, so that the next message takes other lanes.
-    #[inline(always)]
+    #[inline]
     pub fn cut(self, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> (Cut, Ways) {
         let (mut free, mut next, mut ways) = (self.usable(len, lanes), *turn, [0; MAX_RAILS]);
         let width = free.count_ones();
@@ -90,7 +90,7 @@ impl Cut {
     }
 
     /// The offset and the length of a stripe.
-    #[inline(always)]
+    #[inline]
     pub fn stripe(self, index: u8) -> (u32, u32) {
         let len = if index + 1 == self.count { self.last } else { self.share };
         (self.share * u32::from(index), len)
@@ -101,7 +101,7 @@ impl Cut {
 pub type Ways = [u8; MAX_RAILS];
 
 /// The first of the `usable` lanes from `turn` on, or the next if that has far less in flight.
-#[inline(always)]
+#[inline]
 fn pick(len: u32, lanes: &Lanes, load: &Load, usable: u8, turn: u8) -> u8 {
     let (lane, slack) = (first_from(turn, usable), u64::from(len) * SLACK_STRIPES);
     let bytes = |lane| load.rail(lanes.get(lane).local).bytes;

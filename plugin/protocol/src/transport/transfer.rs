@@ -130,7 +130,7 @@ impl Parts {
         Self { waiting: u8::MAX >> (8 - count), ..Self::default() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn on_posted(&mut self, part: u8, rail: u8) {
         self.counted |= 1 << part;
         (self.waiting, self.posted) = (self.waiting & !(1 << part), self.posted | 1 << part);
@@ -143,7 +143,7 @@ impl Parts {
     }
 
     /// Parts end at about the same time, so one rail is enough to watch until the first has.
-    #[inline(always)]
+    #[inline]
     pub fn awaited_rails(&self) -> u8 {
         match self.rails {
             0 => u8::MAX,
@@ -184,7 +184,7 @@ impl Job {
     }
 
     /// How many messages it sends to its peer.
-    #[inline(always)]
+    #[inline]
     pub fn messages(&self) -> u64 {
         (self.kind != Kind::Read).into()
     }

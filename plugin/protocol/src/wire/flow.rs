@@ -95,7 +95,7 @@ impl<'a> Flow<'a> {
     }
 
     /// As [`Self::decode`], for a grant with no keys. Most frames are that.
-    #[inline(always)]
+    #[inline]
     pub fn decode_grant(bytes: &[u8]) -> Option<(Link, Grant, &[u8])> {
         let (&Frame(lead, grant), rest) = Frame::try_ref_from_prefix(bytes).ok()?;
         (bytes[0] == GRANT).then_some((Link::from_lead(lead), grant, rest))
@@ -103,7 +103,7 @@ impl<'a> Flow<'a> {
 
     /// The first frame of `bytes`, if it is one of these and is well formed: the connection that it
     /// is for, the frame, and the bytes that follow it.
-    #[inline(always)]
+    #[inline]
     pub fn decode(bytes: &'a [u8]) -> Option<(Link, Self, &'a [u8])> {
         let (lead, body) = U64::read_from_prefix(bytes).ok()?;
         let to = Link::from_lead(lead);

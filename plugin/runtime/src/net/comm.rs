@@ -57,7 +57,7 @@ impl Comm {
     }
 
     /// Starts a send, unless the receiver is not ready for it.
-    #[inline(always)]
+    #[inline]
     pub fn send(&self, message: &Message) -> Result<Option<RequestId>> {
         self.call(
             #[inline(always)]
@@ -83,7 +83,7 @@ impl Comm {
     }
 
     /// The same for a group of one, as in every collective. The loops over it compile to nothing.
-    #[inline(always)]
+    #[inline]
     pub fn receive_one(&self, message: &Message) -> Result<Option<RequestId>> {
         self.call(
             #[inline(always)]
@@ -126,7 +126,7 @@ impl Comm {
             .collect()
     }
 
-    #[inline(always)]
+    #[inline]
     fn receiver(&self) -> Result<RecvId> {
         match self.owner.comm {
             CommId::Recv(id) => Ok(id),
@@ -134,7 +134,7 @@ impl Comm {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn call<T>(&self, body: impl FnOnce(&mut Endpoint, &mut Rails) -> Result<T>) -> Result<T> {
         self.tenant.with(body).map_err(|error| self.explain(error))
     }

@@ -51,7 +51,7 @@ impl Tenant {
     }
 
     /// Runs `body` under the port's lock, unless this tenant or the port has ended.
-    #[inline(always)]
+    #[inline]
     pub fn with<T>(&self, body: impl FnOnce(&mut Endpoint, &mut Rails) -> Result<T>) -> Result<T> {
         let outcome = self.port.with(
             #[inline(always)]

@@ -32,7 +32,7 @@ impl Nic for Rails {
         self.set.reserve(peers.div_ceil(self.config.introduction.inboxes.len()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn target(&self, buffer: Buffer) -> Target<'_> {
         let region = self.registry.region(buffer);
         let address = buffer.address().wrapping_add(region.to_remote);
@@ -152,7 +152,7 @@ impl Host for Rails {
         Err(self.on_rail(rail.into(), fault, what))
     }
 
-    #[inline(always)]
+    #[inline]
     fn place(&mut self, bytes: &[u8], to: Buffer) {
         if !bytes.is_empty() {
             // SAFETY: NCCL has lent us that much host memory for this receive, and it holds no packet.
@@ -176,7 +176,7 @@ impl Host for Rails {
 ///
 /// # Safety
 /// Nothing writes to the buffer during `'a`.
-#[inline(always)]
+#[inline]
 unsafe fn host_bytes<'a>(buffer: Buffer) -> &'a [u8] {
     match buffer.len() as usize {
         0 => &[],
@@ -186,7 +186,7 @@ unsafe fn host_bytes<'a>(buffer: Buffer) -> &'a [u8] {
 }
 
 /// The start of `buffer`. Panics unless that has `len` bytes of host memory.
-#[inline(always)]
+#[inline]
 fn host_room(buffer: Buffer, len: usize) -> *mut u8 {
     assert!(buffer.on_host() && len as u64 <= buffer.len(), "the CPU cannot reach those bytes");
     buffer.address() as *mut u8

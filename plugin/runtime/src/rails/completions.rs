@@ -54,7 +54,7 @@ fn read_workers(rails: &mut Rails, mut handle: &mut Handler<'_>) -> bool {
 }
 
 /// Each kind of event has a call of its own, so that the handler's `match` folds away.
-#[inline(always)]
+#[inline]
 fn pass_on(
     rails: &mut Rails,
     rail: usize,

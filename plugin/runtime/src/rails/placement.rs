@@ -35,7 +35,7 @@ pub(super) unsafe fn place(bytes: &[u8], to: *mut u8) {
 }
 
 /// Earlier stores show before later ones, to a GPU too.
-#[inline(always)]
+#[inline]
 pub(crate) fn order_stores() {
     // Arm's usual fence holds only among the CPUs.
     #[cfg(target_arch = "aarch64")]

@@ -152,7 +152,7 @@ impl Registry {
     }
 
     /// Checks a message of `user` against its registration. Room past the largest message is ignored.
-    #[inline(always)]
+    #[inline]
     pub fn buffer(
         &mut self,
         &Message { address, len, handle, .. }: &Message,
@@ -285,7 +285,7 @@ impl Registry {
         handle
     }
 
-    #[inline(always)]
+    #[inline]
     fn entry(&mut self, handle: MemoryHandle) -> Result<(usize, &mut Entry)> {
         let index = (handle.0 >> 32) as usize;
         let entry = self.entries.get_mut(index).filter(|entry| entry.handle == handle);

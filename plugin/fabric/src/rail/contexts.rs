@@ -114,6 +114,10 @@ impl<T: Copy + Default> Contexts<T> {
         self.idle[role.list()] != NONE
     }
 
+    pub fn has_two_idle(&self, role: Role) -> bool {
+        self.all.get(self.idle[role.list()] as usize).is_some_and(|first| first.next_idle != NONE)
+    }
+
     /// The role of the receive that is taken next, if any is idle.
     pub fn next_receive(&self) -> Option<Role> {
         Some(self.all.get(self.idle[Role::Receive.list()] as usize)?.role)

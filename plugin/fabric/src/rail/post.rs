@@ -253,12 +253,15 @@ impl<T: Copy + Default> Rail<T> {
         .map(drop)
     }
 
-    /// Like [`Self::write`], on `efa-direct`, but the NIC need not start on it before a later write.
+    /// Like [`Self::write`], on `efa-direct`, but the NIC need not start on it before the next write,
+    /// which the caller posts at once.
     ///
     /// # Safety
     /// As for [`Self::write`].
     pub unsafe fn write_with_more(&mut self, write: Write, note: T) -> Result<(), Refusal> {
-        let flags = sys::FI_MORE | if write.data.is_some() { sys::FI_REMOTE_CQ_DATA } else { 0 };
+        // With no context for it, the next write would never reach the provider.
+        let more = if self.contexts.has_two_idle(Role::Transfer) { sys::FI_MORE } else { 0 };
+        let flags = more | if write.data.is_some() { sys::FI_REMOTE_CQ_DATA } else { 0 };
         // SAFETY: by the caller's promise.
         unsafe { self.write_with_flags(write, flags, note) }
     }

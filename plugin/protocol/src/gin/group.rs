@@ -227,6 +227,12 @@ impl Group {
         self.transport.transmit(nic);
     }
 
+    /// Like [`Self::transmit`], for all ranks.
+    pub fn transmit_all(&mut self, nic: &mut impl Nic, memory: &mut impl Memory) {
+        self.ranks.serve_all(&mut self.transport.with(nic), memory);
+        self.transport.transmit(nic);
+    }
+
     /// Fails the group, since the NIC has not taken a write that it was thought to have.
     pub fn on_refused(&mut self, error: NicError) {
         self.ranks.fail(&mut self.transport, error.into());

@@ -31,11 +31,13 @@ pub struct Inbound {
     ticket: u64,
     /// How many operations the peer may have in flight. It is 0 until the group has agreed.
     pub depth: usize,
+    /// For how many watches the peer has been heard from while none of our pulls has ended.
+    pub stalled_watches: u32,
 }
 
 impl Inbound {
     pub fn new(first: Seq) -> Self {
-        Self { ring: Ring::new(first), applied: first, ticket: 0, depth: 0 }
+        Self { ring: Ring::new(first), applied: first, ticket: 0, depth: 0, stalled_watches: 0 }
     }
 
     /// The number of the first operation that has not taken effect.
@@ -51,6 +53,10 @@ impl Inbound {
     /// Whether something can happen with nothing more from the peer.
     pub fn has_work(&self) -> bool {
         self.ring.get(self.first()).is_some_and(|it| it.arrival.is_whole())
+    }
+
+    pub fn is_pulling(&self) -> bool {
+        self.ring.iter().any(|(_, it)| it.pulling.is_some())
     }
 
     /// Operation `seq`, if the peer may use that number and the operation has not arrived.

@@ -77,13 +77,14 @@ pub struct Outbound {
     pub last_packet: Mark,
     next: Seq,
     acked: Seq,
-    /// The number after the last operation that changes the peer's memory, until that is acknowledged.
-    changes_end: Option<Seq>,
+    /// The number after the last operation that a read must wait for, until that is acknowledged. Those
+    /// are the puts and signals, and the first of all, without which the peer would not know of us.
+    barrier: Option<Seq>,
 }
 
 impl Outbound {
     pub fn new(first: Seq) -> Self {
-        Self { next: first, acked: first, ..Self::default() }
+        Self { next: first, acked: first, barrier: Some(first.plus(1)), ..Self::default() }
     }
 
     /// The number that the next operation gets.
@@ -94,7 +95,7 @@ impl Outbound {
     pub fn on_ack(&mut self, ack: Seq) {
         if ack.since(self.acked).is_some_and(|steps| steps <= self.in_flight()) {
             self.acked = ack;
-            self.changes_end.take_if(|end| !ack.is_before(*end));
+            self.barrier.take_if(|end| !ack.is_before(*end));
         }
     }
 
@@ -263,7 +264,7 @@ impl Outbound {
             request.last_seq = seq;
             self.next.increment();
             if request.kind == Kind::Put {
-                self.changes_end = Some(self.next);
+                self.barrier = Some(self.next);
             }
             if is_last { self.pop(local, piece) } else { self.queue[0].skip(len) }
         }
@@ -290,7 +291,7 @@ impl Outbound {
     }
 
     /// Starts a `get` as a read, which spares the peer's CPU. Returns false if the peer must be asked
-    /// instead: the read could overtake a put or a signal of ours, or the GPU would not see its bytes.
+    /// instead: the read could overtake a put or a signal of ours, or GPU memory would need a flush.
     fn try_read(
         &mut self,
         io: &mut Io<impl Nic>,
@@ -299,15 +300,20 @@ impl Outbound {
         get: Piece,
     ) -> Result<bool> {
         let Action::Get { from, to, len, .. } = get.action else { return Ok(false) };
-        let buffer = local.windows.own(to, len, "destination")?.ok_or(NO_SUCH_WINDOW)?;
-        let can_read =
-            local.mode.is_direct && local.options.reads && len <= MAX_MESSAGE_BYTES.into();
-        let is_in_order = self.queue.is_empty() && self.changes_end.is_none();
-        if !(can_read && is_in_order && (buffer.on_host() || !local.options.flushes)) {
+        let is_in_order = self.queue.is_empty() && self.barrier.is_none();
+        if !(local.mode.is_direct && local.options.reads && is_in_order) {
             return Ok(false);
         }
         let request = &mut local.requests.0[get.request];
-        let (address, keys) = local.windows.part(request.rank, from, len, "source")?.locate(from);
+        let part = local.windows.part(request.rank, from, len, "source")?;
+        let Some(buffer) = local.windows.own(to, len, "destination")? else {
+            return Err(NO_SUCH_WINDOW);
+        };
+        let needs_flush = local.options.flushes && !(buffer.on_host() && part.on_host != 0);
+        if needs_flush || len > MAX_MESSAGE_BYTES.into() {
+            return Ok(false);
+        }
+        let (address, keys) = part.locate(from);
         let from = Destination { address, keys: &keys, takes_cookies: false };
         connection.read(io, (get.request as u32, self.next), buffer, from);
         connection.count_sent(io.transport);

@@ -12,13 +12,15 @@ use super::inbound::{Inbound, Operation};
 use super::local::Local;
 use super::memory::Memory;
 use crate::failure::{Failure, Result};
-use crate::limits::{MAX_EAGER_BYTES, MAX_MESSAGE_BYTES};
+use crate::limits::MAX_EAGER_BYTES;
 use crate::nic::{Nic, Target};
-use crate::transport::{Arrival, Connection, Destination, Io, Transport};
+use crate::transport::{Arrival, Connection, Destination, Io, Transport, watches_in};
 use crate::wire::{Action, Control, Place, Pull, Seq};
 
 /// A pull takes two more trips, which fewer bytes than these are not worth.
 const LEAST_BYTES: u64 = 4 * MAX_EAGER_BYTES as u64;
+/// A pull of this size ends well within the time after which it would be taken for lost.
+const MOST_BYTES: u64 = 4 << 20;
 /// What an error calls a range of ours that a peer has named.
 pub const NAMED: &str = "range that it named";
 
@@ -82,7 +84,7 @@ pub fn offer(
     (seq, room): (Seq, usize),
 ) -> Option<Pull> {
     let slots = local.mode.slots_from(seq).min(local.mode.depth / 4);
-    let most = if to_host { MAX_MESSAGE_BYTES as usize } else { slots * MAX_EAGER_BYTES };
+    let most = if to_host { MOST_BYTES as usize } else { slots * MAX_EAGER_BYTES };
     let len = Some(source.len().min(most as u64)).filter(|&len| len >= LEAST_BYTES)?;
     let operations = if to_host { 1 } else { len.div_ceil(MAX_EAGER_BYTES as u64) as u8 };
     let (Target { address, keys: ours, .. }, mut keys) = (nic.target(source), [0; _]);
@@ -103,9 +105,11 @@ pub fn start(
     if count == 0 || !(0..count).all(|step| inbound.expect(seq.plus(step)).is_some()) {
         return Ok(false);
     }
-    let own = local.windows.own(to, len, NAMED)?.filter(|_| !local.windows.is_retiring(to.window));
+    // A window that is about to go takes only what our own unfinished gets and puts may be waiting for.
+    let is_wanted = !local.windows.is_retiring(to.window) || local.requests.is_using(to.window);
+    let own = local.windows.own(to, len, NAMED)?.filter(|_| is_wanted);
     let has_slots = count <= local.mode.slots_from(seq) && len <= (count * MAX_EAGER_BYTES) as u64;
-    let is_sound = local.mode.pulls && (1..=MAX_MESSAGE_BYTES.into()).contains(&len);
+    let is_sound = local.mode.pulls && (1..=MOST_BYTES).contains(&len);
     let buffer = match own {
         None => None,
         Some(own) if is_sound && own.on_host() => Some(own),
@@ -126,7 +130,7 @@ pub fn start(
             let from = Destination { address, keys: &keys, takes_cookies: false };
             connection.read(io, (0, seq), buffer, from);
         }
-        None => _ = connection.queue(io.transport, &Control::Pulled(seq)),
+        None => io.transport.reply(connection.peer, connection.remote(), &Control::Pulled(seq)),
     }
     Ok(buffer.is_some())
 }
@@ -138,7 +142,8 @@ pub fn finish(
     (local, connection, inbound): (&Local, &mut Connection, &mut Inbound),
     seq: Seq,
 ) -> Result {
-    connection.queue(transport, &Control::Pulled(seq));
+    transport.reply(connection.peer, connection.remote(), &Control::Pulled(seq));
+    inbound.stalled_watches = 0;
     if let Some(operation) = inbound.get_mut(seq)
         && let Some((to, buffer)) = operation.pulling.take()
         && let Some(own) = local.windows.own(to, buffer.len(), NAMED)?
@@ -147,4 +152,12 @@ pub fn finish(
         operation.ticket = memory.upload(buffer, own);
     }
     Ok(())
+}
+
+/// Called each second. If only the sender's end of a TCP connection has broken, a read on it never
+/// ends. So a pull is lost once the sender has been heard from for long, and none has ended.
+pub fn watch(transport: &Transport, connection: &Connection, inbound: &mut Inbound) -> Result {
+    inbound.stalled_watches += u32::from(connection.is_heard() && inbound.is_pulling());
+    let is_lost = inbound.stalled_watches > watches_in(transport.config.peer_timeout);
+    if is_lost { Err(Failure::Lost) } else { Ok(()) }
 }

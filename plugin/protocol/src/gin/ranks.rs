@@ -12,6 +12,7 @@ use zerocopy::FromBytes;
 use super::local::{Local, Mode};
 use super::member::{Acquaintance, Member};
 use super::memory::{BLOCKS, Memory};
+use super::pulls;
 use super::records::{Part, RankRecord};
 use crate::failure::{Failure, Result};
 use crate::gather::{Chunk, Gather};
@@ -300,7 +301,10 @@ impl Ranks {
         let is_owed = is_awaited || member.is_active || member.acquaintance == Acquaintance::Hailed;
         let awaited =
             unacked.or(is_owed.then_some(counts.arrived)).filter(|_| transport.config.is_lossy());
-        let outcome = member.connection.watch(transport, counts, awaited);
+        let outcome = member
+            .connection
+            .watch(transport, counts, awaited)
+            .and_then(|()| pulls::watch(transport, &member.connection, &mut member.inbound));
         self.check(transport, rank, outcome);
     }
 

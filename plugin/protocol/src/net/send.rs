@@ -119,6 +119,8 @@ impl SendComm {
             }
             Match::Buffer(&Grant { seq, address, takes_cookies, .. }, keys) => {
                 let to = Destination { address, keys, takes_cookies };
+                // Frames go first, since a grant must not wait behind a large write.
+                io.transport.transmit(io.nic);
                 let transfer = self.base.connection.write(io, (item, seq), buffer, to);
                 self.grants.spend_grant(seq);
                 self.writes += 1;

@@ -221,6 +221,11 @@ impl Connection {
         to == self.link
     }
 
+    /// Whether a frame has come since the last watch.
+    pub fn is_heard(&self) -> bool {
+        self.is_heard
+    }
+
     /// Passes on what it has noted of the peer. Each watch does this before it comes to the peers.
     pub fn update_liveness(&mut self, transport: &mut Transport) {
         let liveness = &mut transport.parts().1[self.peer].liveness;

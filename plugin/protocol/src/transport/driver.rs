@@ -208,8 +208,8 @@ impl Transport {
         None
     }
 
-    /// Starts the `job` of a write or a read, on the lanes from that whose `turn` it is. Frames and
-    /// stripes that already wait go first.
+    /// Starts the `job` of a write or a read, on the lanes from that whose `turn` it is. Stripes that
+    /// already wait go first.
     #[inline(always)]
     pub(super) fn start_stripes(
         &mut self,
@@ -218,7 +218,6 @@ impl Transport {
         keys: &Keys,
         turn: &mut u8,
     ) -> TransferId {
-        self.transmit(nic);
         let (id, transfer) = self.transfers.claim();
         transfer.job = job;
         transfer.keys = *keys;

@@ -23,6 +23,7 @@ mod transfer;
 pub use arrival::Arrival;
 pub use budget::Budget;
 pub use config::Config;
+pub use config::watches_in;
 pub use connection::{Connection, Counts, State};
 pub use driver::{ALL_RAILS, Client, Io, Transport};
 pub use outbox::Mark;

@@ -140,6 +140,8 @@ pub struct Host {
     pub is_replaced: bool,
     /// No connection for writes can be made to it.
     pub refuses_writes: bool,
+    /// A read of its memory never ends, as when its end of a TCP connection is gone.
+    pub ignores_reads: bool,
     pub stopped_until: Micros,
     /// When it last got on with its work, or a fault last held it up. That may be in the future.
     pub active_at: Micros,
@@ -328,7 +330,8 @@ impl Network {
 
     fn arrive(&mut self, flight: &Rc<Flight>) {
         let Flight { from, to, .. } = **flight;
-        if self.hosts[from.0].gone {
+        let is_ignored = self.hosts[to.0].ignores_reads && matches!(flight.work, Work::Read(_));
+        if self.hosts[from.0].gone || is_ignored {
             return;
         }
         let (target, is_packet) = (&self.hosts[to.0], flight.work.needs_receive());

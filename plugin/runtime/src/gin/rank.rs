@@ -29,15 +29,21 @@ impl Rank {
     /// Signals alone wait for the next tick, and then share a packet.
     #[inline]
     pub fn start(&mut self, rails: &mut Rails, rank: usize, has_data: bool, follows: bool) {
-        let Self { group, copier, batch, waiting, .. } = self;
-        if follows && *waiting + 1 < *batch {
-            *waiting += 1;
-        } else if std::mem::take(waiting) > 0 {
-            let posted = rails.with_one_doorbell(|rails| group.transmit(rails, copier, rank));
-            posted.unwrap_or_else(|error| group.on_refused(error));
+        if follows && self.waiting + 1 < self.batch {
+            self.waiting += 1;
+        } else if self.waiting > 0 {
+            self.start_waiting(rails);
         } else if has_data {
-            group.transmit(rails, copier, rank);
+            self.group.transmit(rails, &mut self.copier, rank);
         }
+    }
+
+    #[inline(never)]
+    fn start_waiting(&mut self, rails: &mut Rails) {
+        let Self { group, copier, waiting, .. } = self;
+        *waiting = 0;
+        let posted = rails.with_one_doorbell(|rails| group.transmit_all(rails, copier));
+        posted.unwrap_or_else(|error| group.on_refused(error));
     }
 }
 
@@ -45,8 +51,10 @@ impl Machine for Rank {
     const KIND: Kind = Kind::Gin;
 
     fn tick(&mut self, rails: &mut Rails) -> bool {
-        (self.tests, self.waiting) = (0, 0);
-        rails.post_held().unwrap_or_else(|error| self.group.on_refused(error));
+        self.tests = 0;
+        if self.waiting > 0 || rails.holds_writes() {
+            self.start_waiting(rails);
+        }
         self.group.tick(rails, &mut self.copier, Instant::now())
     }
 

@@ -14,36 +14,37 @@ pub(super) struct Held {
 
 impl Rails {
     /// Runs `body`, and then posts the writes that it has made. The rails must be on `efa-direct`.
-    /// After an error a write is lost, and will have no completion.
+    /// Writes that a rail cannot take yet stay for the next call. After an error a write is lost, and
+    /// will have no completion.
     pub fn with_one_doorbell(&mut self, body: impl FnOnce(&mut Self)) -> Result<(), NicError> {
         self.held.is_holding = true;
         body(self);
         self.held.is_holding = false;
-        self.post_held()
+        (0..self.set.own.len() as u8).try_for_each(|rail| self.post_held(rail))
     }
 
-    /// Posts the writes that are held. Those that a rail cannot take yet stay for the next call.
     #[inline]
-    pub fn post_held(&mut self) -> Result<(), NicError> {
-        let (mut place, mut busy_rails) = (0, 0_u8);
-        while let Some(&(rail, write, op)) = self.held.writes.get(place) {
-            let has_more = self.held.writes[place + 1..].iter().any(|later| later.0 == rail);
-            let own = &mut self.set.own[usize::from(rail)];
+    pub fn holds_writes(&self) -> bool {
+        !self.held.writes.is_empty()
+    }
+
+    /// A rail is done before the next is begun, since the provider may lock its queue until the last write.
+    fn post_held(&mut self, rail: u8) -> Result<(), NicError> {
+        let (writes, own) = (&mut self.held.writes, &mut self.set.own[usize::from(rail)]);
+        while let Some(place) = writes.iter().position(|it| it.0 == rail) {
+            let ((_, write, op), later) = (writes[place], &writes[place + 1..]);
             // SAFETY: the protocol keeps the route and the source of a write until it has completed.
             let posted = unsafe {
-                match (busy_rails >> rail & 1 == 1, has_more) {
-                    (true, _) => Err(Refusal::Busy),
-                    (false, true) => own.write_with_more(write, op),
-                    (false, false) => own.write(write, op),
+                match later.iter().any(|it| it.0 == rail) {
+                    true => own.write_with_more(write, op),
+                    false => own.write(write, op),
                 }
             };
             match posted {
-                Ok(()) => _ = self.held.writes.remove(place),
-                Err(Refusal::Busy | Refusal::Full) => {
-                    (place, busy_rails) = (place + 1, busy_rails | 1 << rail)
-                }
+                Ok(()) => _ = writes.remove(place),
+                Err(Refusal::Busy | Refusal::Full) => break,
                 Err(Refusal::Failed(error)) => {
-                    self.held.writes.clear();
+                    writes.clear();
                     return Err(self.blame(rail.into(), *error));
                 }
             }

@@ -8,6 +8,7 @@ use weft_status::Awaited;
 
 use super::*;
 use crate::gpu::{Delivery, Gpu};
+use crate::scenario::PEER_TIMEOUT;
 
 struct Rank {
     group: Group,
@@ -241,6 +242,8 @@ fn a_get_needs_nothing_of_its_target_unless_it_could_overtake_a_put() {
     let behind = Place { offset: 100, ..place };
     let get = |rig: &mut Rig<Rank>| rig.nodes[0].group.get(1, place, behind, 100).unwrap();
     let is_done = |rig: &mut Rig<Rank>, request| rig.nodes[0].group.test(request).unwrap();
+    let first = get(&mut rig);
+    rig.until(|rig| is_done(rig, first).then_some(()));
     for round in 1..=2 {
         rig.host(1).memory.fill(parts[1].address(), &[round; 100]);
         rig.host(1).stopped_until = Micros::MAX;
@@ -287,4 +290,62 @@ fn a_pull_from_a_stopped_rank_is_waited_for_and_holds_its_window_but_later_ones_
     }
     assert!(rig.nodes[1].group.try_remove_window(place.window));
     assert!(rig.read(1, parts[1]) == [[7; LEN], [0; LEN]].concat());
+}
+
+/// A rank that leaves tells only those that it knows of, and a read tells it nothing.
+#[test]
+fn a_rank_that_was_only_read_from_leaves_in_good_order() {
+    let mut rig = Rig::join(1, calm(8), true);
+    let parts: Vec<_> = (0..8).map(|rank| rig.lend(rank, vec![0; 8], true)).collect();
+    let window = (0..8).map(|rank| rig.add_window(rank, Some(parts[rank]))).max().unwrap();
+    rig.gather();
+    let place = Place { window, offset: 0 };
+    for _ in 0..2 {
+        let get = rig.nodes[0].group.get(3, place, place, 8).unwrap();
+        rig.until(|rig| rig.nodes[0].group.test(get).unwrap().then_some(()));
+    }
+    (1..=3).for_each(|rank| rig.nodes[rank].group.leave());
+    rig.settle();
+    (1..=3).for_each(|rank| rig.host(rank).gone = true);
+    rig.pass(10 * SECOND);
+    assert_eq!(rig.nodes[0].group.check(), Ok(()));
+}
+
+#[test]
+fn a_pulled_get_fills_a_window_that_is_being_removed() {
+    const LEN: usize = 100_000;
+    let mut rig = Rig::join(1, Scenario { keepalive: true, ..calm(2) }, false);
+    let (place, parts) = rig.window(LEN, true);
+    rig.host(1).memory.fill(parts[1].address(), &[7; LEN]);
+    rig.nodes[0].group.get(1, place, place, LEN as u64).unwrap();
+    rig.until(|rig| rig.nodes[0].group.try_remove_window(place.window).then_some(()));
+    assert!(rig.read(0, parts[0]) == [7; LEN]);
+}
+
+/// The target of a pull has nothing on its way, so its kernel never learns of the break.
+#[test]
+fn a_pull_that_never_ends_from_a_rank_that_answers_is_an_error_on_both() {
+    let mut rig = Rig::join(1, Scenario { keepalive: true, ..calm(2) }, false);
+    let (place, _) = rig.window(100_000, true);
+    rig.host(0).ignores_reads = true;
+    rig.nodes[0].group.put(1, place, place, 100_000, None).unwrap();
+    for _ in 0..2 * PEER_TIMEOUT / SECOND + 4 {
+        rig.net().run_for(SECOND);
+        (0..20).for_each(|_| rig.step());
+    }
+    let lost = Failure::Rank { rank: 0, host: "høst0".into(), cause: Failure::Lost.into() };
+    assert_eq!(rig.nodes[1].group.check(), Err(lost));
+    assert!(rig.nodes[0].group.check().is_err());
+}
+
+#[test]
+fn the_signals_of_puts_that_start_together_share_a_packet() {
+    let mut rig = Rig::join(1, calm(2), true);
+    let (at, _) = rig.window(10_000, false);
+    let (data, before) = (Place { offset: 8, ..at }, rig.host(0).packets_sent);
+    for _ in 0..4 {
+        rig.nodes[0].group.put(1, data, data, 100, Some(Signal { at, value: 1 })).unwrap();
+    }
+    rig.on(0, Node::drive);
+    assert_eq!(rig.host(0).packets_sent, before + 1);
 }

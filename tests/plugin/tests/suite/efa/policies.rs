@@ -114,6 +114,9 @@ fn a_gin_get_is_an_rdma_read_unless_that_is_off() {
             let from = member.window(MIB, Pattern::Seeded(member.rank as u64));
             let (to, peer) = (member.window(MIB, Pattern::Blank), member.next());
             let read = || (0..4).map(|nic| network.counts(0, nic).read_bytes).sum::<u64>();
+            // The first get from a rank is always asked for.
+            member.proxy.get(0, Transfer::new(to.at(0), peer, from.at(0), 8)).unwrap();
+            member.drain();
             let before = read();
             member.sync();
             member.proxy.get(0, Transfer::new(to.at(0), peer, from.at(0), MIB)).unwrap();

@@ -49,7 +49,9 @@ impl<M: Memory> Dispatch<'_, M> {
             Control::Pull { seq, action, pull } => {
                 member.on_pull(io, self.memory, &ranks.local, (seq, action), *pull)?
             }
-            Control::Pulled(seq) => member.outbound.loans.on_pulled(seq),
+            Control::Pulled(seq) => {
+                member.outbound.loans.on_pulled(seq) || member.outbound.is_acked(seq)
+            }
             Control::Ack(ack) => {
                 member.outbound.on_ack(ack);
                 true

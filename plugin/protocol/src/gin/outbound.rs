@@ -111,6 +111,11 @@ impl Outbound {
         (self.acked != self.next).then_some(self.acked)
     }
 
+    /// Whether something waits that has no need of an answer to a get.
+    pub fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
     pub fn has_unsent(&self) -> bool {
         !self.queue.is_empty() || !self.gets.is_empty()
     }

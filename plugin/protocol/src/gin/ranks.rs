@@ -298,7 +298,9 @@ impl Ranks {
             member.connection.request_count(transport, counts);
         }
         // A target makes no call, so it is the rank with unacknowledged operations that speaks up.
-        let is_owed = is_awaited || member.is_active || member.acquaintance == Acquaintance::Hailed;
+        // While ours only wait for room on a rail, requests would take that from them.
+        let is_busy = member.is_active && !member.outbound.has_queued();
+        let is_owed = is_awaited || is_busy || member.acquaintance == Acquaintance::Hailed;
         let awaited =
             unacked.or(is_owed.then_some(counts.arrived)).filter(|_| transport.config.is_lossy());
         let outcome = member

@@ -18,7 +18,7 @@ use super::transfer::{Finished, Job, Keys, Parts, Transfer, TransferId, Work};
 use crate::nic::{Event, Fault, Landing, Nic, NicError, Op, Purpose};
 use crate::report::{ReportSlice, Visit};
 use crate::table::Table;
-use crate::wire::{Answer, Contact, Control, Introduction, Link, PROBE};
+use crate::wire::{Answer, Contact, Control, Cookie, Introduction, Link, PROBE, Question};
 
 /// The most that a frame adds to the message behind it.
 const MESSAGE_OVERHEAD_BYTES: usize = 96;
@@ -30,6 +30,8 @@ const SWEEP_INTERVAL: u8 = 8;
 pub const ALL_RAILS: u8 = u8::MAX;
 /// One call watches so many peers and connections, or stops after so many microseconds.
 const WATCH_SLICE: (usize, u32) = (256, 25);
+/// After so many watches have begun, 2 s have passed, and no completion of an attempt is still to come.
+const LATE_WATCHES: u64 = 3;
 /// A peer that asks without listening gets no more answers once so many packets wait for it.
 const MAX_BACKLOG: usize = 1024;
 
@@ -113,6 +115,8 @@ pub struct Transport {
     /// Each with the number of watches that had begun when it was found.
     endings: VecDeque<(u64, Ending)>,
     watches: u64,
+    /// Questions that are put when that many watches have begun.
+    held_questions: VecDeque<(u64, Link, Question)>,
     /// A bit for each rail whose provider works only while it is polled, and which every wait reads.
     pub driven_rails: u8,
     /// Counts the calls that have waited in vain.
@@ -139,6 +143,7 @@ impl Transport {
             local: VecDeque::new(),
             endings: VecDeque::new(),
             watches: 0,
+            held_questions: VecDeque::new(),
             idle_calls: 0,
             next_watch: now,
             watching: None,
@@ -462,8 +467,8 @@ impl Transport {
         let has_events = self.poll_all(nic, client);
         if self.watching.is_none() && now >= self.next_watch {
             (self.next_watch, self.watching) = (now + WATCH_INTERVAL, Some(0));
-
             self.watches += 1;
+            self.put_held_questions();
         }
         if let Some(first) = self.watching {
             self.watch(nic, client, first);
@@ -668,9 +673,33 @@ impl Transport {
         };
         peer.lanes.fail(lane, error, &mut self.load)?;
         peer.loss.clone().map_or_else(|| peer.lanes.check_last_round(), Err)?;
-        let may_retry = transfer.parts.is_stopped() || transfer.on_timeout(id, part, peer);
+        let asked = if transfer.parts.is_stopped() { None } else { transfer.on_timeout(id, part) };
+        let may_retry = asked.is_none();
+        match asked {
+            // Its answer makes the number of an earlier attempt count again.
+            Some((link, question)) if question.cookie.attempt() == Cookie::LAST_ATTEMPT => {
+                self.held_questions.push_back((self.watches + LATE_WATCHES, link, question))
+            }
+            Some((link, question)) => {
+                _ = peer.outbox.push(|out| Control::Ask(question).encode(link, out))
+            }
+            None => {}
+        }
         peer.lanes.get_mut(lane).count(&mut self.load, |it| it.retries += u64::from(may_retry));
         Ok(may_retry)
+    }
+
+    #[cold]
+    fn put_held_questions(&mut self) {
+        while let Some(&(_, to, question)) =
+            self.held_questions.front().filter(|it| it.0 <= self.watches)
+        {
+            self.held_questions.pop_front();
+            let asker = self.transfers.get(question.transfer).filter(|it| it.awaits(to, question));
+            if let Some(peer) = asker.and_then(|it| it.job.peer) {
+                self.queue(peer as PeerId, |out| Control::Ask(question).encode(to, out));
+            }
+        }
     }
 
     /// Takes the answer to a question that was put `to` a connection of `peer`. Returns whether it

@@ -13,7 +13,7 @@ use super::peers::PeerId;
 use super::stripe::{self, Cut, Ways};
 use crate::limits::MAX_RAILS;
 use crate::nic::{Nic, NicError, Op, Write};
-use crate::wire::{Answer, Control, Cookie, Eager, Flow, Link, Question, Seq};
+use crate::wire::{Answer, Cookie, Eager, Flow, Link, Question, Seq};
 
 /// Rails may fail in turn, so an upload goes round them more than once.
 const MAX_UPLOAD_FAILURES: u8 = 2 * MAX_RAILS as u8;
@@ -304,20 +304,22 @@ impl Transfer {
         rail_count > 1 && *failures < MAX_UPLOAD_FAILURES
     }
 
-    /// A part has timed out. If it carried a cookie, the target is asked about it. Any other is harmless
-    /// twice. Returns whether it can be posted again at once.
-    pub fn on_timeout(&mut self, id: TransferId, index: u8, peer: &mut Peer) -> bool {
-        let Some((to, question)) = self.question(id, index) else { return true };
-        self.parts.unconfirmed |= 1 << index;
-        peer.outbox.push(|out| Control::Ask(question).encode(to, out));
-        false
+    /// A part has timed out. If it carried a cookie, this gives what the target must be asked about it.
+    /// Any other is harmless twice, and can be posted again at once.
+    pub fn on_timeout(&mut self, id: TransferId, index: u8) -> Option<(Link, Question)> {
+        self.question(id, index).inspect(|_| self.parts.unconfirmed |= 1 << index)
+    }
+
+    /// Whether it waits for the answer to a `question` that is put `to` that connection.
+    pub fn awaits(&self, to: Link, question: Question) -> bool {
+        let index = question.cookie.index();
+        self.parts.unconfirmed >> index & 1 == 1
+            && self.question(question.transfer, index) == Some((to, question))
     }
 
     /// Takes the answer to a question that was put `to` that connection. Returns whether it was awaited.
     pub fn on_answer(&mut self, to: Link, Answer { question, missing }: Answer) -> bool {
-        let index = question.cookie.index();
-        let is_awaited = self.parts.unconfirmed >> index & 1 == 1
-            && self.question(question.transfer, index) == Some((to, question));
+        let (index, is_awaited) = (question.cookie.index(), self.awaits(to, question));
         if is_awaited && let Work::Striped(Stripes { attempts, .. }) = &mut self.job.work {
             self.parts.unconfirmed &= !(1 << index);
             if missing {

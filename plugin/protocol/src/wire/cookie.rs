@@ -16,6 +16,9 @@ impl Cookie {
     /// that a completion which the provider repeats fits nothing later.
     pub const SPAN: usize = 192;
 
+    /// After this attempt their numbers begin again.
+    pub const LAST_ATTEMPT: u8 = 3;
+
     /// For the first attempt at stripe 0 of `count`, which is 1 to 8.
     pub fn new(connection: usize, seq: Seq, count: u8) -> Self {
         let name = u32::from(connection as u16) << 8 | seq.0 & 0xff;

@@ -103,3 +103,24 @@ fn probes_of_a_dead_rail_hold_up_no_packet_on_another() {
         assert_eq!(rig.until(|rig| rig.received(pipe, receive).err()), Failure::PeerClosed);
     }
 }
+
+/// A cookie counts four attempts, so the fifth would make a late completion of the first count again.
+#[test]
+fn the_numbers_of_attempts_come_round_only_when_no_late_completion_is_left() {
+    let (mut rig, pipe, target, receive) = granted(1);
+    let source = rig.lend(0, vec![7; 100], true);
+    let mut retried_at = Vec::new();
+    rig.host(0).rails.iter_mut().for_each(|rail| rail.loses_next_write = true);
+    rig.send(pipe, source, 0).unwrap().unwrap();
+    while retried_at.len() < 4 {
+        rig.host(0).rails.iter_mut().for_each(|rail| rail.loses_next_write = true);
+        rig.net().run_for(100);
+        rig.step();
+        retried_at.resize(rig.report(0, 0).traffic.retries as usize, rig.net().now);
+    }
+    assert!(retried_at[3] - retried_at[2] >= 2 * SECOND, "{retried_at:?}");
+    rig.host(0).rails.iter_mut().for_each(|rail| rail.loses_next_write = false);
+    rig.pass(2 * SECOND);
+    assert_eq!(rig.received(pipe, receive), Ok(Some(vec![100])));
+    assert_eq!(rig.read(1, target)[..100], [7; 100]);
+}

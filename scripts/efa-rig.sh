@@ -11,7 +11,7 @@ usage: ${0##*/} [--prebuilt DIR] [--counts] PROFILE COMMAND...
 
   --prebuilt DIR  take the rig from DIR (or \$EFA_SIM_PREBUILT) instead of building it
   --counts        print each NIC's counts to stderr when the command has ended
-  --pack DIR      build the simulator and the device, and copy what --prebuilt needs to DIR
+  --pack DIR      build the simulator and the device, unless they are prebuilt, and copy them to DIR
 USAGE
   exit 2
 }
@@ -30,7 +30,7 @@ read_arguments() {
       --pack)
         (($# == 2)) || usage
         files+=("${device_files[@]}")
-        build_stand_ins
+        [[ $built ]] || build_stand_ins
         mkdir -p "$2"
         cp "${files[@]/#/$built/}" "$2"
         exit

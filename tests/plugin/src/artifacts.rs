@@ -22,11 +22,15 @@ pub fn weft() -> &'static Path {
     &PATH
 }
 
-/// Runs `cargo build` with `arguments`, and returns the path of `file` in the profile's folder.
+/// Runs `cargo build` with `arguments`, unless all has been built, and returns the path of `file` in
+/// the profile's folder.
 pub fn build(arguments: &[&str], file: &str) -> PathBuf {
     // A test binary is TARGET/PROFILE/deps/NAME.
     let test = env::current_exe().unwrap();
     let folder = test.ancestors().nth(2).unwrap();
+    if env::var_os("PLUGIN_TEST_ALL_BUILT").is_some() {
+        return folder.join(file);
+    }
     let profile = folder.file_name().unwrap();
     let output = Command::new(env!("CARGO"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))

@@ -34,6 +34,9 @@ pub fn gdrcopy_stand_in() -> &'static Path {
 fn build(package: &str) -> PathBuf {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("a workspace");
     let target = root.join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()));
+    if env::var_os("PLUGIN_TEST_ALL_BUILT").is_some() {
+        return target.join("debug");
+    }
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--quiet", "--package", package, "--target-dir"]).arg(&target);
     let built = cargo.current_dir(root).output().expect("cargo runs");

@@ -8,8 +8,9 @@ use crate::limits::MAX_RAILS;
 
 /// LL128 reads lines of this size while they land, so none is split between two writes.
 const LINE_BYTES: u32 = 128;
-/// A rail keeps its turn until it is this far behind the next, so that chance does not skew the shares.
-const SLACK_STRIPES: u64 = 4;
+/// A rail keeps its turn until it is this far behind the next. That is more than one connection can
+/// put on it, so completions that merely wait to be read do not skew the shares.
+const SLACK_STRIPES: u64 = 8;
 
 /// How messages are spread over rails.
 #[derive(Clone, Copy, Debug)]

@@ -1,16 +1,9 @@
 //! Holding writes back, so that those of one rail share a doorbell.
 
-use weft_fabric::{Refusal, Write};
-use weft_protocol::{NicError, Op};
+use weft_fabric::Refusal;
+use weft_protocol::NicError;
 
 use super::state::Rails;
-
-/// Writes that the protocol takes for posted, each with its rail.
-#[derive(Default)]
-pub(super) struct Held {
-    pub is_holding: bool,
-    pub writes: Vec<(u8, Write, Op)>,
-}
 
 impl Rails {
     /// Runs `body`, and then posts the writes that it has made. The rails must be on `efa-direct`.

@@ -3,13 +3,13 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use weft_fabric::{Access, Arena, Descriptor, Error, Memory, NicInfo, Rail, Source};
+use weft_fabric::{Access, Arena, Descriptor, Error, Memory, NicInfo, Rail, Source, Write};
 use weft_gpu::Fence;
 use weft_protocol::wire::{Address, Introduction};
-use weft_protocol::{Buffer, Config, Fault, MAX_EAGER_BYTES, NicError};
+use weft_protocol::{Buffer, Config, Fault, MAX_EAGER_BYTES, NicError, Op};
 
 use super::checksum::Checksums;
-use super::doorbells::Held;
+
 use super::health::Health;
 use super::keepalive::Keepalive;
 use super::registry::{Region, Registry};
@@ -42,6 +42,13 @@ pub(crate) struct Rails {
     pub(super) loopback: Vec<Loopback>,
     pub(super) keepalive: Option<Keepalive>,
     pub(super) held: Held,
+}
+
+/// Writes that wait to share a doorbell, each with its rail. The protocol takes them for posted.
+#[derive(Default)]
+pub(super) struct Held {
+    pub is_holding: bool,
+    pub writes: Vec<(u8, Write, Op)>,
 }
 
 /// What one rail needs to reach our own GPU memory.

@@ -97,9 +97,9 @@ fn refuse_gin(site: Site, variable: &str) {
     site.hosts(1).env(variable, "6").run(|rank| fill_with_gin(rank, site, 6));
 }
 
-/// GIN goes in packets there, which one rail carries.
+/// With checksums all of GIN goes in packets, which one rail carries.
 fn count_the_rails_of_gin(site: Site) {
-    site.hosts(1).run(|_| {
+    site.hosts(1).env("WEFT_CHECKSUM", "1").run(|_| {
         let listening = || own_descriptors().filter(|it| socket_acceptconn(it) == Ok(true)).count();
         let _context = party::init().unwrap();
         let (before, footprint) = (listening(), Footprint::take());
@@ -122,5 +122,5 @@ on_sites! {
     gin_is_refused_past_the_cap: |site| refuse_gin(site, CAP) => simulated_p5, simulated_p4d;
     gin_is_refused_on_an_exhausted_nic: |site| refuse_gin(site, "EFA_SIM_MAX_QPS")
         => simulated_p5, emulated_p5, emulated_p4d;
-    a_gin_comm_opens_one_rail: count_the_rails_of_gin => tcp_with_threads;
+    a_gin_comm_that_pulls_nothing_opens_one_rail: count_the_rails_of_gin => tcp_with_threads;
 }

@@ -279,6 +279,6 @@ fn one_put_of_over_a_gibibyte_is_written_whole() {
 
 #[test]
 #[ignore = "it takes 15 s in a debug build"]
-fn one_put_of_over_a_gibibyte_arrives_whole_in_packets() {
+fn one_put_of_over_a_gibibyte_arrives_whole_where_the_nics_do_not_write() {
     assert_puts_over_a_gibibyte(solo());
 }

@@ -8,8 +8,7 @@ use crate::limits::MAX_RAILS;
 
 /// LL128 reads lines of this size while they land, so none is split between two writes.
 const LINE_BYTES: u32 = 128;
-/// A rail keeps its turn until it is this far behind the next. That is more than one connection can
-/// put on it, so completions that merely wait to be read do not skew the shares.
+/// A rail keeps its turn until it is this far behind, so that chance does not skew the shares.
 const SLACK_STRIPES: u64 = 8;
 
 /// How messages are spread over rails.
@@ -101,13 +100,15 @@ impl Cut {
 /// The lane of each stripe.
 pub type Ways = [u8; MAX_RAILS];
 
-/// The first of the `usable` lanes from `turn` on, or the next if that has far less in flight.
+/// The first of the `usable` lanes from `turn` on, or the next if all others have far less in flight.
+/// One other would not be enough: a rail that has just been polled always has less.
 #[inline]
 fn pick(len: u32, lanes: &Lanes, load: &Load, usable: u8, turn: u8) -> u8 {
     let (lane, slack) = (first_from(turn, usable), u64::from(len) * SLACK_STRIPES);
     let bytes = |lane| load.rail(lanes.get(lane).local).bytes;
     let Some(excess) = bytes(lane).checked_sub(slack) else { return lane };
-    Some(first_from(lane + 1, usable)).filter(|&next| bytes(next) <= excess).unwrap_or(lane)
+    let is_behind = each_bit(usable & !(1 << lane)).all(|other| bytes(other) <= excess);
+    if is_behind { first_from(lane + 1, usable) } else { lane }
 }
 
 /// The least loaded of the `usable` lanes.
@@ -169,6 +170,13 @@ mod tests {
         assert_eq!([100; 6].map(planner(DOWN, 4, load)).map(|it| it.1[0]), [1, 2, 3, 1, 2, 3]);
         let halves = [2048; 4].map(planner(UP, 4, Load::default()));
         assert_eq!(halves.map(|it| it.1), [[0, 2], [1, 3], [2, 0], [3, 1]]);
+    }
+
+    #[test]
+    fn a_rail_whose_completions_have_just_been_read_takes_no_turn_from_the_others() {
+        let mut load = Load::default();
+        (0..3).for_each(|rail| load.rail_mut(rail).bytes = 1000);
+        assert_eq!([100; 4].map(planner(DOWN, 4, load)).map(|it| it.1[0]), [0, 1, 2, 3]);
     }
 
     #[test]

@@ -21,7 +21,7 @@ impl Memory for Gpu {
     }
     fn slots(&mut self, first: usize, len: u64) -> Buffer {
         assert!(first as u64 * 8192 + len <= 1 << 20, "a group of one has 128 slots");
-        buffer(1 << 21, len, true)
+        buffer(0, len, true)
     }
     fn upload(&mut self, from: Buffer, to: Buffer) -> u64 {
         assert_eq!(from.len(), to.len());

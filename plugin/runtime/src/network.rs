@@ -180,21 +180,23 @@ impl Network {
     /// How many of its rails a new port on `device` gets. One with a thread costs descriptors and megabytes
     /// too, and more threads than cores gain nothing.
     pub(crate) fn rails_for_new_port(&self, device: &Device) -> usize {
+        let rails = device.rails.len();
+        if !self.rail_threads {
+            return rails;
+        }
         let Settings { max_rail_threads, rail_threads, rails: chosen, .. } = self.settings;
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let most =
             max_rail_threads.or_else(|| (rail_threads.is_none() && chosen.is_none()).then(cores));
-        let (open, rails) = (THREADED_RAILS.load(Ordering::Relaxed), device.rails.len());
-        let Some(most) = most.filter(|&most| self.rail_threads && open + rails - 1 > most) else {
-            return rails;
-        };
+        let open = THREADED_RAILS.load(Ordering::Relaxed);
+        let Some(most) = most.filter(|&most| open + rails - 1 > most) else { return rails };
         static SAID: Once = Once::new();
         SAID.call_once(|| {
-        tracing::info!(
-            "further communicators get one rail, and one core copies their large messages, since this \
-             process has {open} of the {most} threads for rails that WEFT_MAX_RAIL_THREADS allows it"
-        )
-    });
+            tracing::info!(
+                "further communicators get one rail, and one core copies their large messages, since this \
+                 process has {open} of the {most} threads for rails that WEFT_MAX_RAIL_THREADS allows it"
+            )
+        });
         1
     }
 

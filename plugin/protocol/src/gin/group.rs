@@ -93,6 +93,11 @@ impl Group {
         self.ranks.local.mode.pulls
     }
 
+    /// Whether our part of a window is registered on the rails.
+    pub fn registers(&self, own: Buffer) -> bool {
+        self.ranks.local.mode.registers(own)
+    }
+
     /// Whether it is direct, and has more ranks than its completion queues have room for.
     pub fn has_overflowed(&self) -> bool {
         self.is_direct() && !self.ranks.local.mode.takes_cookies

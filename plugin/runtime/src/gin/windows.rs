@@ -86,7 +86,7 @@ impl Windows {
         let drained = self.port.wait(|Rank { group, copier, .. }, rails| {
             group.check()?;
             is_removed = group.try_remove_window(number);
-            if is_removed && (group.is_direct() || (group.pulls() && own.on_host())) {
+            if is_removed && group.registers(own) {
                 // SAFETY: nothing of ours uses it, and closing it stops a NIC's own writes from peers.
                 unsafe { rails.release(own.region()) };
             }

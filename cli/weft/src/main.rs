@@ -1,6 +1,8 @@
 //! `weft`: measures and checks the plugin, which it loads through the same tables as NCCL.
 
 mod bench;
+#[allow(dead_code, reason = "its commands are being written")]
+mod cluster;
 mod cuda;
 mod doctor;
 mod launch;

@@ -4,17 +4,18 @@
 //! compared with that, so it can name no file, variable or size.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::cluster::dial;
 use crate::ranks::{Alarm, Seat};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -74,7 +75,9 @@ impl Hosts {
             }
             (_, Some(address)) => {
                 getrandom(&mut ours.token, GetRandomFlags::empty())?;
-                let control = dial(address, patience);
+                // A wrong name is reported at once.
+                let control = address.to_socket_addrs().map_err(Into::into);
+                let control = control.and_then(|_| dial(address, patience));
                 let control = control.with_context(|| format!("cannot connect to {address}"))?;
                 let theirs = send(&control, &ours).and_then(|()| receive(&control, Some(patience)));
                 let theirs =
@@ -208,23 +211,6 @@ fn await_outcome(control: TcpStream, alarm: Alarm) -> Receiver<Outcome> {
         sender.send(outcome)
     });
     receiver
-}
-
-/// Tries again while nothing listens, so that either side may be started first.
-fn dial(address: &str, patience: Duration) -> Result<TcpStream> {
-    let candidates: Vec<SocketAddr> = address.to_socket_addrs()?.collect();
-    let deadline = Instant::now() + patience;
-    loop {
-        let mut failure = anyhow!("the name has no address");
-        for candidate in &candidates {
-            match TcpStream::connect_timeout(candidate, patience) {
-                Ok(control) => return Ok(control),
-                Err(error) => failure = error.into(),
-            }
-        }
-        ensure!(Instant::now() < deadline, failure);
-        thread::sleep(10 * RETRY);
-    }
 }
 
 fn send(mut control: &TcpStream, message: &impl Serialize) -> Result<()> {

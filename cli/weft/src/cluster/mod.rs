@@ -1,0 +1,198 @@
+//! The processes that one `srun`, `mpirun` or `torchrun` started, and how they talk.
+//!
+//! Rank 0 leads, and has a [`Link`] to each other rank, over TCP or through a shared folder. Every
+//! rank makes the same calls in the same order. A rank that never arrives, dies or falls silent
+//! becomes a [`Loss`], and the others go on without it. Only the loss of rank 0 is an error.
+//!
+//! What another rank sends is bounded in size, but its text may hold anything.
+
+mod folder;
+mod link;
+mod meeting;
+pub mod nodelist;
+mod place;
+mod tcp;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use self::link::{Link, Message};
+pub use self::place::Place;
+pub use self::tcp::dial;
+
+/// How the ranks find each other.
+#[derive(Clone, Default, clap::Args)]
+#[group(id = "cluster")]
+pub struct Options {
+    /// Meet the other ranks in this shared folder, and not at MASTER_ADDR
+    #[arg(long, value_name = "DIR")]
+    pub rendezvous: Option<PathBuf>,
+    /// Meet at this port [default: MASTER_PORT or 29500; under torchrun, the next one]
+    #[arg(long, value_name = "PORT", conflicts_with = "rendezvous")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    pub rendezvous_port: Option<u16>,
+    /// Call this host so [default: Slurm's name for it, or else its host name]
+    #[arg(long, value_name = "NAME")]
+    pub host_name: Option<String>,
+}
+
+/// Why a rank no longer takes part. As text, it follows the rank's name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Loss {
+    NeverArrived,
+    /// Its process ended, or its connection broke.
+    Died,
+    /// It sent no sign of life for this many seconds.
+    Silent(u64),
+    /// It is alive, but did not answer within this many seconds.
+    Late(u64),
+    /// It sent something too large, or of the wrong form.
+    Garbled,
+}
+
+impl Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NeverArrived => write!(f, "never arrived"),
+            Self::Died => write!(f, "died, or its connection broke"),
+            Self::Silent(seconds) => write!(f, "gave no sign of life for {seconds} s"),
+            Self::Late(seconds) => write!(f, "did not answer within {seconds} s"),
+            Self::Garbled => write!(f, "sent a message that this release of weft cannot read"),
+        }
+    }
+}
+
+/// The error of every call, on the other ranks, once rank 0 is lost.
+#[derive(Debug)]
+pub struct LeaderLost {
+    pub host: Option<String>,
+    pub loss: Loss,
+}
+
+impl Display for LeaderLost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = self.host.as_ref().map(|host| format!(" on {}", host.escape_debug()));
+        write!(f, "rank 0{}, which leads, {}", host.unwrap_or_default(), self.loss)
+    }
+}
+
+impl std::error::Error for LeaderLost {}
+
+/// Another rank.
+struct Peer {
+    host: Option<String>,
+    link: Result<Link, Loss>,
+}
+
+impl Peer {
+    /// A rank that fails to answer is lost for good, since its answer could come at any time.
+    fn receive<T: DeserializeOwned>(
+        &mut self,
+        since: Instant,
+        patience: Duration,
+    ) -> Result<T, Loss> {
+        let link = self.link.as_ref().map_err(Loss::clone)?;
+        link.receive(since, patience).inspect_err(|loss| self.link = Err(loss.clone()))
+    }
+
+    fn send(&self, message: &Message) {
+        // The next receive tells what became of a rank that is gone.
+        if let Ok(link) = &self.link {
+            link.send(message);
+        }
+    }
+}
+
+/// This rank's part in a job. Dropping it waits until what it has sent is delivered.
+pub struct Cluster {
+    pub place: Place,
+    /// How long rank 0 waits for the others in one call. They wait twice as long for it.
+    pub patience: Duration,
+    /// On rank 0, the ranks from 1 up. On the others, rank 0.
+    peers: Vec<Peer>,
+}
+
+impl Cluster {
+    /// Waits up to `patience` for the other ranks of the subcommand `purpose`.
+    pub fn meet(
+        place: Place,
+        options: &Options,
+        purpose: &str,
+        patience: Duration,
+    ) -> Result<Self> {
+        let peers = meeting::meet(&place, options, purpose, patience)?;
+        Ok(Self { place, patience, peers })
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.place.rank == 0
+    }
+
+    /// The host of `rank`. Rank 0 knows it of all that arrived, and under `srun` of the rest too.
+    pub fn host(&self, rank: usize) -> Option<&str> {
+        if rank == self.place.rank {
+            return Some(&self.place.host);
+        }
+        let index = if self.is_leader() { Some(rank - 1) } else { (rank == 0).then_some(0) };
+        self.peers.get(index?)?.host.as_deref()
+    }
+
+    /// Gives rank 0 the value of each rank, or why there is none. The others get `None` at once.
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        value: T,
+    ) -> Result<Option<Vec<Result<T, Loss>>>> {
+        if !self.is_leader() {
+            self.peers[0].send(&Message::of(&value)?);
+            return Ok(None);
+        }
+        let (since, patience) = (Instant::now(), self.patience);
+        let others = self.peers.iter_mut().map(|peer| peer.receive(since, patience));
+        Ok(Some([Ok(value)].into_iter().chain(others).collect()))
+    }
+
+    /// Gives every rank the value of rank 0. The others pass `None`.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(&mut self, value: Option<T>) -> Result<T> {
+        let Some(value) = value.filter(|_| self.is_leader()) else {
+            return self.hear_leader();
+        };
+        let message = Message::of(&value)?;
+        self.peers.iter().for_each(|peer| peer.send(&message));
+        Ok(value)
+    }
+
+    /// Gives each rank its own of the values of rank 0. The others pass `None`.
+    pub fn scatter<T: Serialize + DeserializeOwned>(
+        &mut self,
+        values: Option<Vec<T>>,
+    ) -> Result<T> {
+        let Some(mut values) = values.filter(|_| self.is_leader()) else {
+            return self.hear_leader();
+        };
+        assert_eq!(values.len(), self.place.size, "there is one value for each rank");
+        for (peer, value) in self.peers.iter().zip(&values[1..]) {
+            peer.send(&Message::of(value)?);
+        }
+        Ok(values.swap_remove(0))
+    }
+
+    fn hear_leader<T: DeserializeOwned>(&mut self) -> Result<T> {
+        assert!(!self.is_leader(), "rank 0 gives the value");
+        let leader = &mut self.peers[0];
+        let value = leader.receive(Instant::now(), 2 * self.patience);
+        Ok(value.map_err(|loss| LeaderLost { host: leader.host.clone(), loss })?)
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        Link::close_all(self.peers.drain(..).filter_map(|peer| peer.link.ok()).collect());
+    }
+}

@@ -3,12 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use weft_status::{Awaited, Direction, Peer, Stall, Traffic};
+use weft_status::{Awaited, Direction, Peer, STALLED_AFTER, Stall, Traffic};
 
-/// How long something has waited before it is reported.
-const STALLED_AFTER: Duration = Duration::from_secs(1);
 /// How many peers, comms or requests a slice covers.
 const SLICE_LEN: usize = 32;
 /// A slice ends early once it has so many stalls.

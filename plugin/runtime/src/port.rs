@@ -261,7 +261,7 @@ impl<M: Machine> PortOwner<M> {
             device: device.properties.name.clone(),
             gpudirect: network.gpudirect.clone(),
         });
-        background::add(port.clone(), !network.settings.disable_status)?;
+        background::add(port.clone(), &network.settings)?;
         Ok(Self { port })
     }
 }

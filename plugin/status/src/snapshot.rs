@@ -3,12 +3,15 @@
 //! The encoding has no field names, so any change here needs a new [`LAYOUT`].
 
 use std::ops::AddAssign;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
 /// The version of the encoding.
-pub const LAYOUT: u32 = 1;
+pub const LAYOUT: u32 = 2;
+
+/// How long something has waited before it is reported.
+pub const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 /// The time as a snapshot gives it.
 pub fn unix_us() -> u64 {
@@ -30,6 +33,31 @@ pub struct Snapshot {
     pub cost_us: u64,
     /// Oldest first.
     pub ports: Vec<Port>,
+    /// Its communicators of GPU-driven GIN, oldest first.
+    pub gda: Vec<GdaComm>,
+    /// How long a batch of GIN signals has waited for the CUDA driver, if for a second or more.
+    pub signal_wait_ms: Option<u64>,
+}
+
+/// One rank of a communicator of GPU-driven GIN. The GPU posts its work, so it has no port.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GdaComm {
+    /// Never the same twice in a process.
+    pub id: u64,
+    /// As NCCL names it.
+    pub device: String,
+    /// Its rank in the GIN group.
+    pub rank: u32,
+    /// The size of that group.
+    pub ranks: u32,
+    /// How many GIN contexts it has.
+    pub contexts: u32,
+    /// How many queue pairs those have.
+    pub queue_pairs: u32,
+    /// How many of its operations have failed.
+    pub errors: u64,
+    /// Why it no longer works.
+    pub failure: Option<String>,
 }
 
 /// One communicator on one device, or one rank of a GIN group.

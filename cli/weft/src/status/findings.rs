@@ -17,6 +17,8 @@ const NAMED: usize = 3;
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     PortFailed,
+    GdaFailed,
+    SignalsStuck,
     RailDown,
     RailSlow,
     Stopped,
@@ -66,6 +68,25 @@ fn faults(process: &Process) -> Vec<Finding> {
                 format!("a {kind} communicator on {device} has failed: {error}"),
             );
         }
+    }
+    for comm in &process.snapshot.gda {
+        let failed =
+            (comm.errors > 0).then(|| count(comm.errors, "failed operation", "failed operations"));
+        let what = match (&comm.failure, failed) {
+            (Some(failure), _) => format!("has failed: {}", Text(failure)),
+            (None, Some(failed)) => format!("has had {failed}"),
+            (None, None) => continue,
+        };
+        let (device, rank, ranks) = (Text(&comm.device), comm.rank, comm.ranks);
+        add(
+            Kind::GdaFailed,
+            None,
+            format!("GPU-driven GIN on {device} (rank {rank} of {ranks}) {what}"),
+        );
+    }
+    if let Some(waited) = process.snapshot.signal_wait_ms.map(seconds) {
+        let what = format!("a batch of GIN signals has waited {waited} for the CUDA driver");
+        add(Kind::SignalsStuck, None, what);
     }
     let rails = summary::rails(ports);
     for (&(device, index), rail) in &rails {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::{fmt, slice};
 
-use weft_status::{LaneState, Port, PortState, Traffic};
+use weft_status::{GdaComm, LaneState, Port, PortState, Traffic};
 
 use super::process::Process;
 use super::summary::{self, Party, Text};
@@ -68,12 +68,31 @@ impl Metrics {
             ] {
                 metrics.add(name, help, &labels, value);
             }
+            let waited = snapshot.signal_wait_ms.unwrap_or(0) as f64 / 1e3;
+            let help = "How long a batch of GIN signals has waited for the CUDA driver";
+            metrics.add("gin_signal_wait_seconds", help, &labels, waited);
+            for comm in &snapshot.gda {
+                let labels = labels.and("gda", comm.id).and("device", &comm.device);
+                metrics.add_gda(&labels.and("gin_rank", comm.rank), comm);
+            }
             for port in &snapshot.ports {
                 let labels = labels.and("port", port.id).and("kind", port.kind);
                 metrics.add_port(&labels.and("device", &port.device), port);
             }
         }
         metrics
+    }
+
+    fn add_gda(&mut self, labels: &Labels, comm: &GdaComm) {
+        for (name, help, value) in [
+            ("gda_ranks", "The ranks of a communicator of GPU-driven GIN", comm.ranks.into()),
+            ("gda_contexts", "Its contexts", comm.contexts.into()),
+            ("gda_queue_pairs", "Its queue pairs", comm.queue_pairs.into()),
+            ("gda_errors_total", "Its operations that failed", comm.errors as f64),
+            ("gda_failed", "Whether it has failed", comm.failure.is_some().into()),
+        ] {
+            self.add(name, help, labels, value);
+        }
     }
 
     fn add_port(&mut self, labels: &Labels, port: &Port) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use indicatif::{BinaryBytes, DecimalBytes};
-use weft_status::{Awaited, Kind, Port, PortState, Snapshot, Traffic};
+use weft_status::{Awaited, GdaComm, Kind, Port, PortState, Snapshot, Traffic};
 
 use super::findings::Finding;
 use super::process::Process;
@@ -79,6 +79,7 @@ impl fmt::Display for Tables<'_> {
             self.rails(f, process)?;
             peers(f, &process.snapshot.ports)?;
             stalls(f, &process.snapshot.ports)?;
+            gda(f, &process.snapshot.gda)?;
             writeln!(f)?;
         }
         if self.findings.is_empty() {
@@ -165,6 +166,18 @@ fn stalls(f: &mut fmt::Formatter<'_>, ports: &[Port]) -> fmt::Result {
     });
     table(f, &["STALLED ON", "DIRECTION", "WAITING FOR", ">REQUESTS", ">SIZE", ">AGE"], rows)?;
     rest(f, stalls.len())
+}
+
+fn gda(f: &mut fmt::Formatter<'_>, comms: &[GdaComm]) -> fmt::Result {
+    let rows = comms.iter().map(|comm| {
+        let state = if comm.failure.is_some() { "failed" } else { "up" };
+        let counts = [comm.rank, comm.ranks, comm.contexts, comm.queue_pairs].map(u64::from);
+        let counts = counts.into_iter().chain([comm.errors]).map(|count| count.to_string());
+        [Text(&comm.device).to_string(), state.to_owned()].into_iter().chain(counts).collect()
+    });
+    let headings =
+        ["GPU-DRIVEN GIN ON", "STATE", ">RANK", ">RANKS", ">CONTEXTS", ">QUEUE PAIRS", ">ERRORS"];
+    table(f, &headings, rows)
 }
 
 fn explain(awaits: Awaited) -> &'static str {

@@ -123,3 +123,36 @@ fn no_name_reaches_a_terminal_or_a_label_unescaped() {
         assert!(text.contains(escaped) && !text.replace(escaped, "").contains('é'), "{text}");
     }
 }
+
+#[test]
+fn gpu_driven_gin_is_shown_and_its_troubles_are_findings() {
+    let (device, mut process) = ("efa0".to_owned(), process(1, []));
+    let well =
+        GdaComm { device, rank: 2, ranks: 8, contexts: 4, queue_pairs: 12, ..GdaComm::default() };
+    process.snapshot.gda = vec![well.clone()];
+    assert!(texts(std::slice::from_ref(&process)).is_empty());
+    let table = show(&mut History::default(), &process);
+    let row = table.lines().find(|line| line.contains("efa0")).unwrap();
+    assert_eq!(Vec::from_iter(row.split_whitespace()), ["efa0", "up", "2", "8", "4", "12", "0"]);
+
+    process.snapshot.gda.push(GdaComm { id: 1, errors: 3, ..well.clone() });
+    process.snapshot.gda.push(GdaComm { id: 2, failure: Some("status 13".into()), ..well });
+    process.snapshot.signal_wait_ms = Some(12_000);
+    let processes = [process];
+    assert_eq!(
+        texts(&processes),
+        [
+            "here process 1: GPU-driven GIN on efa0 (rank 2 of 8) has had 3 failed operations",
+            "here process 1: GPU-driven GIN on efa0 (rank 2 of 8) has failed: status 13",
+            "here process 1: a batch of GIN signals has waited 12.0 s for the CUDA driver",
+        ]
+    );
+    let metrics = Metrics::of(&processes).to_string();
+    for line in [
+        r#"weft_gda_errors_total{host="here",pid="1",gda="1",device="efa0",gin_rank="2"} 3"#,
+        r#"weft_gda_failed{host="here",pid="1",gda="2",device="efa0",gin_rank="2"} 1"#,
+        r#"weft_gin_signal_wait_seconds{host="here",pid="1"} 12"#,
+    ] {
+        assert!(metrics.lines().any(|it| it == line), "{metrics}");
+    }
+}

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use weft_status::{Board, Pace, Port, Snapshot};
+use weft_status::{Board, Pace, Snapshot};
 
 use crate::error::Error;
 use crate::fork::Uninherited;
@@ -29,21 +29,23 @@ impl Publisher {
         })
     }
 
-    /// Posts a snapshot of the `ports`, if one is due.
-    pub fn attend(&mut self, ports: impl FnOnce() -> Vec<Port>) {
+    /// Posts a snapshot if one is due. All that the process has open is added to it by `fill`.
+    pub fn attend(&mut self, fill: impl FnOnce(&mut Snapshot)) {
         if !self.pace.is_due(Instant::now(), self.board.take_request()) {
             return;
         }
         let start = processor_time();
         let posted = catch_unwind(AssertUnwindSafe(|| {
-            self.board.post(&Snapshot {
+            let mut snapshot = Snapshot {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
                 host: self.host.clone(),
                 own_pid: std::process::id(),
                 taken_unix_us: weft_status::unix_us(),
                 cost_us: self.cost.as_micros() as u64,
-                ports: ports(),
-            })
+                ..Snapshot::default()
+            };
+            fill(&mut snapshot);
+            self.board.post(&snapshot)
         }));
         let cost = processor_time().saturating_sub(start);
         self.cost += cost;

@@ -33,13 +33,14 @@ fn sample(peers: usize) -> Snapshot {
         stalls: vec![stall],
         ..Port::default()
     };
-    Snapshot { host: "a".into(), ports: vec![port], ..Snapshot::default() }
+    let gda = vec![GdaComm { failure: Some("d".into()), ..GdaComm::default() }];
+    Snapshot { host: "a".into(), ports: vec![port], gda, ..Snapshot::default() }
 }
 
 #[test]
 fn the_encoding_changes_only_with_the_layout() {
     let bytes = postcard::to_extend(&sample(1), Vec::new()).unwrap();
-    assert_eq!((LAYOUT, crc32fast::hash(&bytes)), (1, 3_815_336_876));
+    assert_eq!((LAYOUT, crc32fast::hash(&bytes)), (2, 2_027_901_824));
 }
 
 #[test]

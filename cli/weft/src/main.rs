@@ -1,6 +1,7 @@
 //! `weft`: measures and checks the plugin, which it loads through the same tables as NCCL.
 
 mod bench;
+mod check;
 #[allow(dead_code, reason = "its commands are being written")]
 mod cluster;
 mod cuda;
@@ -11,6 +12,7 @@ mod locate;
 mod nccl_check;
 mod ranks;
 mod selection;
+mod share;
 mod size;
 mod status;
 
@@ -33,6 +35,8 @@ struct Cli {
 enum Command {
     /// Find the plugin as NCCL would, and list every problem of this host with its fix
     Doctor(doctor::Options),
+    /// Under srun, mpirun or torchrun: test every host and NIC of a cluster, and name the bad ones
+    Check(check::Options),
     /// Print the variables that make NCCL use Weft, for `eval "$(weft env)"`
     Env(launch::Options),
     /// Run a command with those variables
@@ -50,6 +54,8 @@ enum Command {
     },
     #[command(hide = true, name = doctor::PROBE_COMMAND)]
     DoctorProbe(doctor::ProbeArguments),
+    #[command(hide = true, name = check::WORKER_COMMAND)]
+    CheckWorker(ranks::Arguments),
     #[command(hide = true, name = bench::RANK_COMMAND)]
     BenchRank(ranks::Arguments),
     #[command(hide = true, name = bench::gin::RANK_COMMAND)]
@@ -61,6 +67,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Doctor(options) => return exit(doctor::run(&options)),
+        Command::Check(options) => return exit(check::run(&options)),
         Command::Env(options) => launch::print(&options),
         Command::Run(options) => return exit(launch::run(&options)),
         Command::Completions { shell } => print(&completions(shell)),
@@ -68,6 +75,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options),
         Command::NcclCheck(options) => nccl_check::run(&options),
         Command::Status(options) => status::run(&options),
+        Command::CheckWorker(arguments) => ranks::serve_alone(&arguments, check::run_worker),
         Command::BenchRank(arguments) => ranks::serve(&arguments, bench::run_rank),
         Command::BenchGinRank(arguments) => ranks::serve(&arguments, bench::gin::run_rank),
         Command::NcclCheckRank(arguments) => ranks::serve(&arguments, nccl_check::run_rank),

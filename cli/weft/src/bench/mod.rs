@@ -17,14 +17,14 @@ mod link;
 mod nccl;
 mod pipes;
 mod plan;
-mod plot;
+pub mod plot;
 mod process;
 mod race;
 mod rank;
 mod report;
 mod simulator;
 mod statistics;
-mod table;
+pub mod table;
 mod trips;
 
 use std::fmt::Display;

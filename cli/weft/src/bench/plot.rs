@@ -147,7 +147,7 @@ fn rectangle(svg: &mut String, x: f64, y: f64, width: f64, series: usize) -> fmt
     writeln!(svg, r#"<rect x="{x}" y="{y}" width="{width:.1}" height="{height}" fill="{fill}"/>"#)
 }
 
-fn text(svg: &mut String, x: f64, y: f64, style: &str, words: &str) -> fmt::Result {
-    let words = words.replace('&', "&amp;").replace('<', "&lt;");
+pub fn text(svg: &mut String, x: f64, y: f64, style: &str, words: &str) -> fmt::Result {
+    let words = words.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     writeln!(svg, r#"<text x="{x:.1}" y="{y:.1}" {style}>{words}</text>"#)
 }

@@ -21,6 +21,7 @@ use weft_topology::Host;
 use self::probe::Prober;
 pub use self::probe::{Arguments as ProbeArguments, COMMAND as PROBE_COMMAND, serve};
 use self::report::{Report, Severity};
+pub use self::report::{counted, one_line};
 use crate::selection::{Environment, Release};
 
 #[derive(clap::Args)]

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -22,6 +22,9 @@ const INTERFACE_VARIABLES: [&str; 5] =
     ["FI_TCP_IFACE", "FI_NET_IFACE", "FI_UDP_IFACE", "FI_SOCKETS_IFACE", "NCCL_SOCKET_IFNAME"];
 /// How long a rank has to say what it saw, after the other has failed.
 const LAST_WORDS: Duration = Duration::from_millis(500);
+/// A process that is stuck in a driver does not end when it is killed, and is left behind.
+const TIME_TO_DIE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(5);
 /// How much of a rank's output a failure shows.
 const SHOWN_LINES: usize = 30;
 
@@ -81,16 +84,41 @@ impl Crew {
         patience: Duration,
         configure: impl Fn(usize, &mut Command),
     ) -> Result<Self> {
-        let (program, job) = (env::current_exe()?, serde_json::to_string(job)?);
-        let (sender, events) = mpsc::channel();
-        let mut ranks = Vec::new();
+        let mut commands = Vec::new();
         for Seat { index, socket } in seats {
-            let mut command = Command::new(&program);
+            let mut command = Self::command(subcommand, index, job)?;
             if socket.peer_addr()?.ip().to_canonical().is_loopback() {
                 command.envs(INTERFACE_VARIABLES.map(|name| (name, "lo")));
             }
-            command.args([subcommand, &index.to_string(), &job]).stdin(OwnedFd::from(socket));
-            configure(index, &mut command);
+            configure(index, command.stdin(OwnedFd::from(socket)));
+            commands.push((index, command));
+        }
+        Self::spawn(commands, patience)
+    }
+
+    /// Like [`Self::start`], for one process that has no other rank on this host to talk to.
+    pub fn alone(
+        subcommand: &str,
+        index: usize,
+        job: &impl Serialize,
+        patience: Duration,
+        configure: impl FnOnce(&mut Command),
+    ) -> Result<Self> {
+        let mut command = Self::command(subcommand, index, job)?;
+        configure(command.stdin(Stdio::null()));
+        Self::spawn(vec![(index, command)], patience)
+    }
+
+    fn command(subcommand: &str, index: usize, job: &impl Serialize) -> Result<Command> {
+        let mut command = Command::new(env::current_exe()?);
+        command.args([subcommand, &index.to_string(), &serde_json::to_string(job)?]);
+        Ok(command)
+    }
+
+    fn spawn(commands: Vec<(usize, Command)>, patience: Duration) -> Result<Self> {
+        let (sender, events) = mpsc::channel();
+        let mut ranks = Vec::new();
+        for (index, command) in commands {
             let rank = Watched::spawn(command, index, ranks.len(), &sender);
             ranks.push(rank.context("cannot start a rank")?);
         }
@@ -250,6 +278,18 @@ impl Watched {
 impl Drop for Watched {
     fn drop(&mut self) {
         let _ = self.child.kill();
-        let _ = self.child.wait();
+        let _ = wait_for(&mut self.child, TIME_TO_DIE);
+    }
+}
+
+/// Waits for `child` to end, for at most `patience`.
+pub fn wait_for(child: &mut Child, patience: Duration) -> io::Result<Option<ExitStatus>> {
+    let since = Instant::now();
+    loop {
+        let status = child.try_wait()?;
+        if status.is_some() || since.elapsed() >= patience {
+            return Ok(status);
+        }
+        thread::sleep(POLL);
     }
 }

@@ -10,17 +10,21 @@ mod crew;
 mod socket;
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use crew::{Alarm, Crew, Finished, Seat};
+pub use crew::{Alarm, Crew, Finished, Seat, wait_for};
 pub use socket::{Socket, spin};
 
 /// The command line of a rank.
@@ -52,16 +56,43 @@ pub fn launch<T: DeserializeOwned>(
     Ok([ranks.remove(0), ranks.remove(0)])
 }
 
-/// A rank, seen from inside.
+/// A rank, seen from inside. It can do all that its [`Watcher`] can.
 pub struct Rank {
     /// 0 or 1.
     pub index: usize,
     /// To the other rank.
     pub peer: Socket,
-    watcher: BufReader<UnixStream>,
+    watcher: Watcher,
 }
 
-impl Rank {
+impl Deref for Rank {
+    type Target = Watcher;
+
+    fn deref(&self) -> &Watcher {
+        &self.watcher
+    }
+}
+
+impl DerefMut for Rank {
+    fn deref_mut(&mut self) -> &mut Watcher {
+        &mut self.watcher
+    }
+}
+
+/// The process that watches this one.
+pub struct Watcher(BufReader<UnixStream>);
+
+impl Watcher {
+    fn attach() -> Result<Self> {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        let mut watcher = Self(BufReader::new(io::stdout().as_fd().try_clone_to_owned()?.into()));
+        // Libraries print to stdout as they please.
+        rustix::stdio::dup2_stdout(io::stderr())?;
+        // This fails if the watcher died before the signal was asked for.
+        watcher.progress()?;
+        Ok(watcher)
+    }
+
     /// Tells the watching process that the job is moving.
     pub fn progress(&mut self) -> Result<()> {
         self.report(&Report::<()>::Progress)
@@ -70,8 +101,14 @@ impl Rank {
     /// Sleeps until [`Crew::ask`] gives an order. There is none once the crew is to finish.
     pub fn next_order<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         let mut line = String::new();
-        self.watcher.read_line(&mut line)?;
+        self.0.read_line(&mut line)?;
         Ok((!line.is_empty()).then(|| serde_json::from_str(&line)).transpose()?)
+    }
+
+    /// Sleeps for at most `time`, and says whether [`Self::next_order`] would return at once.
+    pub fn has_order(&self, time: Duration) -> Result<bool> {
+        let (mut socket, time) = ([PollFd::new(self.0.get_ref(), PollFlags::IN)], time.try_into()?);
+        Ok(!self.0.buffer().is_empty() || retry_on_intr(|| poll(&mut socket, Some(&time)))? > 0)
     }
 
     /// Gives [`Crew::answer`] what it waits for.
@@ -81,7 +118,14 @@ impl Rank {
 
     fn report(&mut self, report: &Report<impl Serialize>) -> Result<()> {
         let line = serde_json::to_string(report)? + "\n";
-        Ok(self.watcher.get_mut().write_all(line.as_bytes())?)
+        Ok(self.0.get_mut().write_all(line.as_bytes())?)
+    }
+
+    fn conclude(&mut self, result: Result<impl Serialize>) -> Result<()> {
+        self.report(&match result {
+            Ok(value) => Report::Done(value),
+            Err(error) => Report::Failed(format!("{error:#}")),
+        })
     }
 }
 
@@ -90,22 +134,20 @@ pub fn serve<J: DeserializeOwned, T: Serialize>(
     arguments: &Arguments,
     run: fn(&mut Rank, &J) -> Result<T>,
 ) -> Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL))?;
-    let mut rank = Rank {
-        index: arguments.index,
-        peer: Socket::new(io::stdin().as_fd().try_clone_to_owned()?.into())?,
-        watcher: BufReader::new(io::stdout().as_fd().try_clone_to_owned()?.into()),
-    };
-    // Libraries print to stdout as they please.
-    rustix::stdio::dup2_stdout(io::stderr())?;
-    // This fails if the watcher died before the signal was asked for.
-    rank.progress()?;
-    let report = match run(&mut rank, &serde_json::from_str(&arguments.job)?) {
-        Ok(value) => Report::Done(value),
-        Err(error) => Report::Failed(format!("{error:#}")),
-    };
-    rank.report(&report)?;
-    // The socket must end only with the process: a library's exit handlers can still hang.
-    std::mem::forget(rank);
-    Ok(())
+    let peer = Socket::new(io::stdin().as_fd().try_clone_to_owned()?.into())?;
+    // The sockets must end only with the process: a library's exit handlers can still hang.
+    let mut rank =
+        ManuallyDrop::new(Rank { index: arguments.index, peer, watcher: Watcher::attach()? });
+    let result = run(&mut rank, &serde_json::from_str(&arguments.job)?);
+    rank.conclude(result)
+}
+
+/// The `main` of a process that [`Crew::alone`] started.
+pub fn serve_alone<J: DeserializeOwned, T: Serialize>(
+    arguments: &Arguments,
+    run: fn(&mut Watcher, &J) -> Result<T>,
+) -> Result<()> {
+    let mut watcher = ManuallyDrop::new(Watcher::attach()?);
+    let result = run(&mut watcher, &serde_json::from_str(&arguments.job)?);
+    watcher.conclude(result)
 }

@@ -1,0 +1,66 @@
+//! One thing that is wrong.
+
+use serde::Serialize;
+
+use crate::bench::table::number;
+use crate::cluster::Loss;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// A job on these hosts would fail, be slow or get wrong data.
+    Error,
+    Warning,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    /// The kind of finding, for programs. `docs/cluster.md` lists them.
+    pub id: String,
+    pub severity: Severity,
+    /// The hosts that it is about.
+    pub ranks: Vec<usize>,
+    pub nics: Vec<String>,
+    pub message: String,
+    pub fix: String,
+    /// The hosts without which a job would not meet it.
+    #[serde(skip)]
+    pub exclude: Vec<usize>,
+}
+
+impl Finding {
+    /// A fault that leaving these hosts out avoids.
+    pub fn error(id: &str, ranks: Vec<usize>, message: impl Into<String>, fix: &str) -> Self {
+        let (id, message, fix, exclude) = (id.into(), message.into(), fix.into(), ranks.clone());
+        Self { id, severity: Severity::Error, ranks, nics: Vec::new(), message, fix, exclude }
+    }
+
+    pub(super) fn into_warning(self) -> Self {
+        Self { severity: Severity::Warning, ..self.excluding(Vec::new()) }
+    }
+
+    pub(super) fn excluding(self, exclude: Vec<usize>) -> Self {
+        Self { exclude, ..self }
+    }
+
+    pub(super) fn about(self, nics: Vec<String>) -> Self {
+        Self { nics, ..self }
+    }
+
+    pub fn lost(rank: usize, loss: &Loss) -> Self {
+        let (id, fix) = match loss {
+            Loss::NeverArrived => (
+                "host-absent",
+                "see whether the launcher started it, and whether it reaches the rendezvous; raise --timeout if it is only late",
+            ),
+            Loss::Garbled => ("host-lost", "install the same release of Weft on all hosts"),
+            _ => ("host-lost", "see its output, and what `dmesg` says there"),
+        };
+        Self::error(id, vec![rank], format!("it {loss}"), fix)
+    }
+}
+
+/// `97.2 Gb/s`.
+pub fn rate(mbps: f64) -> String {
+    format!("{} Gb/s", number(mbps / 1e3))
+}

@@ -1,0 +1,62 @@
+//! One host's part in the check. It loads no library, so it outlives a worker that crashes or hangs.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::order::Order;
+use super::survey::{self, Survey};
+use super::worker;
+use crate::ranks::Crew;
+use crate::selection::{Environment, Release};
+
+/// What an order gives, or why the host can do no more.
+pub type Answer = Result<Value, String>;
+
+pub struct Host<'a> {
+    options: &'a survey::Options,
+    rank: usize,
+    timeout: Duration,
+    worker: Option<Crew>,
+}
+
+impl<'a> Host<'a> {
+    pub fn new(options: &'a survey::Options, rank: usize, timeout: Duration) -> Self {
+        Self { options, rank, timeout, worker: None }
+    }
+
+    pub fn obey(&mut self, order: &Order) -> Answer {
+        self.carry_out(order).map_err(|error| format!("{error:#}"))
+    }
+
+    fn carry_out(&mut self, order: &Order) -> Result<Value> {
+        match order {
+            Order::Survey => Ok(serde_json::to_value(Survey::take(self.options, self.timeout)?)?),
+            Order::Rest | Order::Finish { .. } => Ok(Value::Null),
+            _ => {
+                let mut worker = self.worker.take().map_or_else(|| self.start_worker(), Ok)?;
+                let answer = worker.ask(order)?;
+                self.worker = Some(worker);
+                Ok(answer)
+            }
+        }
+    }
+
+    fn start_worker(&self) -> Result<Crew> {
+        let environment = Environment::read(Release::NEWEST);
+        let settings = environment.settings().settings;
+        let job = worker::Job { patience: self.timeout / 4 };
+        Crew::alone(worker::COMMAND, self.rank, &job, self.timeout, |command| {
+            // Debian's libfabric links a library that would catch a crash, and leave a file about it.
+            command.envs(environment.set_by_files()).env("IPATH_NO_BACKTRACE", "1");
+            // The plugin passes these settings on to libfabric in the same way.
+            if settings.disable_unsolicited_write {
+                command.env("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0");
+            }
+            if settings.disable_dmabuf {
+                command.env("FI_HMEM_CUDA_USE_DMABUF", "0");
+            }
+        })
+    }
+}

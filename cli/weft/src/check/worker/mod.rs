@@ -1,0 +1,104 @@
+//! The child process that holds a host's NICs, and carries out the orders of a round.
+//!
+//! Each round opens its rails anew, so nothing that a failure has left behind meets the next one.
+
+mod buffers;
+mod lane;
+mod turns;
+
+use std::env;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+use weft_fabric::{Hints, Libfabric, NicInfo};
+use weft_settings::Settings;
+
+use self::buffers::Buffers;
+use self::lane::Lane;
+use super::order::Order;
+use super::survey::Nic;
+use crate::ranks::Watcher;
+
+/// The hidden command that runs a worker.
+pub const COMMAND: &str = "check-worker";
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    /// How long a link may show no progress.
+    pub patience: Duration,
+}
+
+/// This host's end of the links of one round. Those that could not be opened are `None`.
+type Lanes = Vec<Option<Lane>>;
+
+pub fn run(watcher: &mut Watcher, job: &Job) -> Result<()> {
+    let settings = Settings::read(env::vars_os()).settings;
+    let library = Libfabric::load(settings.libfabric.as_deref())?;
+    let mut buffers = Buffers::new(&settings);
+    let mut lanes = Lanes::new();
+    while let Some(order) = watcher.next_order()? {
+        match order {
+            Order::Open { nics, seed } => {
+                let offers = discover(&library, &nics, &settings)?;
+                let mut addresses = Vec::new();
+                lanes.clear();
+                for (nic, index) in nics.iter().zip(0..) {
+                    watcher.progress()?;
+                    let lane = find(&offers, nic).and_then(|offer| {
+                        let buffer = buffers.get(nic.gpu)?;
+                        Lane::open(offer, buffer, seed.wrapping_add(index), job.patience, &settings)
+                    });
+                    addresses
+                        .push(lane.as_ref().map(Lane::address).map_err(|it| format!("{it:#}")));
+                    lanes.push(lane.ok());
+                }
+                watcher.answer(&addresses)?;
+            }
+            Order::Connect(addresses) => {
+                for (lane, address) in lanes.iter_mut().zip(addresses) {
+                    match (lane.as_mut(), address) {
+                        (Some(lane), Some(address)) => lane.connect(&address),
+                        _ => *lane = None,
+                    }
+                }
+                watcher.answer(&())?;
+            }
+            Order::Drive(efforts) => {
+                let outcomes = turns::drive(&mut lanes, &efforts, watcher)?;
+                watcher.answer(&outcomes)?;
+            }
+            Order::Serve => {
+                watcher.answer(&())?;
+                turns::serve(&mut lanes, watcher)?;
+            }
+            Order::Close => {
+                let mut failures = Vec::new();
+                for lane in lanes.drain(..) {
+                    watcher.progress()?;
+                    failures.push(lane.and_then(|lane| lane.failure.clone()));
+                }
+                watcher.answer(&failures)?;
+            }
+            Order::Survey | Order::Rest | Order::Finish { .. } => bail!("that is no worker's job"),
+        }
+    }
+    Ok(())
+}
+
+/// The doctor has found which NICs the plugin uses, so the hints need only let those through.
+fn discover(library: &Libfabric, nics: &[Nic], settings: &Settings) -> Result<Vec<NicInfo>> {
+    let interfaces: Vec<_> = nics.iter().map(|nic| nic.name.clone()).collect();
+    Ok(library.discover(&Hints {
+        gpu_memory: nics.iter().any(|nic| nic.gpu.is_some()),
+        writes_use_receives: settings.disable_unsolicited_write,
+        interfaces: &interfaces,
+        ipv6: settings.use_ipv6_tcp,
+        ..Hints::default()
+    })?)
+}
+
+fn find<'a>(offers: &'a [NicInfo], nic: &Nic) -> Result<&'a NicInfo> {
+    let offer = offers.iter().find(|offer| offer.domain.trim_end_matches("-rdm") == nic.name);
+    offer.context("libfabric no longer offers it")
+}

@@ -1,0 +1,136 @@
+//! How two hosts try their links. One *drives*, and the other *serves*.
+//!
+//! First the driver greets on all links at once, so that dead ones cost one timeout together. Then
+//! it takes the others one at a time, so that no NIC competes with another for a PCIe link. In a
+//! *turn* it writes a burst and a notice of its size. The server checks the burst, and writes one
+//! back with a notice of how that went. Bursts grow until they are long enough to time.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use super::buffers;
+use super::lane::Lane;
+use crate::check::order::{Effort, Outcome};
+use crate::ranks::Watcher;
+
+const FIRST_BURST_BYTES: usize = 64 << 10;
+/// A burst that takes this long grows only while the rate does, which shows that delay still
+/// counts for more than size. It does so until it takes ten times as long.
+const LONG_ENOUGH: Duration = Duration::from_millis(6);
+const GAIN: f64 = 1.2;
+
+/// The first notice each way. After it the driver's is a size, and the server's is a time in µs.
+const GREETING: u32 = 0;
+/// The server's notice of a burst that arrived wrong.
+const CORRUPT: u32 = u32::MAX;
+
+pub fn drive(
+    lanes: &mut [Option<Lane>],
+    efforts: &[Effort],
+    watcher: &mut Watcher,
+) -> Result<Vec<Option<Outcome>>> {
+    greet(lanes.iter_mut().flatten().collect());
+    let mut outcomes = Vec::new();
+    // A burst that was given up may still land, in the buffer that the next link uses.
+    let mut may_be_overwritten = false;
+    for (lane, &effort) in lanes.iter_mut().zip(efforts) {
+        watcher.progress()?;
+        let Some(lane) = lane else {
+            outcomes.push(None);
+            continue;
+        };
+        let was_greeted = lane.failure.is_none();
+        outcomes.push(match lane.attempt(|lane| measure(lane, effort, watcher)) {
+            Some(Outcome::Corrupt) if may_be_overwritten => None,
+            Some(outcome) => Some(outcome),
+            None => {
+                may_be_overwritten |= was_greeted;
+                lane.failure.clone().map(Outcome::Failed)
+            }
+        });
+    }
+    Ok(outcomes)
+}
+
+fn greet(lanes: Vec<&mut Lane>) {
+    let mut waiting: Vec<_> = lanes.into_iter().map(|lane| (lane, false)).collect();
+    let since = Instant::now();
+    while let Some((first, _)) = waiting.first() {
+        thread::sleep(first.pause(since.elapsed()));
+        waiting.retain_mut(|(lane, is_sent)| {
+            let is_answered = lane.attempt(|lane| {
+                let is_answered = lane.take_notice()?.is_some();
+                *is_sent = *is_sent || lane.try_notify(GREETING)?;
+                let patience = lane.patience;
+                ensure!(is_answered || since.elapsed() < patience, "no answer for {patience:?}");
+                Ok(is_answered)
+            });
+            is_answered == Some(false)
+        });
+    }
+}
+
+fn measure(lane: &mut Lane, effort: Effort, watcher: &mut Watcher) -> Result<Outcome> {
+    let (mut size, mut bytes, mut turns) = (FIRST_BURST_BYTES, 0, 0);
+    let mut best_mbps = [0.0_f64; 2];
+    loop {
+        watcher.progress()?;
+        let there = lane.send_burst(size)?;
+        lane.notify(size as u32)?;
+        let back = match lane.await_notice()? {
+            CORRUPT => return Ok(Outcome::Corrupt),
+            micros => Duration::from_micros(micros.into()),
+        };
+        if !lane.check_burst(size)? {
+            return Ok(Outcome::Corrupt);
+        }
+        bytes += 2 * size as u64;
+        let before = best_mbps[0].min(best_mbps[1]);
+        for (best, time) in best_mbps.iter_mut().zip([there, back]) {
+            *best = best.max(8.0 * size as f64 / time.as_micros().max(1) as f64);
+        }
+
+        let (mbps, shorter) = (best_mbps[0].min(best_mbps[1]), there.min(back));
+        let limit = if mbps > GAIN * before { 10 * LONG_ENOUGH } else { LONG_ENOUGH };
+        if shorter < limit && size < buffers::BYTES {
+            size = buffers::BYTES.min(size * if shorter < LONG_ENOUGH / 4 { 4 } else { 2 });
+        } else {
+            turns += 1;
+        }
+        if turns >= effort.turns || effort.goal_mbps.is_some_and(|goal| mbps >= goal) {
+            return Ok(Outcome::Intact { mbps, bytes });
+        }
+    }
+}
+
+/// Answers the driver until the next order comes.
+pub fn serve(lanes: &mut [Option<Lane>], watcher: &mut Watcher) -> Result<()> {
+    let mut since = Instant::now();
+    loop {
+        let mut pause = None;
+        for lane in lanes.iter_mut().flatten() {
+            if let Some(Some(notice)) = lane.attempt(Lane::take_notice) {
+                lane.attempt(|lane| answer(lane, notice));
+                since = Instant::now();
+                watcher.progress()?;
+            }
+            pause = Some(lane.pause(since.elapsed()));
+        }
+        if pause.map_or(Ok(true), |pause| watcher.has_order(pause))? {
+            return Ok(());
+        }
+    }
+}
+
+fn answer(lane: &mut Lane, notice: u32) -> Result<()> {
+    let size = notice as usize;
+    let answer = match notice {
+        GREETING => GREETING,
+        _ if size > buffers::BYTES => bail!("a notice came that nobody sent"),
+        _ if !lane.check_burst(size)? => CORRUPT,
+        _ => lane.send_burst(size)?.as_micros().min(u128::from(CORRUPT - 1)) as u32,
+    };
+    lane.notify(answer)
+}

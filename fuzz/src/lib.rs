@@ -28,6 +28,7 @@ pub fn config() -> Config {
         eager_bytes: 256,
         host,
         process,
+        rank: None,
         settings,
     };
     Config {

@@ -50,6 +50,7 @@ pub fn warn(call: &str, error: &Error) {
         return;
     }
     tracing::warn!("{call}: {error}");
+    weft_runtime::on_error();
     if session::network().is_ok_and(|network| network.aborts_on_error()) {
         use std::io::Write;
         let _ =

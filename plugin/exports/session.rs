@@ -109,6 +109,11 @@ pub fn init(comm_id: u64) -> Result<*mut c_void> {
     Ok(ptr::without_provenance_mut(number))
 }
 
+/// The calling thread has asked the net table for a device's properties.
+pub fn on_properties() {
+    SESSION.lock().contexts.values().for_each(|context| context.on_properties());
+}
+
 /// Some releases of NCCL call this after a failed `init`, with whatever `ctx` then holds.
 pub fn finalize(ctx: *mut c_void) {
     let mut session = SESSION.lock();
@@ -120,6 +125,7 @@ pub fn finalize(ctx: *mut c_void) {
     });
     // Closing a port may wait a little for its peers, and other communicators should not.
     drop(session);
+    context.iter().for_each(|context| context.on_finalize());
     drop((listeners, context));
 
     SESSION.lock().stop_if_unused();

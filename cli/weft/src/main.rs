@@ -6,6 +6,7 @@ mod check;
 mod cluster;
 mod cuda;
 mod doctor;
+mod exporter;
 mod launch;
 mod library;
 mod locate;
@@ -45,8 +46,10 @@ enum Command {
     Bench(Box<bench::Options>),
     /// Run a checked all-reduce with real NCCL on a GPU, over loopback through the plugin
     NcclCheck(nccl_check::Options),
-    /// Show what a running job moves and waits for, without stopping it
+    /// Show what a job moves and waits for, and why it is stuck, without stopping it
     Status(status::Options),
+    /// Serve Prometheus metrics for every job and EFA NIC of this host
+    Exporter(exporter::Options),
     /// Print a script that completes these commands in a shell
     Completions {
         /// The shell
@@ -75,6 +78,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options),
         Command::NcclCheck(options) => nccl_check::run(&options),
         Command::Status(options) => status::run(&options),
+        Command::Exporter(options) => exporter::run(&options),
         Command::CheckWorker(arguments) => ranks::serve_alone(&arguments, check::run_worker),
         Command::BenchRank(arguments) => ranks::serve(&arguments, bench::run_rank),
         Command::BenchGinRank(arguments) => ranks::serve(&arguments, bench::gin::run_rank),

@@ -17,8 +17,8 @@ use self::data::{dereg_mr, iflush, irecv, irecv_of_ints, isend, reg_mr, reg_mr_d
 pub use self::profiler::Profile;
 use crate::boundary::{Any, Out, Table, adapters};
 use crate::name::name;
-use crate::properties::{devices, get_properties};
-use crate::session::Caller;
+use crate::properties::{self, Version, devices};
+use crate::session::{self, Caller};
 
 /// Exports a table with the members that every version shares, and those given.
 macro_rules! table {
@@ -27,7 +27,7 @@ macro_rules! table {
         static $symbol: Table<$type> = Table($type {
             name: name(),
             devices: Some(devices::<NCCL_NET_DEVICE_HOST>),
-            getProperties: Some(get_properties::<_, NCCL_NET_DEVICE_HOST>),
+            getProperties: Some(get_properties),
             regMr: Some(reg_mr),
             regMrDmaBuf: Some(reg_mr_dmabuf),
             deregMr: Some(dereg_mr),
@@ -63,6 +63,12 @@ table!(ncclNetPlugin_v11: ncclNet_v11_t {
 table!(ncclNetPlugin_v12: ncclNet_v12_t {
     init: init, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend, irecv: irecv, finalize: finalize,
 } without getDeviceMr, irecvConsumed, makeVDevice, setNetAttr);
+
+unsafe extern "C" fn get_properties<P: Version>(dev: c_int, out: *mut P) -> ncclResult_t {
+    session::on_properties();
+    // SAFETY: the arguments are NCCL's.
+    unsafe { properties::get_properties::<P, NCCL_NET_DEVICE_HOST>(dev, out) }
+}
 
 /// For plugins with device code. It may be null, and is left alone.
 type Offload = *mut *mut ncclNetDeviceHandle_v7_t;

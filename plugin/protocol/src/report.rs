@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Instant;
 
-use weft_status::{Awaited, Direction, Peer, STALLED_AFTER, Stall, Traffic};
+use weft_status::{Awaited, CommunicatorId, Direction, Peer, STALLED_AFTER, Stall, Traffic};
+
+use crate::failure::Failure;
 
 /// How many peers, comms or requests a slice covers.
 const SLICE_LEN: usize = 32;
@@ -25,14 +27,17 @@ pub struct ReportSlice {
     pub(crate) traffic: Traffic,
     pub(crate) rails: Vec<Traffic>,
     pub(crate) peers: Vec<(usize, Peer)>,
+    /// Whose comm is being read.
+    pub(crate) communicator: Option<CommunicatorId>,
     stalls: Vec<Stall>,
+    failures: Vec<(usize, Option<CommunicatorId>, Failure)>,
 }
 
 impl ReportSlice {
     /// Calls `visit` for the first few of these `indices`.
     pub(crate) fn read(now: Instant, indices: Range<usize>, visit: Visit) -> Self {
-        let (next, traffic, rails, peers, stalls) = Default::default();
-        let mut slice = Self { now, next, traffic, rails, peers, stalls };
+        let (next, traffic, rails, peers, communicator, stalls, failures) = Default::default();
+        let mut slice = Self { now, next, traffic, rails, peers, communicator, stalls, failures };
         for (count, index) in indices.enumerate() {
             if count == SLICE_LEN || slice.stalls.len() >= SLICE_STALLS {
                 return Self { next: Some(index), ..slice };
@@ -47,8 +52,19 @@ impl ReportSlice {
         let age = self.now.saturating_duration_since(since);
         if age >= STALLED_AFTER {
             let ((direction, awaits), age_ms) = (wait, age.as_millis() as u64);
-            self.stalls.push(Stall { peer, direction, awaits, bytes, age_ms });
+            let communicator = self.communicator;
+            self.stalls.push(Stall { peer, direction, awaits, bytes, age_ms, communicator });
         }
+    }
+
+    /// Records that a connection to `peer` has failed. It is put into words outside the lock.
+    pub(crate) fn add_failure(&mut self, peer: usize, failure: &Failure) {
+        self.failures.push((peer, self.communicator, failure.clone()));
+    }
+
+    /// What each rail has carried.
+    pub fn rails(&self) -> &[Traffic] {
+        &self.rails
     }
 }
 
@@ -60,6 +76,7 @@ pub struct Report {
     pub rails: Vec<Traffic>,
     pub peers: Vec<Peer>,
     pub stalls: Vec<Stall>,
+    pub failures: Vec<weft_status::Failure>,
 }
 
 impl Report {
@@ -69,13 +86,18 @@ impl Report {
         while let Some(slice) = start.map(&mut read).transpose()? {
             (start, report.traffic, report.rails) = (slice.next, slice.traffic, slice.rails);
             report.stalls.extend(slice.stalls);
+            report.failures.extend(slice.failures.into_iter().map(|(peer, communicator, why)| {
+                weft_status::Failure { peer, communicator, error: why.to_string() }
+            }));
             for (id, peer) in slice.peers {
                 places.insert(id, report.peers.len());
                 report.peers.push(peer);
             }
         }
         // A peer may have come or gone between two slices.
-        report.stalls.retain_mut(|it| places.get(&it.peer).map(|&at| it.peer = at).is_some());
+        let place = |peer: &mut usize| places.get(peer).map(|&at| *peer = at).is_some();
+        report.stalls.retain_mut(|stall| place(&mut stall.peer));
+        report.failures.retain_mut(|failure| place(&mut failure.peer));
         report.stalls.sort_by_key(|stall| std::cmp::Reverse(stall.age_ms));
         Ok(report)
     }

@@ -27,7 +27,7 @@ mod setup;
 /// `tests/loom` puts loom's types in its place, for the files that it checks.
 use std::sync::atomic;
 
-pub use background::Source;
+pub use background::{Source, on_error};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{DmaBuf, MemoryHandle, MemoryKind, Message};
 pub use net::{Comm, Context, Listener};

@@ -9,6 +9,7 @@ use weft_fabric::{NicInfo, Profile};
 use weft_gpu::{DeviceMemory, Driver};
 use weft_protocol::Striping;
 use weft_settings::Settings;
+use weft_status::Launch;
 use weft_topology::protocols::Order;
 
 use crate::environment::defaults::TopologyFile;
@@ -106,6 +107,7 @@ pub struct Network {
     /// Whether each rail after a device's first has a thread.
     pub(crate) rail_threads: bool,
     pub(crate) host: String,
+    pub(crate) launch: Launch,
     /// What peers must agree with, as lines of `name=value`.
     pub(crate) required_settings: String,
     /// Set if the job must stop. The one device is then a placeholder.
@@ -126,7 +128,8 @@ impl Network {
             order: Order::Lines,
             writes_visible: false,
             rail_threads: false,
-            host: String::new(),
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            launch: Launch::own(),
             required_settings: String::new(),
             obstacle: Some(cause.to_owned()),
             driver: OnceLock::new(),
@@ -211,6 +214,12 @@ impl Network {
                 .unwrap_or(profile.uses_platform_nics && min_stripe_size.is_none()),
             threaded_bytes: has_threads.then_some(rail_thread_min_size as u32),
         }
+    }
+
+    /// This process on `device`, for messages.
+    pub(crate) fn place(&self, device: &Device) -> String {
+        let rank = self.launch.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+        format!("{} ({rank}{})", self.host, device.properties.name)
     }
 
     /// Fails if the job must stop.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use weft_protocol::{Report, ReportSlice};
-use weft_status::{Kind, PortState};
+use weft_status::{Kind, PortState, Rail, Traffic};
 
 use crate::background::{self, Pollable};
 use crate::error::{Error, Result};
@@ -48,11 +48,14 @@ pub(crate) trait Machine: Send + 'static {
 pub(crate) struct Port<M> {
     state: Mutex<Result<Box<Open<M>>>>,
     id: u64,
-    host: String,
+    /// This end, for messages.
+    place: String,
     pub device: String,
     pub gpudirect: Option<GpuDirect>,
     /// The name of each rail's NIC.
     nics: Vec<String>,
+    /// What each rail had carried when the port was last read, or when it closed.
+    carried: Mutex<Vec<Traffic>>,
     /// How many times in a row the background thread has found it locked.
     missed: AtomicU32,
 }
@@ -103,7 +106,7 @@ impl<M: Machine> Port<M> {
 
     /// This end, for messages.
     pub fn place(&self) -> String {
-        format!("{} ({})", self.host, self.device)
+        self.place.clone()
     }
 
     /// Fails all that uses the port and closes its rails, which stops the transfers under way. Later
@@ -125,6 +128,7 @@ impl<M: Machine> Port<M> {
         let mut state = self.state.lock();
         let ended = run(&mut state, |open| {
             open.wind_up(abort, deadline);
+            self.note_traffic(&open.machine.report(&open.rails, usize::MAX));
             let (device, dropped, health) =
                 (&self.device, open.machine.dropped(), &open.rails.health);
             tracing::debug!(
@@ -136,6 +140,15 @@ impl<M: Machine> Port<M> {
             // A deregistration that finds the port closed returns at once, so the rails close under the lock.
             *state = Err(afterwards);
         }
+    }
+
+    fn note_traffic(&self, slice: &ReportSlice) {
+        slice.rails().clone_into(&mut self.carried.lock());
+    }
+
+    fn name_rails(&self, rails: &[Traffic]) -> Vec<Rail> {
+        let rail = |(nic, &traffic): (&String, _)| Rail { nic: nic.clone(), traffic };
+        self.nics.iter().zip(rails).map(rail).collect()
     }
 
     /// Runs `body` under the lock if that can be had, and then lets a waiting thread have it.
@@ -201,7 +214,9 @@ impl<M: Machine> Pollable for Port<M> {
             let patience = if start == 0 { PATIENCE } else { 10 * PATIENCE };
             let slice = self.visit(patience, |Open { machine, rails, .. }| {
                 failure = machine.failure();
-                machine.report(rails, start)
+                let slice = machine.report(rails, start);
+                self.note_traffic(&slice);
+                slice
             });
             slice.ok_or(None)?.map_err(Some)
         });
@@ -211,21 +226,23 @@ impl<M: Machine> Pollable for Port<M> {
             Err(Some(error)) => (PortState::Failed, Some(error.to_string()), Report::default()),
             Err(None) => (PortState::Busy, None, Report::default()),
         };
-        let Report { traffic, rails, peers, stalls } = report;
-        let rail = |(nic, traffic): (&String, _)| weft_status::Rail { nic: nic.clone(), traffic };
-        let (device, rails) =
-            (self.device.clone(), self.nics.iter().zip(rails).map(rail).collect());
+        let Report { traffic, rails, peers, stalls, failures } = report;
         weft_status::Port {
             id: self.id,
             kind: M::KIND,
-            device,
+            device: self.device.clone(),
             state,
             error,
             traffic,
-            rails,
+            rails: self.name_rails(&rails),
             peers,
             stalls,
+            failures,
         }
+    }
+
+    fn carried(&self) -> Vec<Rail> {
+        self.name_rails(&self.carried.lock())
     }
 }
 
@@ -257,11 +274,12 @@ impl<M: Machine> PortOwner<M> {
             nics: rails.set.names.clone(),
             state: Mutex::new(Ok(Box::new(Open { machine, rails, is_attended: true }))),
             missed: AtomicU32::new(0),
-            host: network.host.clone(),
+            carried: Mutex::default(),
+            place: network.place(device),
             device: device.properties.name.clone(),
             gpudirect: network.gpudirect.clone(),
         });
-        background::add(port.clone(), &network.settings)?;
+        background::add(port.clone(), network)?;
         Ok(Self { port })
     }
 }

@@ -208,6 +208,7 @@ impl Sentinel {
     pub const AUTO: Self = Self { words: &["auto"], negative: false };
     pub const AUTO_OR_ZERO: Self = Self { words: &["auto", "0"], negative: true };
     pub const AUTO_OR_NEGATIVE: Self = Self { words: &["auto", "-1"], negative: true };
+    pub const OFF: Self = Self { words: &["off"], negative: false };
     pub const OFF_OR_NEGATIVE: Self = Self { words: &["off", "-1"], negative: true };
 }
 

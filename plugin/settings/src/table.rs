@@ -174,8 +174,12 @@ settings! {
     /// `auto` the only limit is the NIC's.
     max_queue_pairs: Option<usize> = None, Optional(Count(1..=1 << 16), Sentinel::AUTO);
 
-    /// Take no snapshots, so that `weft status` does not see this process.
+    /// Take no snapshots, so that `weft status` cannot read this process.
     disable_status: bool = false, Flag;
+
+    /// A folder in which the process leaves its last snapshot on an error, an abort or a long stall,
+    /// for `weft status FOLDER` to explain after the job has died.
+    status_dir: Option<PathBuf> = None, Optional(Path, Sentinel::OFF);
 
     /// Register memory anew on every request, which is slow where buffers repeat.
     mr_cache_disable: bool = false, Flag, "OFI_NCCL_MR_CACHE_DISABLE";

@@ -64,6 +64,7 @@ fn an_unrelated_environment_gives_the_defaults() {
         cq_size: 12288,
         max_queue_pairs: None,
         disable_status: false,
+        status_dir: None,
         mr_cache_disable: false,
         disable_dmabuf: false,
         gdr_flush_disable: false,

@@ -15,6 +15,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::{LAYOUT, Snapshot};
 
+/// The thread that posts. Any user can see its name, and so that a process runs Weft.
+pub const THREAD_NAME: &str = "weft-background";
+
 pub(crate) const REQUEST_AT: u64 = 0;
 pub(crate) const HEADER_AT: u64 = 8;
 
@@ -61,12 +64,18 @@ impl Board {
         self.write(&bytes, HEADER_AT)
     }
 
-    /// A write past `ulimit -f` would kill the job with SIGXFSZ.
     fn write(&self, bytes: &[u8], at: u64) -> io::Result<()> {
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| at + bytes.len() as u64 > limit) {
-            return Err(io::Error::other("it is larger than `ulimit -f` allows"));
-        }
+        check_file_size(at + bytes.len() as u64)?;
         self.0.write_all_at(bytes, at)
+    }
+}
+
+/// Fails if this process may have no file of `len` bytes, since a write past `ulimit -f` would kill
+/// the job with SIGXFSZ.
+pub fn check_file_size(len: u64) -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if len > limit => Err(io::Error::other("it is larger than `ulimit -f` allows")),
+        _ => Ok(()),
     }
 }
 

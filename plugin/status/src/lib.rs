@@ -7,11 +7,17 @@
 #![forbid(unsafe_code)]
 
 mod board;
+mod communicator;
+mod launch;
 mod pace;
 mod reader;
+mod saved;
 mod snapshot;
 
-pub use board::Board;
+pub use board::{Board, THREAD_NAME, check_file_size};
+pub use communicator::{Communicator, CommunicatorId, Party};
+pub use launch::Launch;
 pub use pace::Pace;
 pub use reader::{Error, Reader};
+pub use saved::{Format, Saved};
 pub use snapshot::*;

@@ -26,10 +26,15 @@ impl Pace {
     pub fn is_due(&mut self, now: Instant, is_asked: bool) -> bool {
         self.is_asked |= is_asked;
         let rest = match self.is_asked {
-            true => self.cost * ASKED,
+            true => self.least_rest(),
             false => (self.cost * UNASKED).max(UNASKED_REST),
         };
         now.duration_since(self.last) >= rest
+    }
+
+    /// The rest after the last one, if a reader waits.
+    pub fn least_rest(&self) -> Duration {
+        self.cost * ASKED
     }
 
     /// Records one that ended at `now`.

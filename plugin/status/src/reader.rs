@@ -11,11 +11,13 @@ use rustix::fs::{Mode, OFlags};
 use zerocopy::IntoBytes;
 
 use crate::board::{self, HEADER_AT, Header, REQUEST_AT};
-use crate::{LAYOUT, Port, Snapshot};
+use crate::{LAYOUT, Snapshot, THREAD_NAME};
 
 /// How often a read that a write has torn is tried, and the pause between tries.
 const ATTEMPTS: usize = 50;
 const PAUSE: Duration = Duration::from_millis(2);
+/// No job posts more. A port with 16,384 peers takes a few MiB.
+const MAX_BYTES: u64 = 256 << 20;
 
 /// Why a process cannot be read. Each reads on from "process 1234".
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +29,8 @@ pub enum Error {
     Forbidden,
     #[error("has no communicator open on Weft")]
     Absent,
+    #[error("runs Weft and posts no status, as with WEFT_DISABLE_STATUS=1")]
+    Hidden,
     #[error(
         "runs another release of Weft (layout {0}, not {LAYOUT}); use the `weft` that came with it"
     )]
@@ -60,7 +64,30 @@ pub struct Reader {
 impl Reader {
     /// Finds the board of the process `pid`.
     pub fn open(pid: u32) -> Result<Self, Error> {
-        let status = fs::read(format!("/proc/{pid}/status"))?;
+        Self::open_in(Path::new("/proc"), pid)
+    }
+
+    /// Whether the process `pid` runs Weft, even if it cannot be read.
+    pub fn runs_weft(procfs: &Path, pid: u32) -> bool {
+        let threads = fs::read_dir(procfs.join(format!("{pid}/task"))).into_iter().flatten();
+        let mut names = threads.filter_map(|it| fs::read(it.ok()?.path().join("comm")).ok());
+        names.any(|name| name.trim_ascii_end() == THREAD_NAME.as_bytes())
+    }
+
+    /// Like [`Self::open`], where `/proc` is mounted at `procfs`.
+    pub fn open_in(procfs: &Path, pid: u32) -> Result<Self, Error> {
+        match Self::find(procfs, pid) {
+            // The second look is for a process that has only just begun to post.
+            Err(Error::Absent) if Self::runs_weft(procfs, pid) => match Self::find(procfs, pid) {
+                Err(Error::Absent) if Self::runs_weft(procfs, pid) => Err(Error::Hidden),
+                found => found,
+            },
+            found => found,
+        }
+    }
+
+    fn find(procfs: &Path, pid: u32) -> Result<Self, Error> {
+        let status = fs::read(procfs.join(format!("{pid}/status")))?;
         let status = String::from_utf8_lossy(&status);
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
         let own_pid = field("NStgid:").and_then(|ids| ids.split_whitespace().last()?.parse().ok());
@@ -68,7 +95,7 @@ impl Reader {
 
         let wanted = format!("/memfd:{} (deleted)", board::name(own_pid.unwrap_or(pid)));
         let is_board = |link: &Path| fs::read_link(link).map(|it| it.as_os_str() == &*wanted);
-        for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
+        for entry in fs::read_dir(procfs.join(format!("{pid}/fd")))? {
             let link = entry?.path();
             match is_board(&link) {
                 Ok(true) => {}
@@ -81,9 +108,12 @@ impl Reader {
             let flags = OFlags::PATH | OFlags::CLOEXEC;
             let Ok(held) = rustix::fs::open(&link, flags, Mode::empty()) else { continue };
             let ours = format!("/proc/self/fd/{}", held.as_raw_fd());
-            if is_board(ours.as_ref())? {
+            if is_board(ours.as_ref())? && fs::metadata(&ours)?.is_file() {
                 let file = File::options().read(true).write(true).open(ours)?;
-                return Ok(Self { file, is_stopped });
+                // Only a file in memory has seals. Another may merely have been given that name.
+                if rustix::fs::fcntl_get_seals(&file).is_ok() {
+                    return Ok(Self { file, is_stopped });
+                }
             }
         }
         Err(Error::Absent)
@@ -111,7 +141,7 @@ impl Reader {
             return Ok(None);
         }
         let body_at = HEADER_AT + size_of::<Header>() as u64;
-        if header.len > self.file.metadata()?.len().saturating_sub(body_at) {
+        if header.len > self.file.metadata()?.len().saturating_sub(body_at).min(MAX_BYTES) {
             return Err(Error::Damaged);
         }
         let mut body = vec![0; header.len as usize];
@@ -123,7 +153,7 @@ impl Reader {
             return Err(Error::Layout(header.layout));
         }
         let snapshot = postcard::from_bytes::<Snapshot>(&body).ok();
-        snapshot.filter(|it| it.ports.iter().all(Port::is_sound)).map(Some).ok_or(Error::Damaged)
+        snapshot.filter(Snapshot::is_sound).map(Some).ok_or(Error::Damaged)
     }
 }
 

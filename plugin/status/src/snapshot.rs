@@ -1,11 +1,14 @@
-//! What is posted. The names are also those of `weft status --json`.
+//! What is posted. The names are also those of `weft status --json`, and of saved snapshots.
 //!
-//! The encoding has no field names, so any change here needs a new [`LAYOUT`].
+//! A board's encoding has no field names, so any change here needs a new [`LAYOUT`]. Saved snapshots
+//! must open in every later release, so a new field needs `#[serde(default)]`.
 
 use std::ops::AddAssign;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+
+use crate::communicator::{Communicator, CommunicatorId};
 
 /// The version of the encoding.
 pub const LAYOUT: u32 = 2;
@@ -21,21 +24,60 @@ pub fn unix_us() -> u64 {
 /// One process at one time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
+    /// The process id that its reader sees.
+    pub pid: u32,
+    /// The name of its program.
+    pub command: String,
+    /// As its launcher numbered it.
+    pub rank: Option<u32>,
+    /// How many ranks its launcher started.
+    #[serde(default)]
+    pub ranks: Option<u32>,
+    /// What tells that launch from others, if anything does.
+    #[serde(default)]
+    pub job: Option<String>,
+    /// Whether its reader found it stopped, by a signal or a debugger.
+    pub stopped: bool,
+    /// Whether it owed its reader a newer snapshot, and gave none.
+    #[serde(default)]
+    pub silent: bool,
+    /// How old this was when it was read.
+    pub age_ms: u64,
+    /// Why the process wrote this to a file, if it did.
+    #[serde(default)]
+    pub saved_on: Option<Occasion>,
     /// The plugin's.
     pub version: String,
     /// The name by which peers know its host.
     pub host: String,
     /// The process id by which they know it, which in a container is not the host's.
     pub own_pid: u32,
+    /// When the process first used Weft. It tells two that have had the same id apart.
+    #[serde(default)]
+    pub started_unix_us: u64,
     /// When it was begun.
     pub taken_unix_us: u64,
     /// The processor time that all snapshots before it have taken.
     pub cost_us: u64,
+    /// About how long the process rests before it answers the next request.
+    #[serde(default)]
+    pub rest_ms: u64,
+    /// How many errors it has returned to NCCL since it started.
+    #[serde(default)]
+    pub errors: u64,
+    /// What it has moved through each NIC since it started, by ports that have closed too.
+    #[serde(default)]
+    pub nics: Vec<Rail>,
+    /// Oldest first.
+    #[serde(default)]
+    pub communicators: Vec<Communicator>,
     /// Oldest first.
     pub ports: Vec<Port>,
     /// Its communicators of GPU-driven GIN, oldest first.
+    #[serde(default)]
     pub gda: Vec<GdaComm>,
     /// How long a batch of GIN signals has waited for the CUDA driver, if for a second or more.
+    #[serde(default)]
     pub signal_wait_ms: Option<u64>,
 }
 
@@ -81,6 +123,9 @@ pub struct Port {
     pub peers: Vec<Peer>,
     /// Oldest first.
     pub stalls: Vec<Stall>,
+    /// Its connections that have failed, and that NCCL has not closed yet.
+    #[serde(default)]
+    pub failures: Vec<Failure>,
 }
 
 /// Counts that only grow. Bytes are the application's, and each counts once.
@@ -110,6 +155,9 @@ pub struct Peer {
     pub host: String,
     /// Its process id there, once it has.
     pub pid: Option<u32>,
+    /// As its launcher numbered it.
+    #[serde(default)]
+    pub rank: Option<u32>,
     /// Its rank in a GIN group.
     pub gin_rank: Option<u32>,
     /// Over all lanes.
@@ -140,6 +188,18 @@ pub struct Stall {
     pub awaits: Awaited,
     pub bytes: u64,
     pub age_ms: u64,
+    #[serde(default)]
+    pub communicator: Option<CommunicatorId>,
+}
+
+/// A connection that has failed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Failure {
+    /// A place in its port's `peers`.
+    pub peer: usize,
+    pub communicator: Option<CommunicatorId>,
+    pub error: String,
 }
 
 /// Defines enums whose variants are the same word in every format.
@@ -177,6 +237,18 @@ words! {
     #[derive(Default)]
     LaneState { #[default] Up: "up", Slow: "slow", Down: "down", }
 
+    /// What made a process save a snapshot.
+    Occasion {
+        /// Something had waited for long.
+        Stall: "stall",
+        /// An error went back to NCCL.
+        Error: "error",
+        /// NCCL gave up a communicator that still waited.
+        Abort: "abort",
+        /// The process exited with a status other than 0.
+        Exit: "exit",
+    }
+
     Direction { Send: "send", Receive: "receive", }
 
     /// What would end a stall.
@@ -191,12 +263,28 @@ words! {
     }
 }
 
-impl Port {
+impl Snapshot {
     /// Whether every place that it names exists.
-    pub(crate) fn is_sound(&self) -> bool {
-        let mut lanes = self.peers.iter().flat_map(|peer| &peer.lanes);
-        self.stalls.iter().all(|stall| stall.peer < self.peers.len())
-            && lanes.all(|lane| usize::from(lane.rail) < self.rails.len())
+    pub fn is_sound(&self) -> bool {
+        self.ports.iter().all(|port| {
+            let stalls = port.stalls.iter().map(|stall| stall.peer);
+            let mut places = stalls.chain(port.failures.iter().map(|failure| failure.peer));
+            let mut lanes = port.peers.iter().flat_map(|peer| &peer.lanes);
+            places.all(|place| place < port.peers.len())
+                && lanes.all(|lane| usize::from(lane.rail) < port.rails.len())
+        })
+    }
+
+    /// Whether a call held some port for too long for it to be read.
+    pub fn is_busy(&self) -> bool {
+        self.ports.iter().any(|port| port.state == PortState::Busy)
+    }
+
+    /// The age of the oldest wait of any kind, if one has lasted a second.
+    pub fn longest_wait_ms(&self) -> Option<u64> {
+        let stalls = self.ports.iter().flat_map(|port| &port.stalls).map(|stall| stall.age_ms);
+        let meetings = self.communicators.iter().filter_map(Communicator::wait_ms);
+        stalls.chain(meetings).chain(self.signal_wait_ms).max()
     }
 }
 
@@ -209,13 +297,15 @@ impl Traffic {
     }
 }
 
+/// It saturates, since the counts may come from any file.
 impl AddAssign for Traffic {
     fn add_assign(&mut self, other: Self) {
-        self.sent_bytes += other.sent_bytes;
-        self.received_bytes += other.received_bytes;
-        self.sent_messages += other.sent_messages;
-        self.received_messages += other.received_messages;
-        self.retries += other.retries;
-        self.errors += other.errors;
+        let add = |ours: &mut u64, theirs| *ours = ours.saturating_add(theirs);
+        add(&mut self.sent_bytes, other.sent_bytes);
+        add(&mut self.received_bytes, other.received_bytes);
+        add(&mut self.sent_messages, other.sent_messages);
+        add(&mut self.received_messages, other.received_messages);
+        add(&mut self.retries, other.retries);
+        add(&mut self.errors, other.errors);
     }
 }

@@ -14,10 +14,10 @@ RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = torch.device("cuda", 0)
 
 
-def join() -> None:
+def join(**options: object) -> None:
     torch.cuda.set_device(DEVICE)
     store = Path("store").absolute().as_uri()
-    dist.init_process_group("nccl", init_method=store, rank=RANK, world_size=RANKS)
+    dist.init_process_group("nccl", init_method=store, rank=RANK, world_size=RANKS, **options)
 
 
 def leave(matches: bool, detail: str) -> int:

@@ -1,33 +1,47 @@
-//! `weft status`: what running jobs have moved and what they wait for.
+//! `weft status`: what jobs have moved and what they wait for, on one host or on all.
 
+mod files;
 mod findings;
-mod process;
+mod hosts;
+mod idle;
+pub mod local;
+pub mod metrics;
 mod prometheus;
-mod summary;
+pub mod summary;
+mod survey;
 mod table;
 #[cfg(test)]
 mod tests;
+mod text;
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::Serialize;
-use weft_status::Error;
+use weft_status::{Error, Format};
 
 use self::findings::Finding;
-use self::process::Process;
-use self::prometheus::Metrics;
+use self::survey::{Scope, Survey};
 use self::table::{History, Tables};
+use crate::cluster;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
+#[command(
+    mut_group("cluster", |group| group.requires("all_hosts")),
+    mut_arg("rendezvous_port", |port| port.help("Meet at this port [default: 2 above MASTER_PORT, or 29502]")),
+)]
 pub struct Options {
-    /// The process [default: all that use Weft on this host, and that this user may read]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    pid: Option<u32>,
+    /// A process; or files and folders of saved status, with - for stdin [default: every process on
+    /// this host that uses Weft]
+    #[arg(value_name = "PID|PATH", value_parser = OsStringValueParser::new().try_map(Subject::parse))]
+    subjects: Vec<Subject>,
     /// Show it again at this interval, with rates
     #[arg(
         long,
@@ -44,34 +58,97 @@ pub struct Options {
     /// Print metrics in Prometheus' text format
     #[arg(long, conflicts_with_all = ["json", "watch"])]
     prometheus: bool,
+    /// Answer for every host of the srun, mpirun or torchrun that starts this once on each
+    #[arg(long, conflicts_with_all = ["subjects", "watch"])]
+    all_hosts: bool,
+    /// How long to wait for the other hosts
+    #[arg(long, value_name = "SECONDS", value_parser = interval, default_value = "30")]
+    #[arg(requires = "all_hosts")]
+    timeout: Duration,
+    #[command(flatten)]
+    cluster: cluster::Options,
 }
 
-fn interval(text: &str) -> Result<Duration, &'static str> {
+#[derive(Clone)]
+enum Subject {
+    Process(u32),
+    Path(PathBuf),
+}
+
+impl Subject {
+    fn parse(word: OsString) -> Result<Self, &'static str> {
+        match word.to_str().filter(|word| word.bytes().all(|byte| byte.is_ascii_digit())) {
+            Some(digits) => {
+                let pid = digits.parse().ok().filter(|&pid| pid != 0);
+                pid.map(Self::Process).ok_or("it is no process id; write a path as ./NAME")
+            }
+            None => Ok(Self::Path(word.into())),
+        }
+    }
+
+    fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Process(_) => None,
+            Self::Path(path) => Some(path),
+        }
+    }
+}
+
+pub fn interval(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.1..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("an interval is 0.1 to 86400 seconds")
 }
 
 #[derive(Serialize)]
 struct Json<'a> {
+    format: Format,
     findings: &'a [Finding],
-    processes: &'a [Process],
+    #[serde(flatten)]
+    survey: &'a Survey,
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    let whole_job = match &options.subjects[..] {
+        [] if options.all_hosts => hosts::gather(&options.cluster, options.timeout, this_host)?,
+        [] => return follow(options, None),
+        &[Subject::Process(pid)] => return follow(options, Some(pid)),
+        subjects => {
+            let Some(paths) = subjects.iter().map(Subject::path).collect::<Option<Vec<_>>>() else {
+                bail!("a process id must stand alone; write a path that is a number as ./NUMBER");
+            };
+            ensure!(options.watch.is_none(), "--watch cannot follow files");
+            Some(files::read(&paths)?)
+        }
+    };
+    let Some(survey) = whole_job else { return Ok(()) };
+    crate::print(render(options, &survey, Scope::Job, &mut History::default())?.as_bytes())
+}
+
+fn this_host() -> Result<Survey> {
+    let (answers, unread) = local::all(local::PROCFS.as_ref())?;
+    let mut survey = Survey::of(answers.into_iter().map(|(snapshot, _)| snapshot).collect());
+    survey.unread = unread;
+    idle::add_to(&mut survey);
+    Ok(survey)
+}
+
+/// Shows the process `pid` or this whole host, once or again and again.
+fn follow(options: &Options, pid: Option<u32>) -> Result<()> {
     let (mut history, mut is_first) = (History::default(), true);
     loop {
         let start = Instant::now();
-        let processes = match options.pid {
-            None => process::all()?,
-            Some(pid) => match process::one(pid) {
-                Ok(process) => vec![process],
-                Err(Error::Gone) if !is_first => return Ok(()),
-                // A job may be between two communicators.
-                Err(Error::Absent) if !is_first => Vec::new(),
-                Err(error) => return Err(anyhow!("process {pid} {error}")),
-            },
+        let survey = match pid.map(|pid| (pid, local::one(pid))) {
+            None => this_host()?,
+            Some((_, Ok(process))) => Survey::of(vec![process]),
+            Some((_, Err(Error::Gone))) if !is_first => return Ok(()),
+            // A job may be between two communicators.
+            Some((_, Err(Error::Absent))) if !is_first => Survey::default(),
+            Some((pid, Err(error))) if Path::new(&pid.to_string()).exists() => {
+                bail!("process {pid} {error}; for the file or folder of that name, write ./{pid}")
+            }
+            Some((pid, Err(error))) => bail!("process {pid} {error}"),
         };
-        let text = render(options, &processes, &mut history)?;
+        let text = render(options, &survey, Scope::Host, &mut history)?;
         match io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
             written => written?,
@@ -82,20 +159,27 @@ pub fn run(options: &Options) -> Result<()> {
     }
 }
 
-fn render(options: &Options, processes: &[Process], history: &mut History) -> Result<String> {
+fn render(
+    options: &Options,
+    survey: &Survey,
+    scope: Scope,
+    history: &mut History,
+) -> Result<String> {
     if options.prometheus {
-        return Ok(Metrics::of(processes).to_string());
+        return prometheus::of(survey).encode();
     }
-    let findings = &findings::of(processes);
+    let findings = &findings::of(survey, scope);
     if options.json {
-        let json = Json { findings, processes };
+        let json = Json { format: Format::CURRENT, findings, survey };
         return Ok(match options.watch {
             Some(_) => serde_json::to_string(&json)? + "\n",
             None => serde_json::to_string_pretty(&json)? + "\n",
         });
     }
-    history.add(processes);
-    let tables = Tables { processes, findings, history };
+    if options.watch.is_some() {
+        history.add(&survey.processes);
+    }
+    let tables = Tables { survey, scope, findings, history };
     Ok(match (options.watch, io::stdout().is_terminal()) {
         (None, _) => tables.to_string(),
         (Some(_), true) => format!("{CLEAR_SCREEN}{tables}"),

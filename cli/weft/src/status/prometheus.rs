@@ -1,12 +1,12 @@
-//! Prometheus' text format. Each series is of one port, so that no counter falls when another closes.
+//! The metrics of `--prometheus`. Each series is of one port, so that no counter falls when another closes.
 
-use std::collections::BTreeMap;
-use std::{fmt, slice};
+use std::slice;
 
-use weft_status::{GdaComm, LaneState, Port, PortState, Traffic};
+use weft_status::{Communicator, GdaComm, LaneState, Party, Port, PortState, Snapshot, Traffic};
 
-use super::process::Process;
-use super::summary::{self, Party, Text};
+use super::metrics::{Labels, Metrics};
+use super::summary;
+use super::survey::Survey;
 
 /// In the order of [`Traffic::counts`].
 const COUNTERS: [(&str, &str); 6] = [
@@ -18,156 +18,111 @@ const COUNTERS: [(&str, &str); 6] = [
     ("errors", "Packets, stripes and probes that failed"),
 ];
 
-/// By name: a metric's help, and its value by labels.
-#[derive(Default)]
-pub struct Metrics(BTreeMap<String, (String, BTreeMap<Labels, f64>)>);
-
-/// As they are written.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Labels(String);
-
-impl Labels {
-    fn and(&self, name: &str, value: impl fmt::Display) -> Self {
-        let value = Text(&value.to_string()).to_string().replace('\\', r"\\").replace('"', "\\\"");
-        let comma = if self.0.is_empty() { "" } else { "," };
-        Self(format!("{}{comma}{name}=\"{value}\"", self.0))
+pub fn of(survey: &Survey) -> Metrics {
+    let mut metrics = Metrics::default();
+    survey.processes.iter().for_each(|process| add_process(&mut metrics, process));
+    for unread in &survey.unread {
+        let labels = Labels::default().and_any("host", unread.host.as_ref());
+        let help = "Processes, hosts or files that could not be read";
+        metrics.add("unreadable", help, &labels.and_any("pid", unread.pid), 1.0);
     }
+    metrics
+}
 
-    /// An empty value is the same as no label.
-    fn and_any(&self, name: &str, value: Option<u32>) -> Self {
-        self.and(name, value.map(|value| value.to_string()).unwrap_or_default())
+fn seconds(milliseconds: u64) -> f64 {
+    milliseconds as f64 / 1e3
+}
+
+fn add_each<const N: usize>(metrics: &mut Metrics, labels: &Labels, each: [(&str, &str, f64); N]) {
+    each.into_iter().for_each(|(name, help, value)| metrics.add(name, help, labels, value));
+}
+
+fn add_process(metrics: &mut Metrics, process: &Snapshot) {
+    let labels = Labels::of("host", &process.host).and("pid", process.pid);
+    let about = labels.and("command", &process.command).and_any("rank", process.rank);
+    let about = about.and("own_pid", process.own_pid).and("version", &process.version);
+    metrics.add("process_info", "A process that has Weft open", &about, 1.0);
+    let (cost, signals) = (process.cost_us as f64 / 1e6, process.signal_wait_ms.unwrap_or(0));
+    let each = [
+        (
+            "process_stopped",
+            "Whether a signal or a debugger has stopped it",
+            process.stopped.into(),
+        ),
+        ("process_errors_total", "Errors that it has returned to NCCL", process.errors as f64),
+        ("snapshot_age_seconds", "How old its figures are", seconds(process.age_ms)),
+        ("snapshot_cpu_seconds_total", "The processor time that reporting has cost it", cost),
+        (
+            "gin_signal_wait_seconds",
+            "How long GIN's signals have waited for the CUDA driver",
+            seconds(signals),
+        ),
+    ];
+    add_each(metrics, &labels, each);
+    let meeting = process.communicators.iter().filter_map(Communicator::wait_ms).max();
+    let help = "How long a communicator has waited for ranks that it has no connection to";
+    metrics.add("rank_wait_seconds", help, &labels, seconds(meeting.unwrap_or(0)));
+    for comm in &process.gda {
+        let labels = labels.and("gda", comm.id).and("device", &comm.device);
+        add_gda(metrics, &labels.and("gin_rank", comm.rank), comm);
     }
-
-    fn and_peer(&self, peer: &Party) -> Self {
-        self.and("peer_host", &peer.host).and_any("peer_pid", peer.pid)
+    for port in &process.ports {
+        let labels = labels.and("port", port.id).and("kind", port.kind);
+        add_port(metrics, &labels.and("device", &port.device), port);
     }
 }
 
-impl Metrics {
-    pub fn of(processes: &[Process]) -> Self {
-        let mut metrics = Self::default();
-        for process in processes {
-            let snapshot = &process.snapshot;
-            let labels = Labels::default().and("host", &snapshot.host).and("pid", process.pid);
-            let about = labels.and("command", &process.command).and_any("rank", process.rank);
-            let about = about.and("own_pid", snapshot.own_pid).and("version", &snapshot.version);
-            metrics.add("process_info", "A process that has Weft open", &about, 1.0);
-            let (age, cost) = (process.age_ms as f64 / 1e3, snapshot.cost_us as f64 / 1e6);
-            for (name, help, value) in [
-                (
-                    "process_stopped",
-                    "Whether a signal or a debugger has stopped it",
-                    process.stopped.into(),
-                ),
-                ("snapshot_age_seconds", "How old its figures are", age),
-                (
-                    "snapshot_cpu_seconds_total",
-                    "The processor time that reporting has cost it",
-                    cost,
-                ),
-            ] {
-                metrics.add(name, help, &labels, value);
-            }
-            let waited = snapshot.signal_wait_ms.unwrap_or(0) as f64 / 1e3;
-            let help = "How long a batch of GIN signals has waited for the CUDA driver";
-            metrics.add("gin_signal_wait_seconds", help, &labels, waited);
-            for comm in &snapshot.gda {
-                let labels = labels.and("gda", comm.id).and("device", &comm.device);
-                metrics.add_gda(&labels.and("gin_rank", comm.rank), comm);
-            }
-            for port in &snapshot.ports {
-                let labels = labels.and("port", port.id).and("kind", port.kind);
-                metrics.add_port(&labels.and("device", &port.device), port);
-            }
-        }
-        metrics
-    }
+fn add_gda(metrics: &mut Metrics, labels: &Labels, comm: &GdaComm) {
+    let each = [
+        ("gda_ranks", "The ranks of a communicator of GPU-driven GIN", comm.ranks.into()),
+        ("gda_contexts", "Its contexts", comm.contexts.into()),
+        ("gda_queue_pairs", "Its queue pairs", comm.queue_pairs.into()),
+        ("gda_errors_total", "Its operations that failed", comm.errors as f64),
+        ("gda_failed", "Whether it has failed", comm.failure.is_some().into()),
+    ];
+    add_each(metrics, labels, each);
+}
 
-    fn add_gda(&mut self, labels: &Labels, comm: &GdaComm) {
-        for (name, help, value) in [
-            ("gda_ranks", "The ranks of a communicator of GPU-driven GIN", comm.ranks.into()),
-            ("gda_contexts", "Its contexts", comm.contexts.into()),
-            ("gda_queue_pairs", "Its queue pairs", comm.queue_pairs.into()),
-            ("gda_errors_total", "Its operations that failed", comm.errors as f64),
-            ("gda_failed", "Whether it has failed", comm.failure.is_some().into()),
-        ] {
-            self.add(name, help, labels, value);
+fn add_port(metrics: &mut Metrics, labels: &Labels, port: &Port) {
+    let has_failed = port.state == PortState::Failed;
+    metrics.add(
+        "port_failed",
+        "Whether a communicator has failed on a device",
+        labels,
+        has_failed.into(),
+    );
+    let alone = slice::from_ref(port);
+    for ((_, index), rail) in summary::rails(alone) {
+        let labels = labels.and("rail", index).and("nic", rail.nic);
+        add_traffic(metrics, "rail", &labels, rail.traffic);
+        for state in [LaneState::Slow, LaneState::Down] {
+            let help = format!("The peers to which the rail is {state}");
+            let peers = rail.peers_in(state).len() as f64;
+            metrics.add(&format!("rail_{state}_peers"), &help, &labels, peers);
+        }
+        if let Some(speed) = rail.speed() {
+            let help = "The speed of recent large writes, to the middle peer";
+            metrics.add("rail_speed_bytes_per_second", help, &labels, speed as f64);
         }
     }
-
-    fn add_port(&mut self, labels: &Labels, port: &Port) {
-        let has_failed = port.state == PortState::Failed;
-        self.add(
-            "port_failed",
-            "Whether a communicator has failed on a device",
-            labels,
-            has_failed.into(),
-        );
-        let alone = slice::from_ref(port);
-        for ((_, index), rail) in summary::rails(alone) {
-            let labels = labels.and("rail", index).and("nic", rail.nic);
-            self.add_traffic("rail", &labels, rail.traffic);
-            for state in [LaneState::Slow, LaneState::Down] {
-                let help = format!("The peers to which the rail is {state}");
-                let peers = rail.peers_in(state).len() as f64;
-                self.add(&format!("rail_{state}_peers"), &help, &labels, peers);
-            }
-            if let Some(speed) = rail.speed() {
-                let help = "The speed of recent large writes, to the middle peer";
-                self.add("rail_speed_bytes_per_second", help, &labels, speed as f64);
-            }
-        }
-        for (peer, traffic) in summary::peers(alone) {
-            self.add_traffic("peer", &labels.and_peer(&peer), traffic);
-        }
-        for ((peer, direction, awaits), sum) in summary::stalls(alone) {
-            let labels = labels.and_peer(&peer).and("direction", direction).and("awaits", awaits);
-            for (name, help, value) in [
-                (
-                    "stalled_requests",
-                    "Requests that have waited a second or more",
-                    sum.requests as f64,
-                ),
-                ("stalled_bytes", "The size of the stalled requests", sum.bytes as f64),
-                (
-                    "stall_age_seconds",
-                    "The age of the oldest stalled request",
-                    sum.age_ms as f64 / 1e3,
-                ),
-            ] {
-                self.add(name, help, &labels, value);
-            }
-        }
+    let and_peer = |peer: &Party| labels.and("peer_host", &peer.host).and_any("peer_pid", peer.pid);
+    for (peer, traffic) in summary::peers(alone) {
+        add_traffic(metrics, "peer", &and_peer(&peer), traffic);
     }
-
-    fn add_traffic(&mut self, by: &str, labels: &Labels, traffic: Traffic) {
-        for ((name, help), count) in COUNTERS.into_iter().zip(traffic.counts()) {
-            self.add(
-                &format!("{by}_{name}_total"),
-                &format!("{help}, by {by}"),
-                labels,
-                count as f64,
-            );
-        }
-    }
-
-    /// Two names may be written alike once escaped, and a series must not come twice.
-    fn add(&mut self, name: &str, help: &str, labels: &Labels, value: f64) {
-        let metric = self.0.entry(name.to_owned());
-        let (_, series) = metric.or_insert_with(|| (help.to_owned(), BTreeMap::new()));
-        *series.entry(labels.clone()).or_default() += value;
+    for ((peer, (direction, awaits)), sum) in summary::stalls(alone, |it| (it.direction, it.awaits))
+    {
+        let each = [
+            ("stalled_requests", "Requests that have waited a second or more", sum.requests as f64),
+            ("stalled_bytes", "The size of the stalled requests", sum.bytes as f64),
+            ("stall_age_seconds", "The age of the oldest stalled request", seconds(sum.age_ms)),
+        ];
+        add_each(metrics, &and_peer(&peer).and("direction", direction).and("awaits", awaits), each);
     }
 }
 
-impl fmt::Display for Metrics {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (name, (help, series)) in &self.0 {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            writeln!(f, "# HELP weft_{name} {help}.\n# TYPE weft_{name} {kind}")?;
-            for (Labels(labels), value) in series {
-                writeln!(f, "weft_{name}{{{labels}}} {value}")?;
-            }
-        }
-        Ok(())
+fn add_traffic(metrics: &mut Metrics, by: &str, labels: &Labels, traffic: Traffic) {
+    for ((name, help), count) in COUNTERS.into_iter().zip(traffic.counts()) {
+        let (name, help) = (format!("{by}_{name}_total"), format!("{help}, by {by}"));
+        metrics.add(&name, &help, labels, count as f64);
     }
 }

@@ -1,46 +1,16 @@
 //! Sums over ports: by rail, by peer, and by what is awaited.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::{self, Write};
 
-use serde::Serialize;
-use weft_status::{Awaited, Direction, Lane, LaneState, Peer, Port, Traffic};
+use weft_status::{Lane, LaneState, Party, Peer, Port, Stall, Traffic};
 
 /// A lane is slow if the middle one of the others is this many times faster.
 const SLOW_FACTOR: u64 = 3;
 /// What a lane must have sent for its speed to count.
 const TELLING_BYTES: u64 = 4 << 20;
 
-/// A name as a terminal can show it. What is not printable is written as Rust would escape it.
-pub struct Text<'a>(pub &'a str);
-
-impl fmt::Display for Text<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|character| match character {
-            '"' | '\'' | '\\' => f.write_char(character),
-            _ => character.escape_debug().fmt(f),
-        })
-    }
-}
-
-/// A process, as its peers know it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Party {
-    pub host: String,
-    pub pid: Option<u32>,
-}
-
-impl Party {
-    pub fn of(peer: &Peer) -> Self {
-        Self { host: peer.host.clone(), pid: peer.pid }
-    }
-}
-
-impl fmt::Display for Party {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Text(&self.host).fmt(f)?;
-        self.pid.map_or(Ok(()), |pid| write!(f, " process {pid}"))
-    }
+pub fn party_of(peer: &Peer) -> Party {
+    Party { host: peer.host.clone(), pid: peer.pid, rank: peer.rank }
 }
 
 /// A device's name, and a rail's number on it.
@@ -104,7 +74,7 @@ pub fn rails(ports: &[Port]) -> BTreeMap<RailKey<'_>, RailSum<'_>> {
             sum.traffic += rail.traffic;
             for peer in &port.peers {
                 for lane in peer.lanes.iter().filter(|lane| usize::from(lane.rail) == index) {
-                    let worst = sum.peers.entry(Party::of(peer)).or_default();
+                    let worst = sum.peers.entry(party_of(peer)).or_default();
                     *worst = lane.state.max(*worst);
                     sum.speeds.extend(lane.bytes_per_second);
                 }
@@ -117,7 +87,7 @@ pub fn rails(ports: &[Port]) -> BTreeMap<RailKey<'_>, RailSum<'_>> {
 pub fn peers(ports: &[Port]) -> BTreeMap<Party, Traffic> {
     let mut sums = BTreeMap::<_, Traffic>::new();
     for peer in ports.iter().flat_map(|port| &port.peers) {
-        *sums.entry(Party::of(peer)).or_default() += peer.traffic;
+        *sums.entry(party_of(peer)).or_default() += peer.traffic;
     }
     sums
 }
@@ -131,20 +101,24 @@ pub struct StallSum {
 }
 
 impl StallSum {
+    pub fn of(stall: &Stall) -> Self {
+        Self { requests: 1, bytes: stall.bytes, age_ms: stall.age_ms }
+    }
+
     pub fn add(&mut self, other: Self) {
         self.requests += other.requests;
-        self.bytes += other.bytes;
+        self.bytes = self.bytes.saturating_add(other.bytes);
         self.age_ms = self.age_ms.max(other.age_ms);
     }
 }
 
-pub fn stalls(ports: &[Port]) -> BTreeMap<(Party, Direction, Awaited), StallSum> {
+/// The stalls of each peer, apart for each value of `key`.
+pub fn stalls<K: Ord>(ports: &[Port], key: fn(&Stall) -> K) -> BTreeMap<(Party, K), StallSum> {
     let mut sums = BTreeMap::<_, StallSum>::new();
     for port in ports {
         for stall in &port.stalls {
-            let key = (Party::of(&port.peers[stall.peer]), stall.direction, stall.awaits);
-            let one = StallSum { requests: 1, bytes: stall.bytes, age_ms: stall.age_ms };
-            sums.entry(key).or_default().add(one);
+            let key = (party_of(&port.peers[stall.peer]), key(stall));
+            sums.entry(key).or_default().add(StallSum::of(stall));
         }
     }
     sums

@@ -1,48 +1,39 @@
 //! The form for people.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::time::Duration;
 
-use indicatif::{BinaryBytes, DecimalBytes};
-use weft_status::{Awaited, GdaComm, Kind, Port, PortState, Snapshot, Traffic};
+use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{BinaryBytes, HumanDuration};
+use weft_status::{Awaited, GdaComm, Kind, Port, PortState, Snapshot, Traffic, unix_us};
 
-use super::findings::Finding;
-use super::process::Process;
-use super::summary::{self, RailKey, Text};
+use super::findings::{self, Finding};
+use super::summary::{self, RailKey};
+use super::survey::{Scope, Survey};
+use super::text::{NAMED, Text, count, name, rate, seconds};
 
-/// The most peers, stalls and findings that are listed.
+/// The most peers, stalls, findings of one kind and processes of many hosts that are listed.
 const LISTED: usize = 8;
 /// An older snapshot is said to be old.
 const FRESH_MS: u64 = 1000;
 /// A heading that starts with `>` is of a column of numbers.
 const TRAFFIC: [&str; 6] = [">SENT", ">RECEIVED", ">MSGS OUT", ">MSGS IN", ">RETRIES", ">ERRORS"];
 
-pub fn rate(bytes_per_second: u64) -> String {
-    format!("{}/s", DecimalBytes(bytes_per_second))
-}
-
-pub fn seconds(milliseconds: u64) -> String {
-    format!("{:.1} s", milliseconds as f64 / 1e3)
-}
-
-pub fn count(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
-}
-
 /// The last two different snapshots of each process, from which come its rates.
 #[derive(Default)]
 pub struct History(BTreeMap<u32, (Option<Snapshot>, Snapshot)>);
 
 impl History {
-    pub fn add(&mut self, processes: &[Process]) {
+    pub fn add(&mut self, processes: &[Snapshot]) {
         let mut known = std::mem::take(&mut self.0);
-        for Process { pid, snapshot, .. } in processes {
-            let pair = match known.remove(pid) {
+        for snapshot in processes {
+            let pair = match known.remove(&snapshot.pid) {
                 Some(pair) if pair.1.taken_unix_us == snapshot.taken_unix_us => pair,
                 pair => (pair.map(|(_, last)| last), snapshot.clone()),
             };
-            self.0.insert(*pid, pair);
+            self.0.insert(snapshot.pid, pair);
         }
     }
 
@@ -64,37 +55,63 @@ impl History {
 }
 
 pub struct Tables<'a> {
-    pub processes: &'a [Process],
+    pub survey: &'a Survey,
+    pub scope: Scope,
     pub findings: &'a [Finding],
     pub history: &'a History,
 }
 
 impl fmt::Display for Tables<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.processes.is_empty() {
-            return writeln!(f, "Found no process with a communicator open on Weft.");
-        }
-        for process in self.processes {
+        let processes = &self.survey.processes;
+        for process in self.shown() {
             heading(f, process)?;
             self.rails(f, process)?;
-            peers(f, &process.snapshot.ports)?;
-            stalls(f, &process.snapshot.ports)?;
-            gda(f, &process.snapshot.gda)?;
+            peers(f, &process.ports)?;
+            stalls(f, &process.ports)?;
+            gda(f, &process.gda)?;
             writeln!(f)?;
         }
-        if self.findings.is_empty() {
-            return writeln!(f, "Found no slow or failed rail, and no stalled request.");
+        if processes.is_empty() {
+            writeln!(f, "Found no process with a communicator open on Weft that could be read.")?;
+        } else if self.scope == Scope::Job {
+            let hosts = BTreeSet::from_iter(processes.iter().map(|process| &process.host)).len();
+            let read = count(processes.len() as u64, "process", "processes");
+            writeln!(f, "Read {read} on {}.", count(hosts as u64, "host", "hosts"))?;
         }
-        for finding in self.findings.iter().take(LISTED) {
-            writeln!(f, "! {}", finding.text)?;
+        for alike in self.findings.chunk_by(|a, b| a.kind == b.kind) {
+            let listed = if alike[0].is_effect { NAMED } else { LISTED };
+            alike.iter().take(listed).try_for_each(|it| writeln!(f, "! {}", it.text))?;
+            rest(f, alike.len(), listed)?;
         }
-        rest(f, self.findings.len())
+        if processes.is_empty() || !self.findings.is_empty() {
+            return Ok(());
+        }
+        match findings::unseen_ranks(self.survey) {
+            0 => writeln!(f, "Found no slow or failed rail, and no stalled request."),
+            unseen => writeln!(
+                f,
+                "Found nothing wrong here, but did not see {} of the job; --all-hosts reads all.",
+                count(unseen, "rank", "ranks")
+            ),
+        }
     }
 }
 
 impl Tables<'_> {
-    fn rails(&self, f: &mut fmt::Formatter<'_>, process: &Process) -> fmt::Result {
-        let rails = summary::rails(&process.snapshot.ports);
+    /// Of many hosts, only the processes that the first findings point to get tables.
+    fn shown(&self) -> impl Iterator<Item = &Snapshot> {
+        let shows_all = self.scope == Scope::Host || self.survey.processes.len() <= LISTED;
+        self.survey.processes.iter().filter(move |process| {
+            let is_about = |it: &Finding| {
+                it.host.as_ref() == Some(&process.host) && it.pid == Some(process.own_pid)
+            };
+            shows_all || self.findings.iter().take(NAMED).any(is_about)
+        })
+    }
+
+    fn rails(&self, f: &mut fmt::Formatter<'_>, process: &Snapshot) -> fmt::Result {
+        let rails = summary::rails(&process.ports);
         let mut headings =
             [&["DEVICE", ">RAIL", "NIC", "STATE"][..], &TRAFFIC, &[">SPEED"]].concat();
         if rails.keys().any(|&key| self.history.rates(process.pid, key).is_some()) {
@@ -112,15 +129,15 @@ impl Tables<'_> {
     }
 }
 
-fn heading(f: &mut fmt::Formatter<'_>, process: &Process) -> fmt::Result {
-    let Process { pid, snapshot, .. } = process;
-    write!(f, "{} process {pid} ({}", Text(&snapshot.host), Text(&process.command))?;
+fn heading(f: &mut fmt::Formatter<'_>, process: &Snapshot) -> fmt::Result {
+    let pid = process.pid;
+    write!(f, "{} process {pid} ({}", Text(&process.host), Text(&process.command))?;
     process.rank.map_or(Ok(()), |rank| write!(f, ", rank {rank}"))?;
-    if snapshot.own_pid != *pid {
-        write!(f, ", process {} to its peers", snapshot.own_pid)?;
+    if process.own_pid != pid {
+        write!(f, ", process {} to its peers", process.own_pid)?;
     }
-    let ports = |is_it: fn(&Port) -> bool| snapshot.ports.iter().filter(|it| is_it(it)).count();
-    write!(f, "): {}", count(snapshot.ports.len() as u64, "port", "ports"))?;
+    let ports = |is_it: fn(&Port) -> bool| process.ports.iter().filter(|it| is_it(it)).count();
+    write!(f, "): {}", count(process.ports.len() as u64, "port", "ports"))?;
     for (what, number) in [
         ("for GIN", ports(|port| port.kind == Kind::Gin)),
         ("failed", ports(|port| port.state == PortState::Failed)),
@@ -133,7 +150,10 @@ fn heading(f: &mut fmt::Formatter<'_>, process: &Process) -> fmt::Result {
     if process.stopped {
         write!(f, "; stopped")?;
     }
-    if process.stopped || process.age_ms > FRESH_MS {
+    if let Some(occasion) = process.saved_on {
+        let age = Duration::from_micros(unix_us().saturating_sub(process.taken_unix_us));
+        write!(f, "; saved on {occasion}, {} ago", HumanDuration(age))?;
+    } else if process.stopped || process.age_ms > FRESH_MS {
         write!(f, "; as it was {} ago", seconds(process.age_ms))?;
     }
     writeln!(f)
@@ -143,29 +163,39 @@ fn heading(f: &mut fmt::Formatter<'_>, process: &Process) -> fmt::Result {
 fn peers(f: &mut fmt::Formatter<'_>, ports: &[Port]) -> fmt::Result {
     let mut peers = Vec::from_iter(summary::peers(ports));
     peers.sort_by_key(|(_, it)| {
-        Reverse((it.errors + it.retries, it.sent_bytes + it.received_bytes))
+        Reverse((
+            it.errors.saturating_add(it.retries),
+            it.sent_bytes.saturating_add(it.received_bytes),
+        ))
     });
     let rows = peers.iter().take(LISTED);
-    let rows = rows.map(|(peer, traffic)| [&[peer.to_string()][..], &cells(*traffic)].concat());
+    let rows = rows.map(|(peer, traffic)| [&[name(peer)][..], &cells(*traffic)].concat());
     table(f, &[&["PEER"][..], &TRAFFIC].concat(), rows)?;
-    rest(f, peers.len())
+    rest(f, peers.len(), LISTED)
 }
 
 fn stalls(f: &mut fmt::Formatter<'_>, ports: &[Port]) -> fmt::Result {
-    let mut stalls = Vec::from_iter(summary::stalls(ports));
+    let mut stalls =
+        Vec::from_iter(summary::stalls(ports, |it| (it.communicator, it.direction, it.awaits)));
     stalls.sort_by_key(|(_, sum)| Reverse(sum.age_ms));
-    let rows = stalls.iter().take(LISTED).map(|((peer, direction, awaits), sum)| {
-        vec![
-            peer.to_string(),
-            direction.to_string(),
-            explain(*awaits).to_owned(),
-            sum.requests.to_string(),
-            BinaryBytes(sum.bytes).to_string(),
-            seconds(sum.age_ms),
-        ]
-    });
-    table(f, &["STALLED ON", "DIRECTION", "WAITING FOR", ">REQUESTS", ">SIZE", ">AGE"], rows)?;
-    rest(f, stalls.len())
+    let rows =
+        stalls.iter().take(LISTED).map(|((peer, (communicator, direction, awaits)), sum)| {
+            vec![
+                name(peer),
+                communicator.map_or("-".to_owned(), |id| id.to_string()),
+                direction.to_string(),
+                explain(*awaits).to_owned(),
+                sum.requests.to_string(),
+                BinaryBytes(sum.bytes).to_string(),
+                seconds(sum.age_ms),
+            ]
+        });
+    table(
+        f,
+        &["STALLED ON", "COMMUNICATOR", "DIRECTION", "WAITING FOR", ">REQUESTS", ">SIZE", ">AGE"],
+        rows,
+    )?;
+    rest(f, stalls.len(), LISTED)
 }
 
 fn gda(f: &mut fmt::Formatter<'_>, comms: &[GdaComm]) -> fmt::Result {
@@ -199,8 +229,8 @@ fn cells(traffic: Traffic) -> [String; 6] {
     cells
 }
 
-fn rest(f: &mut fmt::Formatter<'_>, all: usize) -> fmt::Result {
-    match all.saturating_sub(LISTED) {
+fn rest(f: &mut fmt::Formatter<'_>, all: usize, listed: usize) -> fmt::Result {
+    match all.saturating_sub(listed) {
         0 => Ok(()),
         more => writeln!(f, "  and {more} more, which --json lists"),
     }
@@ -212,17 +242,17 @@ fn table(
     headings: &[&str],
     rows: impl Iterator<Item = Vec<String>>,
 ) -> fmt::Result {
-    let top = headings.iter().map(|heading| heading.trim_start_matches('>').to_owned()).collect();
-    let rows: Vec<Vec<String>> = [top].into_iter().chain(rows).collect();
-    for row in rows.iter().filter(|_| rows.len() > 1) {
-        for (column, cell) in row.iter().enumerate() {
-            let width = rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-            match headings[column].starts_with('>') {
-                true => write!(f, "  {cell:>width$}")?,
-                false => write!(f, "  {cell:width$}")?,
-            }
-        }
-        writeln!(f)?;
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows);
+    if table.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    table.set_header(headings.iter().map(|heading| heading.trim_start_matches('>')));
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((2, 0));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    writeln!(f, "{}", table.trim_fmt())
 }

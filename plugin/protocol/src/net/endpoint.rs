@@ -1,8 +1,10 @@
 //! The calls that NCCL's net table comes down to.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use weft_buffer::Buffer;
+use weft_status::{CommunicatorId, Party};
 
 use super::comm::{CommId, Communicator, Options, Polled, RecvId, RequestId, SendId, Tested};
 use super::comms::Comms;
@@ -23,6 +25,8 @@ use crate::wire::Handle;
 pub struct Endpoint {
     transport: Transport,
     dispatch: Dispatch,
+    /// What NCCL calls each communicator, for reports.
+    names: BTreeMap<Communicator, CommunicatorId>,
 }
 
 impl Endpoint {
@@ -30,7 +34,16 @@ impl Endpoint {
     pub fn new(config: Config, options: Options, now: Instant) -> Self {
         let mut dispatch = Dispatch::default();
         dispatch.comms.options = options;
-        Self { transport: Transport::new(config, options.bounces, now), dispatch }
+        Self {
+            transport: Transport::new(config, options.bounces, now),
+            dispatch,
+            names: BTreeMap::new(),
+        }
+    }
+
+    /// Has reports call a communicator so, until it is evicted.
+    pub fn name(&mut self, owner: Communicator, name: CommunicatorId) {
+        self.names.insert(owner, name);
     }
 
     /// Opens a listener, which takes any number of connections.
@@ -54,7 +67,7 @@ impl Endpoint {
         now: Instant,
     ) -> Polled<SendId> {
         self.transport.now = now;
-        let finish = |Self { transport, dispatch }: &mut Self| {
+        let finish = |Self { transport, dispatch, .. }: &mut Self| {
             dispatch.handshakes.finish_dial(transport, &mut dispatch.comms, (owner, handle))
         };
         if let Some(outcome) = finish(self) {
@@ -78,7 +91,7 @@ impl Endpoint {
     /// The listener's next connection, once the sender is sure to learn of it with no more calls.
     pub fn accept(&mut self, nic: &mut impl Nic, id: ListenerId, now: Instant) -> Polled<RecvId> {
         self.transport.now = now;
-        let take = |Self { transport, dispatch }: &mut Self| {
+        let take = |Self { transport, dispatch, .. }: &mut Self| {
             dispatch.handshakes.accept(transport, &mut dispatch.comms, id)
         };
         let mut outcome = take(self);
@@ -105,7 +118,7 @@ impl Endpoint {
         buffer: Buffer,
         tag: i32,
     ) -> Polled<RequestId> {
-        let Self { transport, dispatch } = self;
+        let Self { transport, dispatch, .. } = self;
         let comm = &dispatch.comms.sends[id.0];
         let (needs_grant, grant_rail) = (comm.needs_grant(buffer), comm.grant_rail);
         if needs_grant {
@@ -173,7 +186,7 @@ impl Endpoint {
         nic: &mut impl Nic,
         mut test: impl FnMut(&mut Comms, &Transport) -> Result<Tested, Box<Failure>>,
     ) -> Result<bool, Box<Failure>> {
-        let Self { transport, dispatch } = self;
+        let Self { transport, dispatch, .. } = self;
         let Tested::Awaits(rails) = test(&mut dispatch.comms, transport)? else { return Ok(true) };
         // Most calls find nothing, and the first poll is apart so that they pay for no loop.
         let mut read = rails | transport.driven_rails;
@@ -209,7 +222,8 @@ impl Endpoint {
     /// The caller must close that communicator's receive regions before the next call, on a network
     /// where that stops peers' writes. Its sources stay in use until [`Self::is_transferring`] says no.
     pub fn evict(&mut self, nic: &mut impl Nic, owner: Communicator) {
-        let Self { transport, dispatch: Dispatch { comms, handshakes, .. } } = self;
+        let Self { transport, dispatch: Dispatch { comms, handshakes, .. }, names } = self;
+        names.remove(&owner);
         handshakes.evict(transport, comms, owner);
         let theirs = comms.iter().filter(|(_, comm)| comm.base().communicator == owner);
         for id in theirs.map(|(id, _)| id).collect::<Vec<_>>() {
@@ -276,9 +290,14 @@ impl Endpoint {
         self.transport.budget.has_overflowed
     }
 
-    /// The name of the host at the other end.
-    pub fn peer_host(&self, id: CommId) -> Option<&str> {
-        Some(&self.transport.peers()[self.dispatch.comms.get(id)?.base().connection.peer].host)
+    /// Whether the application waits for the peer of a comm, or for a transfer.
+    pub fn is_waiting(&self, id: CommId) -> bool {
+        self.dispatch.comms.get(id).is_some_and(|comm| comm.is_waiting())
+    }
+
+    /// The process at the other end.
+    pub fn peer(&self, nic: &impl Host, id: CommId) -> Option<Party> {
+        Some(self.transport.peers()[self.dispatch.comms.get(id)?.base().connection.peer].party(nic))
     }
 
     /// How many frames and writes were ignored: malformed, repeated, late, or from a stranger.
@@ -292,8 +311,13 @@ impl Endpoint {
         let indices = start..peers.id_limit().max(comms.index_limit());
         self.transport.report(now, indices, &mut |slice, index| {
             slice.peers.extend(peers.get(index).map(|peer| (index, peer.report(nic))));
-            if let Some((_, comm)) = comms.at(index).filter(|it| it.1.base().failure.is_none()) {
-                comm.report(&self.transport, slice);
+            let Some((_, comm)) = comms.at(index) else { return };
+            let base = comm.base();
+            slice.communicator = self.names.get(&base.communicator).copied();
+            match &base.failure {
+                None => comm.report(&self.transport, slice),
+                Some(_) if base.released_at.is_some() => {}
+                Some(failure) => slice.add_failure(base.connection.peer, failure),
             }
         })
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use weft_buffer::Buffer;
-use weft_status::Traffic;
+use weft_status::{Party, Traffic};
 
 use super::config::Config;
 use super::lanes::{Lanes, each_bit};
@@ -61,6 +61,7 @@ pub struct Peer {
     /// Whether its next completion must give it a turn: to post what it could not, or to be forgotten.
     pub is_parked: bool,
     process: u32,
+    rank: Option<u32>,
     /// Where each of its rails takes packets, as far as that is known.
     inboxes: Vec<Address>,
 }
@@ -83,7 +84,7 @@ impl Peer {
 
     /// Takes note of all of its rails.
     pub fn introduce(&mut self, config: &Config, them: &Introduction) {
-        (self.host, self.process) = (them.host.clone(), them.process);
+        (self.host, self.process, self.rank) = (them.host.clone(), them.process, them.rank);
         (self.inboxes, self.keepalive) = (them.inboxes.clone(), them.keepalive.clone());
         let rails = (config.introduction.rails.len(), them.rails.len());
         let fails_over = config.fails_over && them.inboxes.len() == rails.1;
@@ -211,9 +212,13 @@ impl Peer {
         let (lanes, mut traffic) = (self.lanes.report(), Traffic::default());
         lanes.iter().for_each(|lane| traffic += lane.traffic);
         (traffic.sent_messages, traffic.received_messages) = self.messages;
+        let Party { host, pid, rank } = self.party(nic);
+        weft_status::Peer { host, pid, rank, gin_rank: None, traffic, lanes }
+    }
+
+    pub fn party(&self, nic: &impl Host) -> Party {
         let host =
             if self.host.is_empty() { nic.describe(&self.inboxes[0]) } else { self.host.clone() };
-        let pid = Some(self.process).filter(|&pid| pid != 0);
-        weft_status::Peer { host, pid, gin_rank: None, traffic, lanes }
+        Party { host, pid: Some(self.process).filter(|&pid| pid != 0), rank: self.rank }
     }
 }

@@ -58,6 +58,8 @@ pub struct Introduction {
     pub host: String,
     /// Its process id on that host, for messages too.
     pub process: u32,
+    /// Its rank in its job, likewise.
+    pub rank: Option<u32>,
     /// Lines of `name=value` that must be equal on both ends.
     pub settings: String,
 }

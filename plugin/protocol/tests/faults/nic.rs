@@ -85,6 +85,7 @@ impl SimNic {
             eager_bytes: 256,
             host: format!("høst{}", self.rank),
             process: 100 + self.rank as u32,
+            rank: Some(self.rank as u32),
             settings: String::new(),
         };
         Config {

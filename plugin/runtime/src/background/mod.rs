@@ -2,10 +2,12 @@
 //! It runs while a port or a [`Source`] is open.
 
 mod publisher;
+mod recorder;
 mod source;
 mod thread;
 mod watched;
 
 pub use source::Source;
-pub(crate) use thread::{add, remove};
+pub use thread::on_error;
+pub(crate) use thread::{add, on_abort, remove};
 pub(crate) use watched::Pollable;

@@ -1,64 +1,86 @@
-//! Posts snapshots for `weft status`, from the background thread. Nothing here can fail the job.
+//! Takes snapshots, and posts them for `weft status`. Nothing here can fail the job.
 
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use weft_status::{Board, Pace, Snapshot};
+use weft_status::{Board, Launch, Pace, Snapshot, unix_us};
 
+use super::watched::Watched;
 use crate::error::Error;
 use crate::fork::Uninherited;
+
+/// How many errors have gone back to NCCL.
+pub(super) static ERRORS: AtomicU64 = AtomicU64::new(0);
+static STARTED_UNIX_US: LazyLock<u64> = LazyLock::new(unix_us);
 
 pub(super) struct Publisher {
     board: Uninherited<Board>,
     pace: Pace,
-    host: String,
+    /// What is the same in every snapshot.
+    identity: Snapshot,
     cost: Duration,
     has_complained: bool,
 }
 
 impl Publisher {
-    pub fn open() -> Option<Self> {
+    pub fn open(Launch { job, rank, ranks }: Launch) -> Option<Self> {
+        let command = std::fs::read("/proc/self/comm").unwrap_or_default();
+        let identity = Snapshot {
+            pid: std::process::id(),
+            own_pid: std::process::id(),
+            command: String::from_utf8_lossy(command.trim_ascii_end()).into_owned(),
+            job,
+            rank,
+            ranks,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            started_unix_us: *STARTED_UNIX_US,
+            ..Snapshot::default()
+        };
         Some(Self {
             board: Uninherited::new(Board::open().inspect_err(|error| complain(error)).ok()?),
             pace: Pace::new(Instant::now()),
-            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            identity,
             cost: Duration::ZERO,
             has_complained: false,
         })
     }
 
-    /// Posts a snapshot if one is due. All that the process has open is added to it by `fill`.
-    pub fn attend(&mut self, fill: impl FnOnce(&mut Snapshot)) {
-        if !self.pace.is_due(Instant::now(), self.board.take_request()) {
-            return;
-        }
+    pub fn is_due(&mut self) -> bool {
+        self.pace.is_due(Instant::now(), self.board.take_request())
+    }
+
+    /// Takes a snapshot and posts it. It is returned even if it could not be posted.
+    pub fn publish(&mut self, watched: &Watched) -> Option<Snapshot> {
         let start = processor_time();
+        let mut snapshot = Snapshot {
+            taken_unix_us: unix_us(),
+            cost_us: self.cost.as_micros() as u64,
+            rest_ms: self.pace.least_rest().as_millis() as u64,
+            errors: ERRORS.load(Ordering::Relaxed),
+            ..self.identity.clone()
+        };
         let posted = catch_unwind(AssertUnwindSafe(|| {
-            let mut snapshot = Snapshot {
-                version: env!("CARGO_PKG_VERSION").to_owned(),
-                host: self.host.clone(),
-                own_pid: std::process::id(),
-                taken_unix_us: weft_status::unix_us(),
-                cost_us: self.cost.as_micros() as u64,
-                ..Snapshot::default()
-            };
-            fill(&mut snapshot);
+            watched.fill(&mut snapshot);
             self.board.post(&snapshot)
         }));
         let cost = processor_time().saturating_sub(start);
         self.cost += cost;
         self.pace.on_taken(Instant::now(), cost);
 
-        let failure = match posted {
-            Ok(posted) => posted.err().map(|error| error.to_string()),
-            Err(payload) => Some(Error::from_panic(&*payload).to_string()),
+        let failure = match &posted {
+            Ok(posted) => posted.as_ref().err().map(ToString::to_string),
+            Err(payload) => Some(Error::from_panic(&**payload).to_string()),
         };
         if let Some(failure) = failure.filter(|_| !self.has_complained) {
             self.has_complained = true;
             complain(failure);
         }
+        posted.ok().map(|_| snapshot)
     }
 }
 

@@ -47,8 +47,7 @@ impl Source {
         }
         let number = SOURCES.fetch_add(1, Ordering::Relaxed);
         let report = Box::new(move |snapshot: &mut Snapshot| report(number, snapshot));
-        let added =
-            thread::extend(&network.settings, |watched| _ = watched.reports.insert(number, report));
+        let added = thread::extend(network, |watched| _ = watched.reports.insert(number, report));
         Self(added.ok().map(|()| number))
     }
 }

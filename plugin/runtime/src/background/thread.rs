@@ -1,47 +1,61 @@
 //! Starting the background thread, its loop, and stopping it.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Once};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use weft_settings::Settings;
+use weft_status::{Occasion, THREAD_NAME};
 
-use super::publisher::Publisher;
+use super::publisher::{ERRORS, Publisher};
+use super::recorder::{Pending, Recorder};
 use super::watched::{Pollable, Watched};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork;
+use crate::network::Network;
 
 const REST: Duration = Duration::from_millis(50);
 /// The rest while a peer keeps an unattended port busy.
 const SHORT_REST: Duration = Duration::from_millis(1);
+/// How long a thread that has met trouble waits for its turn to take a snapshot.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// Trouble that follows other trouble this soon is taken for a result of it, and is not recorded.
+/// Each communicator that NCCL then tears down would leave less to see.
+const AFTERMATH: Duration = Duration::from_secs(10);
 
 unsafe extern "C" {
     /// glibc's `atexit` with the exit status.
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-#[derive(Default)]
 struct Shared {
-    watched: Mutex<Watched>,
+    state: Mutex<State>,
     /// Signalled when nothing is left to watch.
     over: Condvar,
+}
+
+struct State {
+    watched: Watched,
+    publisher: Option<Publisher>,
+    recorder: Option<Recorder>,
+    last_trouble: Option<Instant>,
 }
 
 static CURRENT: Mutex<Option<(Arc<Shared>, JoinHandle<()>)>> = Mutex::new(None);
 
 /// Has the thread poll `port`.
-pub(crate) fn add(port: Arc<dyn Pollable>, settings: &Settings) -> Result<()> {
-    extend(settings, |watched| watched.ports.push(port))
+pub(crate) fn add(port: Arc<dyn Pollable>, network: &Network) -> Result<()> {
+    extend(network, |watched| watched.ports.push(port))
 }
 
 pub(crate) fn remove(port: &dyn Pollable) {
-    release(|watched| watched.ports.retain(|other| !std::ptr::addr_eq(Arc::as_ptr(other), port)));
+    release(|watched| watched.retire(|other| std::ptr::addr_eq(other, port)));
 }
 
-/// Lets `add` give the thread more to watch. If that starts the thread, it follows these `settings`.
-pub(super) fn extend(settings: &Settings, add: impl FnOnce(&mut Watched)) -> Result<()> {
+/// Lets `add` give the thread more to watch. If that starts the thread, it serves this `network`.
+pub(super) fn extend(network: &Network, add: impl FnOnce(&mut Watched)) -> Result<()> {
     if fork::is_child() {
         return Err(Error::new(
             ErrorKind::Usage,
@@ -50,19 +64,17 @@ pub(super) fn extend(settings: &Settings, add: impl FnOnce(&mut Watched)) -> Res
     }
     let mut current = CURRENT.lock();
     if let Some((shared, _)) = &*current {
-        add(&mut shared.watched.lock());
+        add(&mut shared.state.lock().watched);
         return Ok(());
     }
     static AT_EXIT: Once = Once::new();
     // SAFETY: the handler ignores its argument, and this library is never unmapped.
     AT_EXIT.call_once(|| _ = unsafe { on_exit(stop_at_exit, std::ptr::null_mut()) });
-    let shared = Arc::new(Shared::default());
-    add(&mut shared.watched.lock());
-    let publisher = (!settings.disable_status).then(Publisher::open).flatten();
+    let mut state = State::new(network);
+    add(&mut state.watched);
+    let shared = Arc::new(Shared { state: Mutex::new(state), over: Condvar::new() });
     let theirs = Arc::clone(&shared);
-    let thread = thread::Builder::new()
-        .name("weft-background".to_owned())
-        .spawn(move || theirs.work(publisher));
+    let thread = thread::Builder::new().name(THREAD_NAME.to_owned()).spawn(move || theirs.work());
     let thread = thread.map_err(|error| {
         Error::new(ErrorKind::System, format_args!("cannot start a thread: {error}"))
     })?;
@@ -71,26 +83,13 @@ pub(super) fn extend(settings: &Settings, add: impl FnOnce(&mut Watched)) -> Res
     Ok(())
 }
 
-/// A job may exit without closing anything, and libfabric's destructor frees what a poll needs.
-/// One that exits with success has not died, and ranks that are still at work must not think so.
-extern "C" fn stop_at_exit(status: c_int, _: *mut c_void) {
-    if !fork::is_child() {
-        release(|watched| {
-            if status == 0 {
-                watched.ports.iter().for_each(|port| port.on_exit());
-            }
-            std::mem::take(watched)
-        });
-    }
-}
-
 /// Lets `take` remove what the thread watches, and stops the thread if nothing is left. What it
 /// has taken is handed on, so that it is not dropped under a lock.
 pub(super) fn release<T>(take: impl FnOnce(&mut Watched) -> T) -> Option<T> {
     let mut current = CURRENT.lock();
-    let mut watched = current.as_ref()?.0.watched.lock();
-    let (taken, is_over) = (take(&mut watched), watched.is_empty());
-    drop(watched);
+    let mut state = current.as_ref()?.0.state.lock();
+    let (taken, is_over) = (take(&mut state.watched), state.watched.is_empty());
+    drop(state);
     if let Some((shared, thread)) = current.take_if(|_| is_over) {
         shared.over.notify_one();
         let _ = thread.join();
@@ -99,17 +98,82 @@ pub(super) fn release<T>(take: impl FnOnce(&mut Watched) -> T) -> Option<T> {
     Some(taken)
 }
 
+/// An error is going back to NCCL, and the process may not live much longer.
+pub fn on_error() {
+    ERRORS.fetch_add(1, Ordering::Relaxed);
+    look(|state| state.on_trouble(Occasion::Error));
+}
+
+/// NCCL is giving up something that still waits. This comes before that is torn down.
+pub(crate) fn on_abort() {
+    look(|state| state.recorder.is_some().then(|| state.on_trouble(Occasion::Abort))?);
+}
+
+/// Lets `record` take a snapshot on this thread, and waits for the file that it may have begun.
+fn look(record: impl FnOnce(&mut State) -> Option<Pending>) {
+    let pending = || {
+        let shared = Arc::clone(&CURRENT.try_lock_for(PATIENCE)?.as_ref()?.0);
+        record(&mut *shared.state.try_lock_for(PATIENCE)?)
+    };
+    if let Some(pending) = (!fork::is_child()).then(pending).flatten() {
+        pending.wait();
+    }
+}
+
+/// A job may exit without closing anything, and libfabric's destructor frees what a poll needs.
+/// One that exits with success has not died, and ranks that are still at work must not think so.
+extern "C" fn stop_at_exit(status: c_int, _: *mut c_void) {
+    if fork::is_child() {
+        return;
+    }
+    look(|state| if status == 0 { state.publish() } else { state.on_trouble(Occasion::Exit) });
+    release(|watched| {
+        if status == 0 {
+            watched.ports.iter().for_each(|port| port.on_exit());
+        }
+        (watched.retire(|_| true), std::mem::take(&mut watched.reports))
+    });
+}
+
+impl State {
+    fn new(Network { settings, launch, .. }: &Network) -> Self {
+        let publisher =
+            (!settings.disable_status).then(|| Publisher::open(launch.clone())).flatten();
+        let folder = settings.status_dir.clone().filter(|_| publisher.is_some());
+        let recorder = folder.and_then(Recorder::start);
+        Self { watched: Watched::default(), publisher, recorder, last_trouble: None }
+    }
+
+    fn publish(&mut self) -> Option<Pending> {
+        let snapshot = self.publisher.as_mut()?.publish(&self.watched)?;
+        let is_aftermath = self.last_trouble.is_some_and(|then| then.elapsed() < AFTERMATH);
+        self.recorder.as_mut().filter(|_| !is_aftermath)?.follow(snapshot)
+    }
+
+    fn on_trouble(&mut self, occasion: Occasion) -> Option<Pending> {
+        let previous = self.last_trouble.replace(Instant::now());
+        if previous.is_some_and(|then| then.elapsed() < AFTERMATH) {
+            return None;
+        }
+        let snapshot = self.publisher.as_mut()?.publish(&self.watched)?;
+        self.recorder.as_mut()?.save(snapshot, occasion)
+    }
+}
+
 impl Shared {
-    fn work(&self, mut publisher: Option<Publisher>) {
-        let mut watched = self.watched.lock();
+    fn work(&self) {
+        let mut state = self.state.lock();
         let mut rest = REST;
-        while !watched.is_empty() {
-            self.over.wait_for(&mut watched, rest);
-            let busy = watched.ports.iter().filter(|port| port.poll()).count() > 0;
+        while !state.watched.is_empty() {
+            self.over.wait_for(&mut state, rest);
+            let busy = state.watched.ports.iter().filter(|port| port.poll()).count() > 0;
             rest = if busy { SHORT_REST } else { REST };
-            if let Some(publisher) = publisher.as_mut().filter(|_| !watched.is_empty()) {
-                publisher.attend(|snapshot| watched.fill(snapshot));
+            if !state.watched.is_empty() && state.publisher.as_mut().is_some_and(Publisher::is_due)
+            {
+                state.publish();
             }
         }
+        // A reader that has the board open gets the final counts, even after the process has gone.
+        state.publish().into_iter().for_each(Pending::wait);
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use weft_status::Snapshot;
+use parking_lot::Mutex;
+use weft_status::{Rail, Snapshot, Traffic};
 
 /// A port, as that thread sees it.
 pub(crate) trait Pollable: Send + Sync {
@@ -13,7 +14,12 @@ pub(crate) trait Pollable: Send + Sync {
     fn on_exit(&self);
     /// What it has carried, and what it waits for.
     fn status(&self) -> weft_status::Port;
+    /// What its rails had carried at the last [`Self::status`], or when it closed.
+    fn carried(&self) -> Vec<Rail>;
 }
+
+/// What the ports that are gone have carried, by NIC.
+static RETIRED: Mutex<BTreeMap<String, Traffic>> = Mutex::new(BTreeMap::new());
 
 /// Adds to a snapshot what no port knows.
 pub(super) type Report = Box<dyn Fn(&mut Snapshot) + Send>;
@@ -30,8 +36,24 @@ impl Watched {
         self.ports.is_empty() && self.reports.is_empty()
     }
 
+    /// Takes the `chosen` ports out, and keeps their counts.
+    pub fn retire(&mut self, chosen: impl Fn(&dyn Pollable) -> bool) -> Vec<Arc<dyn Pollable>> {
+        let gone: Vec<_> = self.ports.extract_if(.., |port| chosen(&**port)).collect();
+        add_traffic(&mut RETIRED.lock(), &gone);
+        gone
+    }
+
     pub fn fill(&self, snapshot: &mut Snapshot) {
         snapshot.ports = self.ports.iter().map(|port| port.status()).collect();
+        let mut nics = RETIRED.lock().clone();
+        add_traffic(&mut nics, &self.ports);
+        snapshot.nics = nics.into_iter().map(|(nic, traffic)| Rail { nic, traffic }).collect();
         self.reports.values().for_each(|report| report(snapshot));
+    }
+}
+
+fn add_traffic(nics: &mut BTreeMap<String, Traffic>, ports: &[Arc<dyn Pollable>]) {
+    for Rail { nic, traffic } in ports.iter().flat_map(|port| port.carried()) {
+        *nics.entry(nic).or_default() += traffic;
     }
 }

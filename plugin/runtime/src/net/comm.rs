@@ -6,8 +6,10 @@ use arrayvec::ArrayVec;
 use weft_fabric::Access;
 use weft_protocol::net::{CommId, Endpoint, RecvId, RequestId};
 use weft_protocol::{Buffer, MAX_GROUP, MAX_MESSAGE_BYTES};
+use weft_status::Party;
 
 use super::tenant::Tenant;
+use crate::background;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{DmaBuf, MemoryHandle, MemoryKind, Message};
 use crate::rails::{Owner, Rails, Wanted};
@@ -45,10 +47,12 @@ impl Comm {
     ) -> Result<MemoryHandle> {
         let access = if self.is_sender() { Access::Source } else { Access::Target };
         let wanted = Wanted { owner: Some(self.owner), address, len, access };
-        self.tenant.with(|_, _| Ok(()))?;
-        // SAFETY: by the caller's promise.
-        let handle = unsafe { registration::register(&self.tenant.port, wanted, kind, dmabuf) }?;
-        self.tenant.confirm(handle)
+        let registered = self.tenant.with(|_, _| Ok(())).and_then(|()| {
+            // SAFETY: by the caller's promise.
+            unsafe { registration::register(&self.tenant.port, wanted, kind, dmabuf) }
+        });
+        let confirmed = registered.and_then(|handle| self.tenant.confirm(handle));
+        confirmed.map_err(|error| self.tenant.explain(error))
     }
 
     /// When this returns, no transfer through `handle` touches the memory again.
@@ -143,18 +147,20 @@ impl Comm {
     #[inline(never)]
     fn explain(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::Argument {
-            return error;
+            return self.tenant.explain(error);
         }
         let located = || {
-            let peer = self
-                .tenant
-                .with(|endpoint, _| Ok(endpoint.peer_host(self.owner.comm).map(str::to_owned)));
+            let peer =
+                self.tenant.with(|endpoint, rails| Ok(endpoint.peer(rails, self.owner.comm)));
+            let peer = peer.ok().flatten();
+            let name = match &peer {
+                Some(Party { host, rank: Some(rank), .. }) => format!("{host} (rank {rank})"),
+                Some(Party { host, .. }) => host.clone(),
+                None => "a peer".to_owned(),
+            };
             let verb = if self.is_sender() { "sending to" } else { "receiving from" };
-            error.at(format_args!(
-                "{} {verb} {}",
-                self.tenant.port.place(),
-                peer.ok().flatten().as_deref().unwrap_or("a peer")
-            ))
+            let place = format!("{} {verb} {name}", self.tenant.port.place());
+            self.tenant.record.explain(&error, place, peer)
         };
         self.failure.get_or_init(located).clone()
     }
@@ -167,6 +173,11 @@ fn too_large(len: usize) -> Error {
 
 impl Drop for Comm {
     fn drop(&mut self) {
+        let mut is_waiting = false;
+        self.tenant.tidy(|endpoint, _| is_waiting = endpoint.is_waiting(self.owner.comm));
+        if is_waiting {
+            background::on_abort();
+        }
         self.tenant.deregister_all(Some(self.owner.comm));
         self.tenant.tidy(|endpoint, rails| endpoint.close(rails, self.owner.comm));
     }

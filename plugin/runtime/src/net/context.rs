@@ -8,20 +8,24 @@ use parking_lot::Mutex;
 use weft_protocol::Host;
 use weft_protocol::net::{CommId, ListenerId};
 use weft_protocol::wire::{Handle, Link};
+use weft_status::CommunicatorId;
 
 use super::comm::Comm;
+use super::record::{Listening, Record};
 use super::tenant::Tenant;
+use crate::background::{self, Source};
 use crate::error::{Error, Result};
+use crate::fork;
 use crate::network::{HandleBytes, Network};
 use crate::port::LINGER;
 
 /// The ports of one NCCL communicator. Dropping it gives up the connects that are under way.
 pub struct Context {
     network: Arc<Network>,
-    /// The communicator, for messages.
-    name: Arc<str>,
-    /// Whether it leaves its ports when it is dropped, and not with their last comm.
-    is_announced: bool,
+    record: Arc<Record>,
+    /// Set if NCCL announces its end. It then leaves its ports when it is dropped, and not with their
+    /// last comm.
+    source: Option<Source>,
     state: Mutex<State>,
 }
 
@@ -49,30 +53,40 @@ impl Drop for Dial {
 impl Context {
     /// For the communicator that has this `id`, which NCCL will finalize.
     pub fn new(network: Arc<Network>, id: u64) -> Self {
-        Self::with(network, format!("communicator {id:#x}"), true)
+        let record = Record::announced(CommunicatorId(id));
+        let source = record.publish(&network);
+        Self::with(network, record, Some(source))
     }
 
     /// For the communicator that the calling thread serves, whose end NCCL does not announce.
     pub fn unannounced(network: Arc<Network>) -> Self {
-        let thread = rustix::thread::gettid().as_raw_nonzero();
-        Self::with(network, format!("the communicator of thread {thread}"), false)
+        Self::with(network, Record::unannounced(), None)
     }
 
-    fn with(network: Arc<Network>, name: String, is_announced: bool) -> Self {
+    fn with(network: Arc<Network>, record: Arc<Record>, source: Option<Source>) -> Self {
         let current = network.devices.iter().map(|_| Weak::new()).collect();
-        Self {
-            network,
-            name: name.into(),
-            is_announced,
-            state: Mutex::new(State { current, ..State::default() }),
+        Self { network, record, source, state: Mutex::new(State { current, ..State::default() }) }
+    }
+
+    /// The calling thread has asked for a device's properties, which shows how far NCCL has come.
+    pub fn on_properties(&self) {
+        self.record.on_properties();
+    }
+
+    /// NCCL is about to finalize it. If it still waits for ranks, that is an abort.
+    pub fn on_finalize(&self) {
+        if !fork::is_child() && self.record.is_stalled() {
+            background::on_abort();
         }
     }
 
     /// Opens a listener on `device`, and gives the handle by which senders reach it.
     pub fn listen(&self, device: i32) -> Result<(Listener, HandleBytes)> {
         let tenant = self.tenant(&mut self.state.lock(), self.network.index(device)?)?;
-        let (id, handle) = tenant.with(|endpoint, rails| Ok(endpoint.listen(rails, tenant.id)?))?;
-        Ok((Listener { id, device, tenant }, handle.encode()))
+        let opened = tenant.with(|endpoint, rails| Ok(endpoint.listen(rails, tenant.id)?));
+        let (id, handle) = opened.map_err(|error| tenant.explain(error))?;
+        let listening = tenant.record.on_listen();
+        Ok((Listener { id, device, tenant, listening }, handle.encode()))
     }
 
     /// Starts or continues the connect to `handle`. It never waits.
@@ -84,7 +98,7 @@ impl Context {
         let mut state = self.state.lock();
         let tenant = match state.dials.get(&key) {
             Some(dial) => Arc::clone(&dial.tenant),
-            None => self.tenant(&mut state, device)?,
+            None => self.tenant(&mut state, device).inspect(|it| it.record.on_opened())?,
         };
         let outcome = tenant.with(|endpoint, rails| {
             Ok(endpoint.connect(rails, tenant.id, &handle, Instant::now())?)
@@ -96,11 +110,12 @@ impl Context {
         state.dials.remove(&key);
         let id = outcome.map_err(|error| {
             let peer = tenant.with(|_, rails| Ok(rails.describe(&handle.contact.first)));
-            error.at(format_args!(
-                "from {} to {}",
-                tenant.port.place(),
-                peer.as_deref().unwrap_or("a peer")
-            ))
+            let peer = peer.as_deref().unwrap_or("a peer");
+            tenant.record.explain(
+                &error,
+                format_args!("from {} to {peer}", tenant.port.place()),
+                None,
+            )
         })?;
         Ok(id.map(|id| Comm::new(tenant, CommId::Send(id))))
     }
@@ -110,9 +125,18 @@ impl Context {
         if let Some(tenant) = state.current[device].upgrade().filter(|tenant| tenant.is_usable()) {
             return Ok(tenant);
         }
-        let tenant = Arc::new(Tenant::join(&self.network, device, Arc::clone(&self.name))?);
+        // Without `finalize`, an error must not outlast the comms that met it.
+        let record = match self.source {
+            Some(_) => Arc::clone(&self.record),
+            None => Record::unannounced(),
+        };
+        let tenant = Tenant::join(&self.network, device, record).map_err(|error| {
+            let place = self.network.place(&self.network.devices[device]);
+            self.record.explain(&error, place, None)
+        });
+        let tenant = Arc::new(tenant?);
         state.current[device] = Arc::downgrade(&tenant);
-        if self.is_announced {
+        if self.source.is_some() {
             // One that has failed stays for as long as it has comms, which must be told why.
             state.held.retain(|tenant| Arc::strong_count(tenant) > 1 || tenant.is_usable());
             state.held.push(Arc::clone(&tenant));
@@ -136,6 +160,7 @@ pub struct Listener {
     id: ListenerId,
     device: i32,
     tenant: Arc<Tenant>,
+    listening: Listening,
 }
 
 impl Listener {
@@ -149,7 +174,8 @@ impl Listener {
         let id = self
             .tenant
             .with(|endpoint, rails| Ok(endpoint.accept(rails, self.id, Instant::now())?));
-        let id = id.map_err(|error| error.at(self.tenant.port.place()))?;
+        let id = id.map_err(|error| self.tenant.explain(error))?;
+        let id = id.inspect(|_| self.listening.on_accepted());
         Ok(id.map(|id| Comm::new(Arc::clone(&self.tenant), CommId::Recv(id))))
     }
 }

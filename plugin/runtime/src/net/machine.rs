@@ -102,7 +102,6 @@ impl Machine for Net {
     }
 
     fn failure(&self) -> Option<String> {
-        let is_broken = self.endpoint.check().is_err();
-        is_broken.then(|| "every connection has failed; the job's log says why".to_owned())
+        self.endpoint.check().err().map(|failure| format!("every connection has failed: {failure}"))
     }
 }

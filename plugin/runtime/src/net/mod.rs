@@ -4,6 +4,7 @@ mod comm;
 mod context;
 mod machine;
 mod pool;
+mod record;
 mod tenant;
 
 pub use comm::Comm;

@@ -11,6 +11,8 @@ use weft_protocol::net::{CommId, Communicator, Endpoint};
 
 use super::machine::Net;
 use super::pool::{self, SharedPort};
+use super::record::Record;
+use crate::background::{self, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork;
 use crate::memory::MemoryHandle;
@@ -28,8 +30,9 @@ pub(super) struct Tenant {
     pub port: Arc<Port<Net>>,
     pub id: Communicator,
     pub flushes: bool,
-    /// The communicator, for messages.
-    name: Arc<str>,
+    pub record: Arc<Record>,
+    /// Shows the record of a communicator whose end NCCL does not announce.
+    _source: Option<Source>,
     /// Keeps the port open until the communicator is finalized. It is locked for the whole of an abort.
     shared: Mutex<Option<Arc<SharedPort>>>,
     /// Set once it has been aborted or evicted. The protocol then no longer knows its ids.
@@ -37,17 +40,28 @@ pub(super) struct Tenant {
 }
 
 impl Tenant {
-    pub fn join(network: &Arc<Network>, device: usize, name: Arc<str>) -> Result<Self> {
+    pub fn join(network: &Arc<Network>, device: usize, record: Arc<Record>) -> Result<Self> {
         static TENANTS: AtomicU64 = AtomicU64::new(0);
         let shared = pool::join(network, device)?;
-        Ok(Self {
+        let tenant = Self {
             port: Arc::clone(&shared.owner.port),
             id: Communicator(TENANTS.fetch_add(1, Ordering::Relaxed)),
             flushes: !network.settings.gdr_flush_disable,
-            name,
+            _source: record.id.is_none().then(|| record.publish(network)),
+            record,
             shared: Mutex::new(Some(shared)),
             ended: OnceLock::new(),
-        })
+        };
+        if let Some(name) = tenant.record.id {
+            tenant.tidy(|endpoint, _| endpoint.name(tenant.id, name));
+        }
+        Ok(tenant)
+    }
+
+    /// For an error that concerns no one peer.
+    #[cold]
+    pub fn explain(&self, error: Error) -> Error {
+        self.record.explain(&error, self.port.place(), None)
     }
 
     /// Runs `body` under the port's lock, unless this tenant or the port has ended.
@@ -149,6 +163,7 @@ impl Tenant {
     fn abort(&self) {
         let shared = self.shared.lock();
         let Some(shared) = shared.as_ref().filter(|_| self.ended.get().is_none()) else { return };
+        background::on_abort();
         let mut tenants = shared.tenants.lock();
         // If the port has already closed, that has stopped everything.
         if self.port.with(|_, _| Ok(())).is_err() {
@@ -160,13 +175,13 @@ impl Tenant {
             tracing::info!(
                 "{}: {} has released memory with transfers in flight",
                 self.port.device,
-                self.name
+                self.record.name
             );
             return self.evict(Failure::Aborted.into());
         }
         let for_others = format!(
             "{} was aborted, and this communicator shared its endpoints, since the NIC had no more queue pairs",
-            self.name
+            self.record.name
         );
         let error = if *tenants > 0 {
             Error::new(ErrorKind::System, for_others)

@@ -102,6 +102,7 @@ impl Rails {
             eager_bytes: settings.eager_max_size.unwrap_or(0) as u16,
             host: network.host.clone(),
             process: std::process::id(),
+            rank: network.launch.rank,
             settings: network.required_settings.clone(),
         };
         let config = Config {

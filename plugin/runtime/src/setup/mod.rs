@@ -293,6 +293,7 @@ fn assemble(
     let gpudirect = gpudirect.ok().map(|(gpu, _)| gpu);
     Network {
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        launch: weft_status::Launch::own(),
         rail_threads: threaded_rails.is_some(),
         writes_visible: host.platform().writes_visible,
         settings,

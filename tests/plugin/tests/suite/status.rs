@@ -1,8 +1,10 @@
 //! `weft status`, run beside a live job. The modules' names put each in one pass of `make test`.
 
+mod alerts;
 mod command;
 mod cost;
 mod efa;
+mod exporter;
 
 use std::io::{self, Write};
 use std::process::{self, Command, Stdio};
@@ -100,13 +102,19 @@ fn look_for_promtool() {
 /// The Prometheus text for `pid`, checked by promtool if there is one.
 #[track_caller]
 fn metrics(pid: u32) -> String {
-    let (text, mut command) = (show(pid, &["--prometheus"]), promtool());
+    let text = show(pid, &["--prometheus"]);
+    check_metrics(&text);
+    text
+}
+
+#[track_caller]
+fn check_metrics(text: &str) {
+    let mut command = promtool();
     command.args(["check", "metrics"]).stdin(Stdio::piped()).stderr(Stdio::piped());
     if let Ok(mut child) = command.spawn() {
         child.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
         stdout(child.wait_with_output().unwrap());
     }
-    text
 }
 
 /// The values of the series of `name` that have `label`.

@@ -15,6 +15,7 @@ fn introduction() -> Box<Introduction> {
         eager_bytes: 8192,
         host: "h".into(),
         process: 0x77,
+        rank: Some(0x33),
         settings: "A=1".into(),
     })
 }
@@ -61,7 +62,7 @@ fn frames_have_the_bytes_of_version_2() {
     check(Flow::Eager(eager), "02 06000000 02000000 03000000 01000000 ee");
     check(Flow::Deliver(Deliver { seq, len: 1 }), "03 06000000 01000000 ee");
 
-    let them = "19 02 02a1a1 02a2a2 02 02b1b1 02b2b2 01 02c1c1 8040 0168 77 03413d31";
+    let them = "19 02 02a1a1 02a2a2 02 02b1b1 02b2b2 01 02c1c1 8040 0168 77 0133 03413d31";
     check(
         Control::Hello { endpoint: 5, from, sender: introduction() },
         &format!("04 00 05 09 {them}"),

@@ -1,5 +1,8 @@
 //! What any fabric shows.
 
+mod exporter;
+mod hangs;
+
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::fd::AsRawFd;
@@ -129,7 +132,7 @@ fn a_stalled_rank_is_named_and_its_last_state_is_shown_while_it_is_stopped() {
             assert_eq!(values(&metrics, "weft_stalled_bytes", &labels), [bytes as f64]);
         }
         assert_eq!((&findings[0]["host"], &findings[0]["pid"]), (&json!(host), &json!(peer)));
-        assert_contains(&table, &format!("! {host} process {peer} has kept 2 requests"));
+        assert_contains(&table, &format!("! rank 17 ({host} process {peer}) has kept 2 requests"));
         eprintln!("{table}");
 
         let shown = until(|| {
@@ -140,7 +143,7 @@ fn a_stalled_rank_is_named_and_its_last_state_is_shown_while_it_is_stopped() {
             Some(String::from_utf8(output.stdout).unwrap()).filter(|it| it.contains("1.21 KiB"))
         });
         assert_contains(&shown, ", rank 17): 1 port; stopped; as it was ");
-        assert_contains(&shown, &format!("! {host} process {peer}: it is stopped"));
+        assert_contains(&shown, &format!("! rank 17 ({host} process {peer}): it is stopped"));
         rank.barrier();
     });
 }
@@ -226,7 +229,9 @@ fn it_is_kept_from_other_users_and_from_children_and_has_no_name_to_leave_behind
             let weft = File::open(weft_status().get_program()).unwrap();
             let mut command = Command::new(format!("/proc/self/fd/{}", weft.as_raw_fd()));
             command.uid(NOBODY).arg("status");
-            assert_contains(&stdout(command.output().unwrap()), "Found no process");
+            let all = stdout(command.output().unwrap());
+            assert_contains(&all, "Found no process");
+            assert_contains(&all, " cannot be read by this user");
             assert_contains(
                 &complaint(command.arg(pid.to_string())),
                 "cannot be read by this user",
@@ -260,6 +265,8 @@ fn a_job_can_turn_its_status_off() {
         let (sender, receiver) = connect_locally(&rank.init(), 0);
         assert_carries(&sender, &receiver);
         assert_eq!(boards(process::id()).len(), 0);
+        let complaint = complaint(weft_status().arg(process::id().to_string()));
+        assert_contains(&complaint, "runs Weft and posts no status");
     });
 }
 
@@ -321,6 +328,11 @@ fn watch_follows_a_job_until_its_reader_leaves() {
             (&["--watch=nan"], "an interval is"),
             (&["--json", "--prometheus"], "cannot be used with"),
             (&["0"], "invalid value"),
+            (&["1", "."], "a process id must stand alone"),
+            (&["no such file"], "no such file: No such file"),
+            (&["--watch", "."], "cannot follow files"),
+            (&["--rendezvous=."], "--all-hosts"),
+            (&["--all-hosts"], "must be started by srun"),
         ] {
             assert_contains(&complaint(weft_status().args(flags)), cause);
         }

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
 use weft_host::{Context, Handle, MemoryKind, RecvComm, SendComm, log};
-use weft_status::{Reader, Snapshot};
+use weft_status::{Awaited, Communicator, CommunicatorId, Direction, Lane, Peer, Port};
+use weft_status::{Rail, Reader, Saved, Snapshot, Stall, Traffic};
 use weft_tests::{KIB, Message, Slot, post};
 
 use super::*;
@@ -93,4 +94,63 @@ fn of_a_snapshot() {
         log::take();
     });
     eprint!("{}", fs::read_to_string(figures.path()).unwrap());
+}
+
+const RANKS: u32 = 16_384;
+const CULPRIT: u32 = 12_345;
+
+/// A rank of p5 that has four peers in each of its communicators. In the first, all but one wait in a ring.
+fn rank_of_a_hung_job(rank: u32, communicators: u64) -> Snapshot {
+    let traffic = Traffic { sent_bytes: 1 << 40, received_bytes: 1 << 40, ..Traffic::default() };
+    let host = |rank: u32| format!("gpu-{}", rank / 8);
+    let peer = |distance: u32| {
+        let rank = (rank + distance) % RANKS;
+        let lanes = (0..4).map(|rail| Lane { rail, traffic, ..Lane::default() }).collect();
+        Peer { host: host(rank), pid: Some(rank), rank: Some(rank), gin_rank: None, traffic, lanes }
+    };
+    let port = |id| {
+        let (direction, awaits, communicator) =
+            (Direction::Receive, Awaited::Data, Some(CommunicatorId(id)));
+        let stall =
+            Stall { peer: 0, direction, awaits, bytes: 1 << 20, age_ms: 60_000, communicator };
+        Port {
+            rails: vec![Rail { nic: "rdmap79s0-rdm".into(), traffic }; 4],
+            peers: [RANKS - 1, 1, 8, RANKS - 8].map(peer).into(),
+            stalls: vec![stall; if id == 0 && rank != CULPRIT { 8 } else { 0 }],
+            ..Port::default()
+        }
+    };
+    let communicator =
+        |id| Communicator { id: Some(CommunicatorId(id)), ..Communicator::default() };
+    Snapshot {
+        host: host(rank),
+        own_pid: rank,
+        rank: Some(rank),
+        ranks: Some(RANKS),
+        communicators: (0..communicators).map(communicator).collect(),
+        ports: (0..communicators).map(port).collect(),
+        ..Snapshot::default()
+    }
+}
+
+#[test]
+#[ignore = "it is a measurement"]
+fn of_merging_the_files_of_16384_ranks() {
+    for communicators in [1, 8] {
+        let (folder, mut bytes) = (tempfile::tempdir().unwrap(), 0);
+        for rank in 0..RANKS {
+            let file =
+                serde_json::to_vec(&Saved::from(&rank_of_a_hung_job(rank, communicators))).unwrap();
+            bytes += file.len();
+            fs::write(folder.path().join(format!("{rank}.json")), file).unwrap();
+        }
+        let (mut command, start) = (Command::new(artifacts::weft()), Instant::now());
+        let answer = stdout(command.arg("status").arg(folder.path()).output().unwrap());
+        eprintln!(
+            "{communicators} communicators, {} MB: {:.1?}",
+            bytes / 1_000_000,
+            start.elapsed()
+        );
+        crate::assert_contains(&answer, &format!("on 2048 hosts.\n! rank {CULPRIT} (gpu-1543 "));
+    }
 }

@@ -1,66 +1,61 @@
 //! What only a job of many processes would show.
 
+mod files;
+mod hangs;
+
 use weft_status::*;
 
-use super::process::Process;
+use super::survey::{Scope, Survey};
 use super::table::{History, Tables};
-use super::{Metrics, findings, summary};
+use super::{findings, prometheus, summary};
+
+fn stall(peer: usize, communicator: Option<CommunicatorId>) -> Stall {
+    let (direction, awaits) = (Direction::Receive, Awaited::Data);
+    Stall { peer, direction, awaits, bytes: 8, age_ms: 1500, communicator }
+}
 
 /// The process `pid` of the host `here`, with one rail. It waits for each of its `peers`.
-fn process(pid: u32, peers: impl IntoIterator<Item = u32>) -> Process {
+fn process(pid: u32, peers: impl IntoIterator<Item = u32>) -> Snapshot {
     let peer = |pid| Peer {
         host: "here".into(),
         pid: Some(pid),
         lanes: vec![Lane::default()],
         ..Peer::default()
     };
-    let stall = |peer| Stall {
-        peer,
-        direction: Direction::Receive,
-        awaits: Awaited::Data,
-        bytes: 8,
-        age_ms: 1500,
-    };
     let peers: Vec<_> = peers.into_iter().map(peer).collect();
     let port = Port {
         rails: vec![Rail { nic: "nic".into(), ..Rail::default() }],
-        stalls: (0..peers.len()).map(stall).collect(),
+        stalls: (0..peers.len()).map(|peer| stall(peer, None)).collect(),
         peers,
         ..Port::default()
     };
-    let snapshot =
-        Snapshot { host: "here".into(), own_pid: pid, ports: vec![port], ..Snapshot::default() };
-    Process { pid, snapshot, ..Process::default() }
+    Snapshot { host: "here".into(), pid, own_pid: pid, ports: vec![port], ..Snapshot::default() }
 }
 
-fn texts(processes: &[Process]) -> Vec<String> {
-    findings::of(processes).into_iter().map(|finding| finding.text).collect()
+fn texts(processes: &[Snapshot]) -> Vec<String> {
+    let findings = findings::of(&Survey::of(processes.to_vec()), Scope::Job);
+    findings.into_iter().map(|finding| finding.text).collect()
 }
 
-fn show(history: &mut History, process: &Process) -> String {
-    let processes = std::slice::from_ref(process);
-    history.add(processes);
-    Tables { processes, findings: &findings::of(processes), history }.to_string()
+fn tables(survey: &Survey, scope: Scope, history: &History) -> String {
+    Tables { survey, scope, findings: &findings::of(survey, scope), history }.to_string()
 }
 
-#[test]
-fn the_end_of_a_chain_of_waits_comes_first() {
-    let culprit = Process { rank: Some(7), ..process(4, []) };
-    assert_eq!(
-        texts(&[process(1, [3]), process(2, [3]), process(3, [4]), culprit]),
-        [
-            "here process 4 (rank 7) has kept 1 request of 1 process waiting for up to 1.5 s",
-            "here process 3 has kept 2 requests of 2 processes waiting for up to 1.5 s; \
-             it waits for here process 4 in turn",
-        ]
-    );
+fn show(history: &mut History, process: &Snapshot) -> String {
+    let survey = Survey::of(vec![process.clone()]);
+    history.add(&survey.processes);
+    tables(&survey, Scope::Host, history)
+}
+
+fn metrics(process: &Snapshot) -> String {
+    prometheus::of(&Survey::of(vec![process.clone()])).encode().unwrap()
 }
 
 #[test]
 fn a_rail_that_is_down_to_some_peers_names_them() {
     let down_to = |count| {
         let mut process = process(1, 2..7);
-        let peers = process.snapshot.ports[0].peers.iter_mut().take(count);
+        let peers = process.ports[0].peers.iter_mut().take(count);
         peers.for_each(|peer| peer.lanes[0].state = LaneState::Down);
         texts(&[process]).remove(0)
     };
@@ -92,10 +87,10 @@ fn a_thousand_peers_fit_a_screen() {
 #[test]
 fn rates_come_from_the_last_two_snapshots_that_differ() {
     let (mut history, mut process) = (History::default(), process(1, []));
-    process.snapshot.ports[0].rails[0].traffic.sent_bytes = 5_000_000;
+    process.ports[0].rails[0].traffic.sent_bytes = 5_000_000;
     assert!(!show(&mut history, &process).contains("SENDING"));
-    process.snapshot.taken_unix_us += 500_000;
-    process.snapshot.ports[0].rails[0].traffic.sent_bytes += 1_000_000;
+    process.taken_unix_us += 500_000;
+    process.ports[0].rails[0].traffic.sent_bytes += 1_000_000;
     for _ in 0..2 {
         let text = show(&mut history, &process);
         assert!(text.contains("2.00 MB/s      0 B/s"), "{text}");
@@ -105,17 +100,14 @@ fn rates_come_from_the_last_two_snapshots_that_differ() {
 #[test]
 fn no_name_reaches_a_terminal_or_a_label_unescaped() {
     let (name, mut process) = ("é\"\\\n\x1b[2J\u{9b}\u{202e}", process(1, [2]));
-    let port = &mut process.snapshot.ports[0];
+    let port = &mut process.ports[0];
     port.peers[0].lanes[0].state = LaneState::Slow;
     let (nic, peer, error) =
         (&mut port.rails[0].nic, &mut port.peers[0].host, port.error.insert(String::new()));
-    for text in
-        [&mut process.command, &mut process.snapshot.host, &mut port.device, nic, peer, error]
-    {
+    for text in [&mut process.command, &mut process.host, &mut port.device, nic, peer, error] {
         *text = name.to_owned();
     }
-    let (table, metrics) =
-        (show(&mut History::default(), &process), Metrics::of(&[process]).to_string());
+    let (table, metrics) = (show(&mut History::default(), &process), metrics(&process));
     for (text, escaped) in [
         (table, r#"é"\\n\u{1b}[2J\u{9b}\u{202e}"#),
         (metrics, r#""é\"\\\\n\\u{1b}[2J\\u{9b}\\u{202e}""#),
@@ -129,15 +121,15 @@ fn gpu_driven_gin_is_shown_and_its_troubles_are_findings() {
     let (device, mut process) = ("efa0".to_owned(), process(1, []));
     let well =
         GdaComm { device, rank: 2, ranks: 8, contexts: 4, queue_pairs: 12, ..GdaComm::default() };
-    process.snapshot.gda = vec![well.clone()];
+    process.gda = vec![well.clone()];
     assert!(texts(std::slice::from_ref(&process)).is_empty());
     let table = show(&mut History::default(), &process);
     let row = table.lines().find(|line| line.contains("efa0")).unwrap();
     assert_eq!(Vec::from_iter(row.split_whitespace()), ["efa0", "up", "2", "8", "4", "12", "0"]);
 
-    process.snapshot.gda.push(GdaComm { id: 1, errors: 3, ..well.clone() });
-    process.snapshot.gda.push(GdaComm { id: 2, failure: Some("status 13".into()), ..well });
-    process.snapshot.signal_wait_ms = Some(12_000);
+    process.gda.push(GdaComm { id: 1, errors: 3, ..well.clone() });
+    process.gda.push(GdaComm { id: 2, failure: Some("status 13".into()), ..well });
+    process.signal_wait_ms = Some(12_000);
     let processes = [process];
     assert_eq!(
         texts(&processes),
@@ -147,7 +139,7 @@ fn gpu_driven_gin_is_shown_and_its_troubles_are_findings() {
             "here process 1: a batch of GIN signals has waited 12.0 s for the CUDA driver",
         ]
     );
-    let metrics = Metrics::of(&processes).to_string();
+    let metrics = metrics(&processes[0]);
     for line in [
         r#"weft_gda_errors_total{host="here",pid="1",gda="1",device="efa0",gin_rank="2"} 3"#,
         r#"weft_gda_failed{host="here",pid="1",gda="2",device="efa0",gin_rank="2"} 1"#,

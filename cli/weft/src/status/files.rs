@@ -1,0 +1,126 @@
+//! Reads saved snapshots, and what `weft status --json` has printed on other hosts.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::survey::Survey;
+use super::text::Text;
+
+const MAX_FILE_BYTES: u64 = 1 << 30;
+/// Most of the time that a shared file system takes is latency.
+const READERS: usize = 16;
+
+/// A file that cannot be read hides no other. It is an error only if none can be.
+pub fn read(paths: &[&Path]) -> Result<Survey> {
+    let mut files = Vec::new();
+    for path in paths {
+        files.extend(list(path).with_context(|| Text(&path.to_string_lossy()).to_string())?);
+    }
+    let parts: Vec<_> = thread::scope(|scope| {
+        let shares = files.chunks(files.len().div_ceil(READERS));
+        let read = |share: &[PathBuf]| Vec::from_iter(share.iter().map(|path| read_file(path)));
+        let readers = Vec::from_iter(shares.map(|share| scope.spawn(move || read(share))));
+        readers.into_iter().flat_map(|reader| reader.join().expect("it does not panic")).collect()
+    });
+    let mut surveys = Vec::new();
+    let mut problems = Vec::new();
+    for (path, (read, outcome)) in files.iter().zip(parts) {
+        surveys.extend(read);
+        problems.extend(outcome.err().map(|error| format!("{}: {error:#}", path.display())));
+    }
+    if let (true, Some(problem)) = (surveys.is_empty(), problems.first()) {
+        bail!("{}", Text(problem));
+    }
+    surveys.extend(problems.into_iter().map(|problem| Survey::failed(None, problem)));
+    Ok(Survey::merge(surveys))
+}
+
+/// The JSON files of a folder, or else the path itself.
+fn list(path: &Path) -> Result<Vec<PathBuf>> {
+    if path == Path::new("-") || !fs::metadata(path)?.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = Vec::new();
+    for entry in fs::read_dir(path)? {
+        let file = entry?.path();
+        // A pipe would never end.
+        if file.extension().is_some_and(|it| it == "json") && file.is_file() {
+            files.push(file);
+        }
+    }
+    ensure!(
+        !files.is_empty(),
+        "it has no *.json file; a job leaves one in WEFT_STATUS_DIR only on an error, an abort or a long stall"
+    );
+    files.sort();
+    Ok(files)
+}
+
+/// All that could be read, and what is wrong with the rest.
+fn read_file(path: &Path) -> (Vec<Survey>, Result<()>) {
+    let mut surveys = Vec::new();
+    let outcome = load(path).and_then(|bytes| parse(&bytes, &mut surveys));
+    (surveys, outcome)
+}
+
+fn load(path: &Path) -> Result<Vec<u8>> {
+    let source: Box<dyn Read> = match path == Path::new("-") {
+        true => Box::new(io::stdin()),
+        false => Box::new(File::open(path)?),
+    };
+    let mut bytes = Vec::new();
+    source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} GiB", MAX_FILE_BYTES >> 30);
+    Ok(bytes)
+}
+
+/// Adds each document of a file to `surveys`. Lines between them, such as a launcher's, are skipped.
+pub(super) fn parse(bytes: &[u8], surveys: &mut Vec<Survey>) -> Result<()> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let known = surveys.len();
+    if document_start(&text).is_some() {
+        parse_stream(&text, surveys)?;
+    } else {
+        let streams = unlabel(&text).into_values();
+        Vec::from_iter(streams.map(|it| parse_stream(&it, surveys)))
+            .into_iter()
+            .collect::<Result<()>>()?;
+    }
+    ensure!(surveys.len() > known, "it holds no output of `weft status --json`");
+    Ok(())
+}
+
+fn parse_stream(mut text: &str, surveys: &mut Vec<Survey>) -> Result<()> {
+    while let Some(start) = document_start(text) {
+        let mut documents =
+            serde_json::Deserializer::from_str(&text[start..]).into_iter::<Survey>();
+        let Some(survey) = documents.next().transpose()? else { break };
+        ensure!(survey.is_sound(), "a snapshot names a peer or a rail that it does not have");
+        surveys.push(survey);
+        text = &text[start + documents.byte_offset()..];
+    }
+    Ok(())
+}
+
+/// Where the first line that begins with a brace has it.
+fn document_start(text: &str) -> Option<usize> {
+    let begins_line = |&at: &usize| {
+        let before = text[..at].trim_end_matches([' ', '\t']);
+        before.is_empty() || before.ends_with(['\n', '\r'])
+    };
+    text.match_indices('{').map(|(at, _)| at).find(begins_line)
+}
+
+/// Sorts the lines of `srun --label`, `mpirun --tag-output` or `pdsh` by their labels, which it strips.
+fn unlabel(text: &str) -> BTreeMap<&str, String> {
+    let mut streams = BTreeMap::<_, String>::new();
+    for (label, line) in text.split_inclusive('\n').filter_map(|line| line.split_once(':')) {
+        *streams.entry(label).or_default() += line;
+    }
+    streams
+}

@@ -1,0 +1,35 @@
+//! What an operator should look at first.
+
+mod cycles;
+mod faults;
+mod finding;
+mod graph;
+mod meetings;
+mod roots;
+mod view;
+
+pub use self::finding::Finding;
+use self::graph::Graph;
+use self::view::View;
+use super::survey::{Scope, Survey};
+
+/// Causes come before their effects, and otherwise the gravest first.
+pub fn of(survey: &Survey, scope: Scope) -> Vec<Finding> {
+    let view = View::of(survey, scope);
+    let meetings = meetings::of(&view);
+    let graph = Graph::of(&view, &meetings);
+
+    let mut findings: Vec<_> = survey.processes.iter().flat_map(faults::of).collect();
+    findings.extend(cycles::of(&view, &graph));
+    findings.extend(meetings.iter().map(|meeting| meeting.finding(&view)));
+    findings.extend(roots::of(&view, &graph));
+    findings.extend(roots::of_nics(&view));
+    findings.extend(view.gaps());
+    findings.sort_by_key(|finding| (finding.is_effect, finding.kind));
+    findings
+}
+
+/// How many ranks the jobs of a survey have that it holds nothing of.
+pub fn unseen_ranks(survey: &Survey) -> u64 {
+    View::of(survey, Scope::Host).jobs.values().map(view::Job::unseen_count).sum()
+}

@@ -1,0 +1,92 @@
+//! Finds the processes of this host, and gets a fresh snapshot of each.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use weft_status::{Error, Reader, Snapshot, unix_us};
+
+use super::summary::mark_slow_lanes;
+use super::survey::Unread;
+
+pub const PROCFS: &str = "/proc";
+/// How long all of them together have to answer. After that, an older snapshot is shown.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(25);
+
+/// A snapshot, and the board that it was read from.
+pub type Answer = (Snapshot, Reader);
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// In ascending order.
+pub fn pids(procfs: &Path) -> Result<Vec<u32>> {
+    let entries =
+        fs::read_dir(procfs).with_context(|| format!("cannot list {}", procfs.display()))?;
+    let mut pids: Vec<u32> =
+        entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
+    pids.sort_unstable();
+    Ok(pids)
+}
+
+pub fn one(pid: u32) -> Result<Snapshot, Error> {
+    Ok(Question::put(PROCFS.as_ref(), pid)?.answer()?.0)
+}
+
+/// Each process that runs Weft, or why it could not be read.
+pub fn all(procfs: &Path) -> Result<(Vec<Answer>, Vec<Unread>)> {
+    let questions =
+        Vec::from_iter(pids(procfs)?.into_iter().map(|it| (it, Question::put(procfs, it))));
+    let (mut answers, mut unread) = (Vec::new(), Vec::new());
+    for (pid, question) in questions {
+        match question.and_then(Question::answer) {
+            Ok(answer) => answers.push(answer),
+            Err(Error::Gone | Error::Absent) => {}
+            Err(Error::Forbidden) if !Reader::runs_weft(procfs, pid) => {}
+            Err(error) => {
+                let host = host_name();
+                let text = format!("{host} process {pid} {error}");
+                unread.push(Unread { host: Some(host), pid: Some(pid), text });
+            }
+        }
+    }
+    Ok((answers, unread))
+}
+
+struct Question {
+    pid: u32,
+    reader: Reader,
+    asked_unix_us: u64,
+    deadline: Instant,
+}
+
+impl Question {
+    fn put(procfs: &Path, pid: u32) -> Result<Self, Error> {
+        let (reader, asked_unix_us) = (Reader::open_in(procfs, pid)?, unix_us());
+        reader.ask()?;
+        let patience = if reader.is_stopped { Duration::ZERO } else { PATIENCE };
+        Ok(Self { pid, reader, asked_unix_us, deadline: Instant::now() + patience })
+    }
+
+    fn answer(self) -> Result<Answer, Error> {
+        let is_new = |snapshot: &Snapshot| snapshot.taken_unix_us >= self.asked_unix_us;
+        let mut snapshot = loop {
+            match self.reader.read()? {
+                Some(snapshot) if is_new(&snapshot) && !snapshot.is_busy() => break snapshot,
+                latest if Instant::now() >= self.deadline => break latest.ok_or(Error::Silent)?,
+                _ => self.reader.ask()?,
+            }
+            thread::sleep(PAUSE);
+        };
+        snapshot.ports.iter_mut().flat_map(|port| &mut port.peers).for_each(mark_slow_lanes);
+        (snapshot.pid, snapshot.stopped) = (self.pid, self.reader.is_stopped);
+        snapshot.age_ms = unix_us().saturating_sub(snapshot.taken_unix_us) / 1000;
+        // A large job rests for longer than we wait, and the rest that it gave is only an estimate.
+        let is_overdue = snapshot.age_ms / 2 > snapshot.rest_ms;
+        snapshot.silent = !snapshot.stopped && !is_new(&snapshot) && is_overdue;
+        Ok((snapshot, self.reader))
+    }
+}

@@ -1,0 +1,108 @@
+//! Names and figures in words.
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Write};
+use std::ops::RangeInclusive;
+
+use indicatif::DecimalBytes;
+use weft_status::{CommunicatorId, Party};
+
+/// The most characters of a name or of an error that are shown.
+const LONGEST: usize = 1000;
+/// The most processes or hosts that one finding names, and the most ranges of ranks.
+pub const NAMED: usize = 3;
+const RANGES: usize = 8;
+
+/// A name as a terminal can show it. What is not printable is written as Rust would escape it.
+pub struct Text<'a>(pub &'a str);
+
+impl fmt::Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut characters = self.0.chars();
+        characters.by_ref().take(LONGEST).try_for_each(|character| match character {
+            '"' | '\'' | '\\' => f.write_char(character),
+            _ => character.escape_debug().fmt(f),
+        })?;
+        characters.next().map_or(Ok(()), |_| f.write_str("..."))
+    }
+}
+
+/// Such as `rank 3 (gpu-7 process 4242)`.
+pub fn name(party: &Party) -> String {
+    let pid = party.pid.map(|pid| format!(" process {pid}")).unwrap_or_default();
+    match party.rank {
+        Some(rank) => format!("rank {rank} ({}{pid})", Text(&party.host)),
+        None => format!("{}{pid}", Text(&party.host)),
+    }
+}
+
+/// Such as `ranks 0-2, 5`. Without ranks, a few of the processes are named.
+pub fn ranks_of(parties: &[&Party]) -> String {
+    match parties.iter().map(|party| party.rank).collect::<Option<BTreeSet<_>>>() {
+        Some(all) if all.len() == parties.len() => ranks(&ranges(all)),
+        _ => few(parties.iter().map(|party| name(party))),
+    }
+}
+
+/// Like [`ranks_of`], and says where they are.
+pub fn names(parties: &[&Party]) -> String {
+    if parties.len() == 1 || parties.iter().any(|party| party.rank.is_none()) {
+        return few(parties.iter().map(|party| name(party)));
+    }
+    let hosts: BTreeSet<_> = parties.iter().map(|party| &party.host).collect();
+    format!("{} (on {})", ranks_of(parties), few(hosts.iter().map(|host| Text(host).to_string())))
+}
+
+/// The runs of consecutive numbers among `sorted`.
+pub fn ranges(sorted: impl IntoIterator<Item = u32>) -> Vec<RangeInclusive<u32>> {
+    let mut ranges: Vec<RangeInclusive<u32>> = Vec::new();
+    for rank in sorted {
+        match ranges.last_mut() {
+            Some(last) if rank - last.end() <= 1 => *last = *last.start()..=rank,
+            _ => ranges.push(rank..=rank),
+        }
+    }
+    ranges
+}
+
+pub fn ranks(ranges: &[RangeInclusive<u32>]) -> String {
+    let one = |range: &RangeInclusive<u32>| match (range.start(), range.end()) {
+        (first, last) if first == last => first.to_string(),
+        (first, last) => format!("{first}-{last}"),
+    };
+    let list = Vec::from_iter(ranges.iter().take(RANGES).map(one)).join(", ");
+    match ranges {
+        [only] if only.start() == only.end() => format!("rank {list}"),
+        _ if ranges.len() > RANGES => format!("ranks {list}, ..."),
+        _ => format!("ranks {list}"),
+    }
+}
+
+/// The first few of a list.
+pub fn few(items: impl ExactSizeIterator<Item = String>) -> String {
+    let more = items.len().saturating_sub(NAMED);
+    let list = Vec::from_iter(items.take(NAMED)).join(", ");
+    if more > 0 { format!("{list} and {more} more") } else { list }
+}
+
+/// Such as ` in communicator 0x1f`, or nothing if it has no name.
+pub fn within(communicator: Option<CommunicatorId>) -> String {
+    communicator.map(|id| format!(" in communicator {id}")).unwrap_or_default()
+}
+
+pub fn rate(bytes_per_second: u64) -> String {
+    format!("{}/s", DecimalBytes(bytes_per_second))
+}
+
+pub fn seconds(milliseconds: u64) -> String {
+    format!("{:.1} s", milliseconds as f64 / 1e3)
+}
+
+pub fn count(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
+/// The form of a verb whose subject is so many.
+pub fn verb(subjects: usize, one: &'static str, many: &'static str) -> &'static str {
+    if subjects == 1 { one } else { many }
+}

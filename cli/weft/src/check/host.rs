@@ -34,13 +34,21 @@ impl<'a> Host<'a> {
         match order {
             Order::Survey => Ok(serde_json::to_value(Survey::take(self.options, self.timeout)?)?),
             Order::Rest | Order::Finish { .. } => Ok(Value::Null),
-            _ => {
-                let mut worker = self.worker.take().map_or_else(|| self.start_worker(), Ok)?;
-                let answer = worker.ask(order)?;
-                self.worker = Some(worker);
-                Ok(answer)
+            // libfabric can hang or crash as it closes a rail to a dead peer, which is not this
+            // host's fault. So a round gets a new worker if the last one's does not answer.
+            Order::Open { .. } if self.worker.is_some() => {
+                self.ask(order).or_else(|_| self.ask(order))
             }
+            _ => self.ask(order),
         }
+    }
+
+    /// A worker that fails is ended.
+    fn ask(&mut self, order: &Order) -> Result<Value> {
+        let mut worker = self.worker.take().map_or_else(|| self.start_worker(), Ok)?;
+        let answer = worker.ask(order)?;
+        self.worker = Some(worker);
+        Ok(answer)
     }
 
     fn start_worker(&self) -> Result<Crew> {

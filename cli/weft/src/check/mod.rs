@@ -66,6 +66,13 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let place = Place::find(&options.meeting)?;
+    if !place.is_launched {
+        eprintln!(
+            "weft: start one `weft check` on each host, with srun, mpirun or torchrun, or with RANK \
+             and WORLD_SIZE set; `weft doctor` checks one host alone"
+        );
+        return Ok(ExitCode::from(2));
+    }
     let (rank, size) = (place.rank, place.size);
     let is_ok = match take_part(place, options) {
         // Someone has to give the verdict, and only one.

@@ -128,7 +128,9 @@ impl Place {
         let agreeing = || LAUNCHERS.iter().filter(agrees);
         let local_rank = agreeing().find_map(|it| number(it.local_rank).transpose());
         place.local_rank = local_rank.transpose()?.unwrap_or(0);
+        // torchrun numbers the hosts in an order of its own.
         if agrees(&&SRUN)
+            && !place.is_under_torchrun
             && let Some(list) = get("SLURM_STEP_NODELIST")
         {
             place.nodes = nodelist::expand(&list).context("cannot read SLURM_STEP_NODELIST")?;

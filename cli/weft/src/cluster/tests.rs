@@ -71,6 +71,8 @@ fn rank_0_is_found_beside_torchruns_store_or_on_slurms_first_node() {
     let srun = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=n[09-10]";
     assert_eq!(address(srun).unwrap(), "n09:29500");
     assert_eq!(place(srun).unwrap().host_of(1).unwrap(), "n10");
+    let nested = format!("{srun} {plain} TORCHELASTIC_RUN_ID=none");
+    assert_eq!(place(&nested).unwrap().host_of(1), None);
     assert!(address("RANK=1 WORLD_SIZE=2").unwrap_err().to_string().contains("--rendezvous"));
 }
 

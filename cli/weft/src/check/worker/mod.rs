@@ -73,12 +73,9 @@ pub fn run(watcher: &mut Watcher, job: &Job) -> Result<()> {
                 turns::serve(&mut lanes, watcher)?;
             }
             Order::Close => {
-                let mut failures = Vec::new();
-                for lane in lanes.drain(..) {
-                    watcher.progress()?;
-                    failures.push(lane.and_then(|lane| lane.failure.clone()));
-                }
-                watcher.answer(&failures)?;
+                let failures = lanes.iter().map(|lane| lane.as_ref()?.failure.as_ref());
+                watcher.answer(&failures.collect::<Vec<_>>())?;
+                lanes.clear();
             }
             Order::Survey | Order::Rest | Order::Finish { .. } => bail!("that is no worker's job"),
         }

@@ -21,7 +21,7 @@ const FIRST_BURST_BYTES: usize = 64 << 10;
 const LONG_ENOUGH: Duration = Duration::from_millis(6);
 const GAIN: f64 = 1.2;
 
-/// The first notice each way. After it the driver's is a size, and the server's is a time in µs.
+/// It is answered with the same. Any other notice is the driver's size, or the server's time in µs.
 const GREETING: u32 = 0;
 /// The server's notice of a burst that arrived wrong.
 const CORRUPT: u32 = u32::MAX;
@@ -31,31 +31,35 @@ pub fn drive(
     efforts: &[Effort],
     watcher: &mut Watcher,
 ) -> Result<Vec<Option<Outcome>>> {
-    greet(lanes.iter_mut().flatten().collect());
+    greet(lanes);
     let mut outcomes = Vec::new();
     // A burst that was given up may still land, in the buffer that the next link uses.
     let mut may_be_overwritten = false;
-    for (lane, &effort) in lanes.iter_mut().zip(efforts) {
+    for (index, &effort) in (0..lanes.len()).zip(efforts) {
         watcher.progress()?;
-        let Some(lane) = lane else {
+        let Some(lane) = &mut lanes[index] else {
             outcomes.push(None);
             continue;
         };
         let was_greeted = lane.failure.is_none();
-        outcomes.push(match lane.attempt(|lane| measure(lane, effort, watcher)) {
+        let outcome = lane.attempt(|lane| measure(lane, effort, watcher));
+        outcomes.push(match &outcome {
             Some(Outcome::Corrupt) if may_be_overwritten => None,
-            Some(outcome) => Some(outcome),
-            None => {
-                may_be_overwritten |= was_greeted;
-                lane.failure.clone().map(Outcome::Failed)
-            }
+            Some(_) => outcome.clone(),
+            None => lane.failure.clone().map(Outcome::Failed),
         });
+        if was_greeted && outcome.is_none() {
+            may_be_overwritten = true;
+            // If the other host has died, the rest need not each wait to find that out.
+            watcher.progress()?;
+            greet(&mut lanes[index + 1..]);
+        }
     }
     Ok(outcomes)
 }
 
-fn greet(lanes: Vec<&mut Lane>) {
-    let mut waiting: Vec<_> = lanes.into_iter().map(|lane| (lane, false)).collect();
+fn greet(lanes: &mut [Option<Lane>]) {
+    let mut waiting: Vec<_> = lanes.iter_mut().flatten().map(|lane| (lane, false)).collect();
     let since = Instant::now();
     while let Some((first, _)) = waiting.first() {
         thread::sleep(first.pause(since.elapsed()));

@@ -37,13 +37,12 @@ jobs:
           echo "INSTALLED=$prefix" >>"$GITHUB_ENV"
           make install PREFIX="$prefix"
 
-      - name: Run nccl-tests
+      - name: Run the acceptance test
         shell: bash
         run: |
           read -ra options <<<"$OPTIONS"
-          scripts/efa-acceptance --hosts "$HOSTS" --logs "$RUNNER_TEMP/efa-logs" \
+          "$INSTALLED/bin/weft" accept --hosts "$HOSTS" --logs "$RUNNER_TEMP/efa-logs" \
             --nccl-tests "${TESTS:?set the repository variable EFA_NCCL_TESTS}" \
-            --plugin "$INSTALLED/lib/libnccl-net-weft.so" \
             ${BASELINE:+--baseline "$BASELINE"} "${options[@]}" | tee -a "$GITHUB_STEP_SUMMARY"
 
       - uses: actions/upload-artifact@v4

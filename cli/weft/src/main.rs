@@ -1,8 +1,8 @@
 //! `weft`: measures and checks the plugin, which it loads through the same tables as NCCL.
 
+mod accept;
 mod bench;
 mod check;
-#[allow(dead_code, reason = "its commands are being written")]
 mod cluster;
 mod cuda;
 mod doctor;
@@ -38,6 +38,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Under srun, mpirun or torchrun: test every host and NIC of a cluster, and name the bad ones
     Check(check::Options),
+    /// Pass or fail Weft on a cluster with EFA, by running NCCL over all its hosts
+    Accept(Box<accept::Options>),
     /// Print the variables that make NCCL use Weft, for `eval "$(weft env)"`
     Env(launch::Options),
     /// Run a command with those variables
@@ -57,6 +59,8 @@ enum Command {
     },
     #[command(hide = true, name = doctor::PROBE_COMMAND)]
     DoctorProbe(doctor::ProbeArguments),
+    #[command(hide = true, name = accept::RANK_COMMAND)]
+    AcceptRank(accept::RankArguments),
     #[command(hide = true, name = check::WORKER_COMMAND)]
     CheckWorker(ranks::Arguments),
     #[command(hide = true, name = bench::RANK_COMMAND)]
@@ -71,6 +75,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Doctor(options) => return exit(doctor::run(&options)),
         Command::Check(options) => return exit(check::run(&options)),
+        Command::Accept(options) => return accept::run(&options),
         Command::Env(options) => launch::print(&options),
         Command::Run(options) => return exit(launch::run(&options)),
         Command::Completions { shell } => print(&completions(shell)),
@@ -79,6 +84,7 @@ fn main() -> ExitCode {
         Command::NcclCheck(options) => nccl_check::run(&options),
         Command::Status(options) => status::run(&options),
         Command::Exporter(options) => exporter::run(&options),
+        Command::AcceptRank(arguments) => accept::run_rank(&arguments),
         Command::CheckWorker(arguments) => ranks::serve_alone(&arguments, check::run_worker),
         Command::BenchRank(arguments) => ranks::serve(&arguments, bench::run_rank),
         Command::BenchGinRank(arguments) => ranks::serve(&arguments, bench::gin::run_rank),

@@ -11,23 +11,26 @@ const UNITS: [(&str, usize); 4] = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size(pub usize);
 
+/// Any number of bytes above 0. Each unit is a power of 1024.
+pub fn bytes(text: &str) -> Option<usize> {
+    let text = text.trim();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match text[number.len()..].to_ascii_lowercase().as_str() {
+        "" | "b" => 1,
+        "k" | "kb" | "ki" | "kib" => 1 << 10,
+        "m" | "mb" | "mi" | "mib" => 1 << 20,
+        "g" | "gb" | "gi" | "gib" => 1 << 30,
+        _ => return None,
+    };
+    number.trim_end().parse::<usize>().ok()?.checked_mul(unit).filter(|&bytes| bytes > 0)
+}
+
 impl FromStr for Size {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let text = text.trim();
-        let number = text.trim_end_matches(char::is_alphabetic);
-        let unit = match text[number.len()..].to_ascii_lowercase().as_str() {
-            "" | "b" => Some(1),
-            "k" | "kib" => Some(1 << 10),
-            "m" | "mib" => Some(1 << 20),
-            "g" | "gib" => Some(1 << 30),
-            _ => None,
-        };
-        let number = number.trim_end().parse::<usize>().ok();
-        number
-            .and_then(|number| number.checked_mul(unit?))
-            .filter(|bytes| (1..=1 << 30).contains(bytes))
+        bytes(text)
+            .filter(|&bytes| bytes <= 1 << 30)
             .map(Self)
             .ok_or("a size is 1 byte to 1 GiB, written like 8, 128K or 4MiB")
     }

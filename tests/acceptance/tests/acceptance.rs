@@ -1,9 +1,12 @@
-//! Runs `scripts/efa-acceptance` against a mock launcher, which prints what each test tells it to.
+//! Runs `weft accept`, by `scripts/efa-acceptance`, against a mock launcher that prints what each test
+//! tells it to.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
+
+use weft_tests::artifacts;
 
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
 const BASELINE: &str = "--baseline baseline.so";
@@ -41,10 +44,11 @@ fn run_on(hosts: &[u8], options: &str, variables: &[(&str, &str)]) -> Outcome {
         .current_dir(&folder)
         .env_remove("SLURM_JOB_ID")
         .env("PATH", path)
+        .env("WEFT", artifacts::weft())
         .env("MOCK_CALLS", at("calls"))
         .envs(variables.iter().copied())
         .output()
-        .expect("this needs python3");
+        .unwrap();
     Outcome {
         code: output.status.code(),
         printed: String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
@@ -135,6 +139,57 @@ fn bandwidth_under_the_share_of_another_plugins_fails() {
 }
 
 #[test]
+fn the_baseline_counts_at_every_size_but_one_slow_run_does_not() {
+    let compare =
+        |changes| run(&format!("{BASELINE} --ranks-per-host 1"), &[("MOCK_WEFT", changes)]);
+    let slow = compare("only=all_gather small=104.2");
+    slow.expect(1, "FAIL all_gather: too slow: 50.0% of the baseline (at 8 B)").expect(1, "3 of 4");
+    compare("only=all_gather small_in_place=103.8")
+        .expect(1, "50.0% of the baseline (at 8 B, in place)");
+    assert_eq!(compare("first_small=104.2").expect(0, "4 of 4 passed").calls.len(), 10);
+}
+
+#[test]
+fn a_figure_that_the_nics_cannot_carry_fails() {
+    let outcome = weft("busbw=370");
+    outcome.expect(1, "FAIL all_reduce-split: impossible: 1 GiB would take 740.0% of line rate");
+    outcome.expect(1, "PASS all_reduce:");
+    weft("busbw=900").expect(1, "FAIL all_reduce: impossible");
+}
+
+#[test]
+fn tagged_labelled_and_old_output_is_judged_like_any_other() {
+    let one = |changes: String| run("--ranks-per-host 1", &[("MOCK_WEFT", &changes)]);
+    for form in ["tag=mpirun", "tag=prterun", "tag=srun", "root= wrong=5e-07"] {
+        one(form.into()).expect(0, "90.0% of line rate").expect(0, "4 of 4 passed");
+        one(format!("{form} wrong_in_place=2")).expect(1, "wrong values at 8 bytes");
+    }
+    one("root= wrong=5e-01 total=1".into()).expect(1, "wrong values");
+    one("wrong=nan".into()).expect(1, "wrong values");
+    one("small=nan".into()).expect(1, "no complete, checked results");
+}
+
+#[test]
+fn a_rail_that_fails_is_not_hidden_by_failover() {
+    weft("only=alltoall warning=yes").expect(1, "FAIL alltoall: a rail failed: NET/Weft rail 1");
+}
+
+#[test]
+fn a_dry_run_of_every_part_prints_lines_that_a_shell_reads_back() {
+    let value = "A=$(id);'x\"";
+    let outcome =
+        run(&format!("--only soak,collectives,abort,communicators --dry-run --env {value}"), &[]);
+    outcome
+        .expect(0, "MASTER_ADDR=a.invalid ")
+        .expect(0, " communicators 32\n")
+        .expect(0, " soak 60\n");
+    assert!(outcome.calls.is_empty() && outcome.printed.lines().count() == 11);
+    let line = format!("printf '%s\\n' {}", outcome.printed.lines().next().unwrap());
+    let words = Command::new("sh").args(["-c", &line]).output().unwrap().stdout;
+    assert!(String::from_utf8(words).unwrap().lines().any(|word| word == value));
+}
+
+#[test]
 fn a_baseline_that_did_not_use_efa_is_no_baseline() {
     for changes in ["network=Socket time=9000", "provider=tcp time=9000"] {
         run(BASELINE, &[("MOCK_BASELINE", changes)]).expect(1, "nothing to compare with: not EFA");
@@ -168,10 +223,12 @@ fn host_lists_are_read_as_people_save_them() {
         (b"n01 n02\n", 8),
         (b"n[01-02]\n", 8),
         (b"n[01,02] slots=4\n", 4),
+        (b"n01\rn02\r\x1a", 8),
         (b"n01\nn01\nn02\nn02\n", 2),
     ] {
         run_on(hosts, "--dry-run", &[]).expect(0, &format!("--host n01:{slots},n02:{slots} "));
     }
+    run("--dry-run --hosts nid[000101-000102]", &[]).expect(0, "--host nid000101:8,nid000102:8 ");
 }
 
 #[test]

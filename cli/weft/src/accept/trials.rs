@@ -1,0 +1,230 @@
+//! What a training job does and nccl-tests cannot: many communicators, an abort, and a soak.
+//!
+//! This is the program of one rank. Each all-reduce has new values, and every element is checked.
+//! Rank 0 ends with the line with which nccl-tests does, so that one reader judges both.
+
+use std::ffi::{c_int, c_void};
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::cluster::{self, Cluster, Place};
+use crate::cuda::{self, DeviceArray, Gpu};
+use crate::library::functions;
+use crate::nccl_check::nccl::{self, Communicator, Nccl, UniqueId};
+use crate::size::Size;
+
+/// The hidden command that runs a rank.
+pub const COMMAND: &str = "accept-rank";
+
+/// For each of NCCL's protocols, with one that nothing divides evenly. `--max-bytes` caps them.
+const SIZES: [usize; 5] = [8, 16 << 10, 400_004, 4 << 20, 64 << 20];
+const SOAK_COMMUNICATORS: u32 = 4;
+/// How long the all-reduce that cannot finish is left to run before it is aborted.
+const TIME_TO_STALL: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(1);
+const PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(long)]
+    max_bytes: usize,
+    #[arg(long)]
+    libnccl: Option<PathBuf>,
+    #[command(subcommand)]
+    trial: Trial,
+}
+
+#[derive(Clone, Copy, clap::Subcommand)]
+pub enum Trial {
+    Communicators { count: u32 },
+    Abort,
+    Soak { seconds: u32 },
+}
+
+impl Trial {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Communicators { .. } => "communicators",
+            Self::Abort => "abort",
+            Self::Soak { .. } => "soak",
+        }
+    }
+
+    pub fn arguments(self) -> String {
+        match self {
+            Self::Communicators { count: number } | Self::Soak { seconds: number } => {
+                format!("{} {number}", self.name())
+            }
+            Self::Abort => self.name().into(),
+        }
+    }
+
+    /// What it has shown, once it has passed.
+    pub fn achievement(self) -> String {
+        match self {
+            Self::Communicators { count } => format!("right values on {count} at once"),
+            Self::Abort => "right values beside the aborted communicator, and on a new one".into(),
+            Self::Soak { seconds } => format!("right values for {seconds} s"),
+        }
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let meeting = cluster::Options::default();
+    let place = Place::find(&meeting)?;
+    let name = format!("rank {} on {}", place.rank, place.host.escape_debug());
+    let (path, _) = match &arguments.libnccl {
+        Some(path) => nccl::named(path)?,
+        None => nccl::find().map_err(|_| anyhow!("{name} finds no NCCL; give --libnccl"))?,
+    };
+    let run = || {
+        let is_rehearsal = std::env::var_os("NCCL_TESTS_DEVICE").is_some();
+        let gpu = if is_rehearsal { 0 } else { place.local_rank % cuda::count_gpus()? };
+        let (gpu, nccl) = (Gpu::open(gpu)?, Nccl::load(&path)?);
+        let sizes = SIZES.map(|size| size.min(arguments.max_bytes).div_ceil(size_of::<u32>()));
+        let array = gpu.allocate(sizes[SIZES.len() - 1])?;
+        let cluster = Cluster::meet(place, &meeting, "accept", PATIENCE)?;
+        let mut rank = Rank { cluster, gpu: &gpu, nccl: &nccl, array, counts: sizes, sums: 0 };
+        match arguments.trial {
+            Trial::Communicators { count } => rank.exercise(count, Duration::ZERO)?,
+            Trial::Abort => rank.survive_abort(&Doomed::load(&path)?)?,
+            Trial::Soak { seconds } => {
+                rank.exercise(SOAK_COMMUNICATORS, Duration::from_secs(seconds.into()))?;
+            }
+        }
+        rank.agree(())?;
+        if rank.cluster.is_leader() {
+            println!("# {} all-reduces were checked\n# Out of bounds values : 0 OK", rank.sums);
+        }
+        anyhow::Ok(())
+    };
+    run().context(name)
+}
+
+struct Rank<'a> {
+    cluster: Cluster,
+    gpu: &'a Gpu,
+    nccl: &'a Nccl,
+    array: DeviceArray,
+    /// The elements of each size.
+    counts: [usize; SIZES.len()],
+    /// How many all-reduces there have been.
+    sums: u32,
+}
+
+impl<'a> Rank<'a> {
+    /// Gives all ranks the value of rank 0, once all have come this far.
+    fn agree<T: serde::Serialize + serde::de::DeserializeOwned>(&mut self, value: T) -> Result<T> {
+        for (rank, arrival) in self.cluster.gather(())?.into_iter().flatten().enumerate() {
+            let host = self.cluster.host(rank).unwrap_or("an unknown host").escape_debug();
+            arrival.map_err(|loss| anyhow!("rank {rank} on {host} {loss}"))?;
+        }
+        self.cluster.broadcast(Some(value))
+    }
+
+    fn unique_id(&mut self) -> Result<UniqueId> {
+        let ours = self.cluster.is_leader().then(|| self.nccl.unique_id()).transpose()?;
+        let id = self.agree(ours.map_or(Vec::new(), |id| id.0.into()))?;
+        Ok(UniqueId(id.try_into().ok().context("rank 0 sent no unique id")?))
+    }
+
+    fn join(&mut self) -> Result<Communicator<'a>> {
+        let (id, Place { rank, size, .. }) = (self.unique_id()?, &self.cluster.place);
+        self.nccl.join(self.gpu, id, *rank, *size as c_int)
+    }
+
+    /// Sums each size once.
+    fn sweep(&mut self, communicator: &Communicator<'_>) -> Result<()> {
+        let Place { rank, size, .. } = self.cluster.place;
+        // Odd numbers, so that no rank's share of an element can be left out unnoticed.
+        let factor = |rank: usize| (rank as u32).wrapping_mul(0x85EB_CA6C) | 1;
+        let all_factors = (0..size).map(factor).fold(0, u32::wrapping_add);
+        for count in self.counts {
+            self.sums += 1;
+            let salt = self.sums.wrapping_mul(0x9E37_79B1);
+            let bases = (0..count as u32).map(|index| salt.wrapping_add(index << 1) | 1);
+            let mut values: Vec<_> =
+                bases.clone().map(|it| it.wrapping_mul(factor(rank))).collect();
+            self.gpu.upload(&self.array, &values)?;
+            communicator.all_reduce(&self.array, count)?;
+            self.gpu.download(&self.array, &mut values)?;
+            let wrong =
+                bases.zip(values).filter(|(base, sum)| base.wrapping_mul(all_factors) != *sum);
+            let (wrong, size) = (wrong.count(), Size(count * size_of::<u32>()));
+            ensure!(wrong == 0, "all-reduce {} of {size} gave {wrong} wrong values", self.sums);
+        }
+        Ok(())
+    }
+
+    /// Uses `count` communicators in turn, for `time` or else twice, so that each is used again
+    /// after all have connected.
+    fn exercise(&mut self, count: u32, time: Duration) -> Result<()> {
+        let communicators = (0..count).map(|_| self.join()).collect::<Result<Vec<_>>>()?;
+        let (start, mut passes) = (Instant::now(), 0);
+        while self.agree(passes < 2 || start.elapsed() < time)? {
+            communicators.iter().try_for_each(|communicator| self.sweep(communicator))?;
+            passes += 1;
+        }
+        communicators.into_iter().try_for_each(Communicator::destroy)
+    }
+
+    fn survive_abort(&mut self, doomed: &Doomed) -> Result<()> {
+        let bystander = self.join()?;
+        self.sweep(&bystander)?;
+        self.abort_in_mid_transfer(doomed)?;
+        self.sweep(&bystander).context("beside the aborted communicator")?;
+        let successor = self.join().context("after the abort")?;
+        self.sweep(&successor).context("after the abort")?;
+        self.agree(())?;
+        [bystander, successor].into_iter().try_for_each(Communicator::destroy)
+    }
+
+    /// The last rank stays out of an all-reduce, as a dead one would, and then all abort it.
+    fn abort_in_mid_transfer(&mut self, doomed: &Doomed) -> Result<()> {
+        let (id, Place { rank, size, .. }) = (self.unique_id()?, self.cluster.place.clone());
+        let check = |call: &str, status: c_int| {
+            ensure!(status == 0, "{call} failed with NCCL's error {status}");
+            Ok(())
+        };
+        let (mut raw, count, stream) =
+            (null_mut(), self.counts[SIZES.len() - 1], self.gpu.stream());
+        // SAFETY: the pointer is to a local.
+        let status =
+            unsafe { (doomed.ncclCommInitRank)(&mut raw, size as c_int, id, rank as c_int) };
+        check("ncclCommInitRank", status)?;
+        let data = self.array.first(count);
+        // SAFETY: the array holds `count` elements and is never freed, and the communicator is live.
+        let start =
+            || unsafe { (doomed.ncclAllReduce)(data, data, count, UINT32, SUM, raw, stream) };
+        // The first one makes the connections.
+        check("ncclAllReduce", start())?;
+        let since = Instant::now();
+        while !self.gpu.is_idle()? {
+            ensure!(since.elapsed() < PATIENCE, "an all-reduce did not finish");
+            thread::sleep(POLL);
+        }
+        self.agree(())?;
+        if rank + 1 < size {
+            // It may already fail because the last rank has aborted, which is no fault.
+            start();
+        }
+        thread::sleep(TIME_TO_STALL);
+        // SAFETY: the communicator is live, and is not used again.
+        check("ncclCommAbort", unsafe { (doomed.ncclCommAbort)(raw) })?;
+        self.agree(())
+    }
+}
+
+const UINT32: c_int = 3;
+const SUM: c_int = 0;
+
+// The calls of the communicator that is aborted, whose handle a `Communicator` does not give away.
+functions!(Doomed {
+    ncclCommInitRank(*mut *mut c_void, c_int, UniqueId, c_int) -> c_int;
+    ncclAllReduce(u64, u64, usize, c_int, c_int, *mut c_void, *mut c_void) -> c_int;
+    ncclCommAbort(*mut c_void) -> c_int;
+});

@@ -1,4 +1,4 @@
-/* The tables ncclTunerPlugin_v2 to ncclTunerPlugin_v6.
+/* The tables ncclTunerPlugin_v2 to ncclTunerPlugin_v7.
  *
  * An error from `init` fails the communicator, and one from `getCollInfo` fails the collective.
  * A tuner abstains by returning success and changing nothing. */
@@ -32,15 +32,22 @@ typedef struct {
 } ncclNvlDomainInfo_v5_t;
 typedef ncclNvlDomainInfo_v5_t ncclNvlDomainInfo_v6_t;
 
-/* NCCL's cost model, which `init` may edit. */
+/* NCCL's cost model, which `init` may edit. The latencies are by algorithm and protocol, and
+ * hwLatencies by kind of link first. The bandwidths are by GPU generation and number of nodes. */
+#define TUNER_CONSTANTS(generations)                                         \
+  double baseLatencies[7][3], hwLatencies[3][7][3];                          \
+  double llMaxBws[generations][3], perChMaxRingLL128Bws[generations][3],     \
+      perChMaxTreeLL128Bws[generations][3], perChMaxTreeBws[generations][3], \
+      perChMaxNVLSTreeBws[generations][3]
+
 typedef struct {
-  double baseLatencies[7][3];  /* By algorithm and protocol. */
-  double hwLatencies[3][7][3]; /* By kind of link first. */
-  /* By GPU generation and number of nodes. */
-  double llMaxBws[4][3], perChMaxRingLL128Bws[4][3], perChMaxTreeLL128Bws[4][3],
-      perChMaxTreeBws[4][3], perChMaxNVLSTreeBws[4][3];
+  TUNER_CONSTANTS(4);
 } ncclTunerConstants_v5_t;
 typedef ncclTunerConstants_v5_t ncclTunerConstants_v6_t;
+
+typedef struct {
+  TUNER_CONSTANTS(5);
+} ncclTunerConstants_v7_t;
 
 #define TUNER_SETUP_V2_TO_V4 \
   const char *name;          \
@@ -52,11 +59,11 @@ typedef ncclTunerConstants_v5_t ncclTunerConstants_v6_t;
                               float **costTable, int numAlgo, int numProto, int regBuff, \
                               int *nChannels)
 
-#define TUNER_SINCE_V5                                                            \
+#define TUNER_SINCE_V5(Constants)                                                 \
   const char *name;                                                               \
   ncclResult_t (*init)(void **ctx, uint64_t commId, size_t nRanks, size_t nNodes, \
                        ncclDebugLogger_t log, ncclNvlDomainInfo_v5_t *nvl,        \
-                       ncclTunerConstants_v5_t *constants);                       \
+                       Constants *constants);                                     \
   TUNER_CHOOSE_SINCE_V4;                                                          \
   ncclResult_t (*finalize)(void *ctx)
 
@@ -82,12 +89,20 @@ typedef struct {
 } ncclTuner_v4_t;
 
 typedef struct {
-  TUNER_SINCE_V5;
+  TUNER_SINCE_V5(ncclTunerConstants_v5_t);
 } ncclTuner_v5_t;
 
+/* May be NULL. Except for CollNet, `nBytes` is one channel's share, and `nChannels` is 1. */
+#define TUNER_CHUNK_SINCE_V6                                                                   \
+  ncclResult_t (*getChunkSize)(void *ctx, ncclFunc_t func, size_t nBytes, int algo, int proto, \
+                               int nChannels, size_t *chunkSize)
+
 typedef struct {
-  TUNER_SINCE_V5;
-  /* May be NULL. */
-  ncclResult_t (*getChunkSize)(void *ctx, ncclFunc_t func, size_t nBytes, int algo, int proto,
-                               int nChannels, size_t *chunkSize);
+  TUNER_SINCE_V5(ncclTunerConstants_v5_t);
+  TUNER_CHUNK_SINCE_V6;
 } ncclTuner_v6_t;
+
+typedef struct {
+  TUNER_SINCE_V5(ncclTunerConstants_v7_t);
+  TUNER_CHUNK_SINCE_V6;
+} ncclTuner_v7_t;

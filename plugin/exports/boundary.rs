@@ -46,12 +46,13 @@ pub fn guard(call: &str, body: impl FnOnce() -> Result<()>) -> ncclResult_t {
 /// Logs an error, unless it has been. NCCL's GIN thread ignores errors, and calls again at once.
 #[cold]
 pub fn warn(call: &str, error: &Error) {
-    if !error.is_unreported() {
-        return;
+    /// NCCL stages a buffer that is refused, or tries it in another way.
+    const TOLERATED: [&str; 3] = ["regMr", "regMrDmaBuf", "regMrSym"];
+    if error.is_unreported() {
+        tracing::warn!("{call}: {error}");
+        weft_runtime::on_error();
     }
-    tracing::warn!("{call}: {error}");
-    weft_runtime::on_error();
-    if session::network().is_ok_and(|network| network.aborts_on_error()) {
+    if !TOLERATED.contains(&call) && session::network().is_ok_and(|it| it.aborts_on_error()) {
         use std::io::Write;
         let _ =
             writeln!(std::io::stderr(), "Weft: {call}: {error} (fatal, by WEFT_ABORT_ON_ERROR)");

@@ -9,6 +9,7 @@ use std::sync::Once;
 use nccl_sys::{NCCL_ALL, NCCL_INIT, NCCL_LOG_INFO, NCCL_LOG_WARN, NCCL_NET, ncclDebugLogger_t};
 use parking_lot::Mutex;
 use tracing::{Event, Level, Metadata, Subscriber, field, span};
+use weft_runtime::Nccl;
 
 static LOGGER: Mutex<ncclDebugLogger_t> = Mutex::new(None);
 
@@ -17,6 +18,11 @@ pub fn use_logger(logger: ncclDebugLogger_t) {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| _ = tracing::subscriber::set_global_default(ToNccl));
     *LOGGER.lock() = logger;
+}
+
+/// The NCCL whose `logger` it is, and which has chosen that version of the net table.
+pub fn owner(logger: ncclDebugLogger_t, net_table: Option<u8>) -> Nccl {
+    weft_runtime::identify_nccl(logger.map_or(std::ptr::null(), |it| it as *const _), net_table)
 }
 
 struct ToNccl;

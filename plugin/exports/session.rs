@@ -11,6 +11,8 @@ use weft_runtime::{Context, Error, ErrorKind, Listener, Nccl, Network, Result, g
 struct Session {
     /// From the first `init` to the last `finalize`.
     network: Option<Arc<Network>>,
+    /// As the last `init` of a net table knew it.
+    nccl: Nccl,
     /// Whether a table without `finalize` has been used, so that there is no last one.
     endless: bool,
     contexts: BTreeMap<usize, Arc<Context>>,
@@ -25,6 +27,7 @@ struct Session {
 
 static SESSION: Mutex<Session> = Mutex::new(Session {
     network: None,
+    nccl: Nccl::Unknown,
     endless: false,
     contexts: BTreeMap::new(),
     listeners: BTreeMap::new(),
@@ -36,6 +39,7 @@ static SESSION: Mutex<Session> = Mutex::new(Session {
 
 impl Session {
     fn start(&mut self, nccl: Nccl) -> Result<Arc<Network>> {
+        self.nccl = nccl;
         let network =
             self.network.clone().map_or_else(|| weft_runtime::discover(nccl).map(Arc::new), Ok)?;
         Ok(Arc::clone(self.network.insert(network)))
@@ -101,10 +105,9 @@ pub fn init_for_good(nccl: Nccl) -> Result<()> {
 }
 
 /// `init` for one communicator, which gets this `ctx`.
-pub fn init(comm_id: u64) -> Result<*mut c_void> {
+pub fn init(nccl: Nccl, comm_id: u64) -> Result<*mut c_void> {
     let mut session = SESSION.lock();
-    let (context, number) =
-        (Context::new(session.start(Nccl::Later)?, comm_id), session.next_number());
+    let (context, number) = (Context::new(session.start(nccl)?, comm_id), session.next_number());
     session.contexts.insert(number, context.into());
     Ok(ptr::without_provenance_mut(number))
 }
@@ -123,10 +126,15 @@ pub fn finalize(ctx: *mut c_void) {
         listeners.extend((*owner == ctx.addr()).then(|| Arc::clone(listener)));
         *owner != ctx.addr()
     });
+    let is_last = context.is_some() && session.contexts.is_empty();
+    let network = session.network.clone().filter(|_| is_last);
     // Closing a port may wait a little for its peers, and other communicators should not.
     drop(session);
     context.iter().for_each(|context| context.on_finalize());
     drop((listeners, context));
+    if let Some(network) = network {
+        network.tuning().outlast_communicators();
+    }
 
     SESSION.lock().stop_if_unused();
 }
@@ -134,14 +142,16 @@ pub fn finalize(ctx: *mut c_void) {
 /// NCCL up to 2.29.7 calls GIN's `init` once, its `finalize` for each communicator, and goes on.
 pub fn network_for_gin() -> Result<Arc<Network>> {
     if SESSION.lock().gin_was_initialised && network().is_err() {
-        init_for_good(Nccl::Later)?;
+        let nccl = SESSION.lock().nccl;
+        init_for_good(nccl)?;
     }
     network()
 }
 
 pub fn init_gin() -> Result<*mut c_void> {
     let mut session = SESSION.lock();
-    session.start(Nccl::Later)?;
+    let nccl = session.nccl;
+    session.start(nccl)?;
     let number = session.next_number();
     session.gin_contexts.insert(number);
     session.gin_was_initialised = true;

@@ -111,6 +111,12 @@ impl DeviceArray {
         assert!(count <= self.capacity);
         self.address
     }
+
+    /// What follows the first `count` elements. Panics if there are fewer.
+    pub fn skip(&self, count: usize) -> Self {
+        let address = self.first(count) + (count * size_of::<u32>()) as u64;
+        Self { address, capacity: self.capacity - count }
+    }
 }
 
 impl Gpu {

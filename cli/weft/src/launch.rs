@@ -11,10 +11,11 @@ use anyhow::{Result, bail};
 use clap::ValueHint;
 use weft_settings::PUBLISHED_MARKER;
 use weft_topology::Host;
+use weft_tuner::faults::{FORGETS_GIN, FORGETS_PLUGIN};
 
 use crate::locate::{self, INSTALLED_NAME, SHORT_NAME, is_same_file};
+use crate::selection::{DEFAULT_GIN, LIBRARY_PATH, NET, NET_NAME, NET_PLUGIN};
 use crate::selection::{Environment, MAX_NAME_BYTES, Release, names_weft, search};
-use crate::selection::{LIBRARY_PATH, NET, NET_NAME, NET_PLUGIN, REF_COUNT};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -59,7 +60,10 @@ fn variables(options: &Options) -> Result<Variables> {
     }
 
     let mut variables = select(&plugin, &environment)?;
-    for (name, ours) in [(NET, NET_NAME), (REF_COUNT, "1")] {
+    let is_selected = variables.iter().any(|(name, _)| name == NET_PLUGIN);
+    // NCCL reads these before it loads the plugin, so they are set whichever release it will be.
+    let for_nccl = FORGETS_PLUGIN.variables(None).into_iter().flatten();
+    for (name, ours) in [(NET, NET_NAME)].into_iter().chain(for_nccl) {
         if environment.filled(name).is_none_or(|value| value == ours) {
             variables.push((name.into(), ours.into()));
         }
@@ -68,7 +72,7 @@ fn variables(options: &Options) -> Result<Variables> {
         let setting = environment.describe(NET);
         eprintln!("weft: {setting} stands, so NCCL will not use Weft; set {NET}={NET_NAME}");
     }
-    variables.extend(platform_defaults(&environment));
+    variables.extend(defaults(&environment, is_selected.then_some(&plugin)));
     Ok(variables)
 }
 
@@ -130,19 +134,22 @@ fn holds_only_plugins(folder: &Path) -> bool {
     folder.read_dir().is_ok_and(|entries| !entries.flatten().any(has_other))
 }
 
-/// What the plugin would publish for this instance type, with the marker that says whose they are.
-/// By that the plugin replaces them where it knows better: on another provider, or another host.
-fn platform_defaults(environment: &Environment) -> Variables {
-    let host = Host::scan(&environment.settings().settings.sysfs_root);
-    let platform = if host.efa_devices().is_empty() { &[] } else { host.platform().nccl_defaults };
-    let ours: Vec<_> =
-        platform.iter().filter(|(name, _)| environment.users(name).is_none()).collect();
+/// What the plugin would publish, with the marker that says whose they are. By that the plugin
+/// replaces them where it knows better: on another host, or under an NCCL that does not need them.
+fn defaults(environment: &Environment, selected: Option<&PathBuf>) -> Variables {
+    let settings = environment.settings().settings;
+    let platform = Host::scan(&settings.sysfs_root).platform().nccl_defaults;
+    let keeps_gin = !settings.disable_guard.contains(&FORGETS_GIN.name)
+        && search::copies(DEFAULT_GIN.as_ref()).is_empty();
+    let for_gin = FORGETS_GIN.variables(selected.filter(|_| keeps_gin).and_then(|it| it.to_str()));
+    let ours = platform.iter().copied().chain(for_gin.into_iter().flatten());
+    let ours: Vec<_> = ours.filter(|(name, _)| environment.users(name).is_none()).collect();
     if ours.is_empty() {
         return Variables::new();
     }
     let mut marked = environment.published();
-    marked.extend(ours.iter().copied().copied());
+    marked.extend(ours.iter().copied());
     let marker: Vec<_> = marked.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let ours = ours.iter().map(|&&(name, value)| (name.into(), value.into()));
+    let ours = ours.iter().map(|&(name, value)| (name.into(), value.into()));
     ours.chain([(PUBLISHED_MARKER.into(), marker.join(" ").into())]).collect()
 }

@@ -7,7 +7,7 @@ use libloading::Library;
 
 /// Opens a library for good: neither CUDA nor NCCL survives being unloaded.
 pub fn open(path: &Path) -> Result<&'static Library> {
-    // SAFETY: it is the CUDA driver or NCCL, which are sound to load.
+    // SAFETY: it is the CUDA driver, NCCL or Weft, which are sound to load.
     Ok(Box::leak(Box::new(unsafe { Library::new(path) }?)))
 }
 

@@ -16,6 +16,7 @@ mod selection;
 mod share;
 mod size;
 mod status;
+mod tune;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -52,6 +53,8 @@ enum Command {
     Status(status::Options),
     /// Serve Prometheus metrics for every job and EFA NIC of this host
     Exporter(exporter::Options),
+    /// Time NCCL's algorithms on every GPU of a job, and write the rules that beat its own choices
+    Tune(Box<tune::Options>),
     /// Print a script that completes these commands in a shell
     Completions {
         /// The shell
@@ -86,6 +89,7 @@ fn main() -> ExitCode {
         Command::Exporter(options) => exporter::run(&options),
         Command::AcceptRank(arguments) => accept::run_rank(&arguments),
         Command::CheckWorker(arguments) => ranks::serve_alone(&arguments, check::run_worker),
+        Command::Tune(options) => tune::run(&options),
         Command::BenchRank(arguments) => ranks::serve(&arguments, bench::run_rank),
         Command::BenchGinRank(arguments) => ranks::serve(&arguments, bench::gin::run_rank),
         Command::NcclCheckRank(arguments) => ranks::serve(&arguments, nccl_check::run_rank),

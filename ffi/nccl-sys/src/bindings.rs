@@ -1345,6 +1345,17 @@ pub struct ncclTunerConstants_v5_t {
 }
 pub type ncclTunerConstants_v6_t = ncclTunerConstants_v5_t;
 #[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct ncclTunerConstants_v7_t {
+    pub baseLatencies: [[f64; 3usize]; 7usize],
+    pub hwLatencies: [[[f64; 3usize]; 7usize]; 3usize],
+    pub llMaxBws: [[f64; 3usize]; 5usize],
+    pub perChMaxRingLL128Bws: [[f64; 3usize]; 5usize],
+    pub perChMaxTreeLL128Bws: [[f64; 3usize]; 5usize],
+    pub perChMaxTreeBws: [[f64; 3usize]; 5usize],
+    pub perChMaxNVLSTreeBws: [[f64; 3usize]; 5usize],
+}
+#[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ncclTuner_v2_t {
     pub name: *const ::core::ffi::c_char,
@@ -1542,6 +1553,58 @@ pub struct ncclTuner_v6_t {
     >,
 }
 impl Default for ncclTuner_v6_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ncclTuner_v7_t {
+    pub name: *const ::core::ffi::c_char,
+    pub init: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut *mut ::core::ffi::c_void,
+            commId: u64,
+            nRanks: usize,
+            nNodes: usize,
+            log: ncclDebugLogger_t,
+            nvl: *mut ncclNvlDomainInfo_v5_t,
+            constants: *mut ncclTunerConstants_v7_t,
+        ) -> ncclResult_t,
+    >,
+    pub getCollInfo: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut ::core::ffi::c_void,
+            func: ncclFunc_t,
+            nBytes: usize,
+            numPipeOps: ::core::ffi::c_int,
+            costTable: *mut *mut f32,
+            numAlgo: ::core::ffi::c_int,
+            numProto: ::core::ffi::c_int,
+            regBuff: ::core::ffi::c_int,
+            nChannels: *mut ::core::ffi::c_int,
+        ) -> ncclResult_t,
+    >,
+    pub finalize: ::core::option::Option<
+        unsafe extern "C" fn(ctx: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub getChunkSize: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut ::core::ffi::c_void,
+            func: ncclFunc_t,
+            nBytes: usize,
+            algo: ::core::ffi::c_int,
+            proto: ::core::ffi::c_int,
+            nChannels: ::core::ffi::c_int,
+            chunkSize: *mut usize,
+        ) -> ncclResult_t,
+    >,
+}
+impl Default for ncclTuner_v7_t {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

@@ -115,17 +115,20 @@ offsets!(ncclRmaConfig_v14_t => { nContexts: 0, trafficClass: 4, rankStride: 8 }
 
 // Tuners.
 size!(32: ncclTuner_v2_t, ncclTuner_v3_t, ncclTuner_v4_t, ncclTuner_v5_t);
-size!(40: ncclTuner_v6_t);
+size!(40: ncclTuner_v6_t, ncclTuner_v7_t);
 offsets!(ncclTuner_v2_t, ncclTuner_v3_t, ncclTuner_v4_t => {
     name: 0, init: 8, getCollInfo: 16, destroy: 24,
 });
-offsets!(ncclTuner_v5_t, ncclTuner_v6_t => { name: 0, init: 8, getCollInfo: 16, finalize: 24 });
-offsets!(ncclTuner_v6_t => { getChunkSize: 32 });
+offsets!(ncclTuner_v5_t, ncclTuner_v6_t, ncclTuner_v7_t => {
+    name: 0, init: 8, getCollInfo: 16, finalize: 24,
+});
+offsets!(ncclTuner_v6_t, ncclTuner_v7_t => { getChunkSize: 32 });
 size!(12: ncclNvlDomainInfo_v5_t);
 offsets!(ncclNvlDomainInfo_v5_t => {
     nNvlDomains: 0, minRanksPerNvlDomain: 4, maxRanksPerNvlDomain: 8,
 });
 size!(1152: ncclTunerConstants_v5_t);
+size!(1272: ncclTunerConstants_v7_t);
 offsets!(ncclTunerConstants_v5_t => {
     baseLatencies: 0, hwLatencies: 168, llMaxBws: 672, perChMaxRingLL128Bws: 768,
     perChMaxTreeLL128Bws: 864, perChMaxTreeBws: 960, perChMaxNVLSTreeBws: 1056,

@@ -7,7 +7,7 @@ use nccl_sys::{
     NCCL_NET_HANDLE_MAXSIZE, ncclDebugLogger_t, ncclNetCommConfig_v11_t, ncclProfilerCallback_t,
     ncclResult_t,
 };
-use weft_runtime::{HandleBytes, Nccl};
+use weft_runtime::HandleBytes;
 
 use super::profiler;
 use crate::boundary::{guard, null, out};
@@ -17,18 +17,18 @@ use crate::{handles, log};
 const _: () = assert!(size_of::<HandleBytes>() == NCCL_NET_HANDLE_MAXSIZE);
 
 pub unsafe fn init_for_good(
-    nccl: Nccl,
+    table: u8,
     logger: ncclDebugLogger_t,
     profiler: ncclProfilerCallback_t,
 ) -> ncclResult_t {
     guard("init", || {
         log::use_logger(logger);
-        profiler::use_callback(profiler);
-        session::init_for_good(nccl)
+        session::init_for_good(log::owner(logger, Some(table)))?;
+        profiler::use_callback(profiler)
     })
 }
 
-pub unsafe extern "C" fn init(
+pub unsafe extern "C" fn init<const TABLE: u8>(
     ctx: *mut *mut c_void,
     comm_id: u64,
     _config: *mut ncclNetCommConfig_v11_t,
@@ -37,11 +37,10 @@ pub unsafe extern "C" fn init(
 ) -> ncclResult_t {
     guard("init", || {
         log::use_logger(logger);
-        profiler::use_callback(profiler);
         // SAFETY: it is NCCL's out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
-        *ctx = session::init(comm_id)?;
-        Ok(())
+        *ctx = session::init(log::owner(logger, Some(TABLE)), comm_id)?;
+        profiler::use_callback(profiler)
     })
 }
 

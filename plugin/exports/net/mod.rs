@@ -8,7 +8,6 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use nccl_sys::*;
-use weft_runtime::Nccl;
 
 use self::connect::{
     accept, close_listen, close_recv, close_send, connect, finalize, init, init_for_good, listen,
@@ -49,19 +48,19 @@ table!(ncclNetPlugin_v7: ncclNet_v7_t {
     init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_of_ints,
 } without getDeviceMr, irecvConsumed);
 table!(ncclNetPlugin_v8: ncclNet_v8_t {
-    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_of_ints,
+    init: init_v8, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_of_ints,
 } without getDeviceMr, irecvConsumed);
 table!(ncclNetPlugin_v9: ncclNet_v9_t {
-    init: init_v7, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v9, irecv: irecv_v9,
+    init: init_v9, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v9, irecv: irecv_v9,
 } without getDeviceMr, irecvConsumed, makeVDevice);
 table!(ncclNetPlugin_v10: ncclNet_v10_t {
     init: init_v10, listen: listen_v6, connect: connect_v10, accept: accept_v7, isend: isend, irecv: irecv,
 } without getDeviceMr, irecvConsumed, makeVDevice);
 table!(ncclNetPlugin_v11: ncclNet_v11_t {
-    init: init, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend, irecv: irecv, finalize: finalize,
+    init: init::<11>, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend, irecv: irecv, finalize: finalize,
 } without getDeviceMr, irecvConsumed, makeVDevice, setNetAttr);
 table!(ncclNetPlugin_v12: ncclNet_v12_t {
-    init: init, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend, irecv: irecv, finalize: finalize,
+    init: init::<12>, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend, irecv: irecv, finalize: finalize,
 } without getDeviceMr, irecvConsumed, makeVDevice, setNetAttr);
 
 unsafe extern "C" fn get_properties<P: Version>(dev: c_int, out: *mut P) -> ncclResult_t {
@@ -74,9 +73,11 @@ unsafe extern "C" fn get_properties<P: Version>(dev: c_int, out: *mut P) -> nccl
 type Offload = *mut *mut ncclNetDeviceHandle_v7_t;
 
 adapters! {
-    init_v6(logger: ncclDebugLogger_t) => init_for_good(Nccl::V2_18, logger, None);
-    init_v7(logger: ncclDebugLogger_t) => init_v10(logger, None);
-    init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCallback_t) => init_for_good(Nccl::Later, logger, profiler);
+    init_v6(logger: ncclDebugLogger_t) => init_for_good(6, logger, None);
+    init_v7(logger: ncclDebugLogger_t) => init_for_good(7, logger, None);
+    init_v8(logger: ncclDebugLogger_t) => init_for_good(8, logger, None);
+    init_v9(logger: ncclDebugLogger_t) => init_for_good(9, logger, None);
+    init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCallback_t) => init_for_good(10, logger, profiler);
 
     listen_v6(dev: c_int, handle: Any, out: Out) => listen(Caller::Thread, dev, handle, out);
     listen_v11(ctx: Any, dev: c_int, handle: Any, out: Out) => listen(Caller::Context(ctx), dev, handle, out);

@@ -13,7 +13,9 @@ use nccl_sys::{
     ncclProfilerNetIbQp_v1_t,
 };
 use parking_lot::Mutex;
-use weft_runtime::{Error, ErrorKind, RequestId};
+use weft_runtime::{Error, ErrorKind, RequestId, Result};
+
+use crate::session;
 
 const PLUGIN_ID: i64 = NCCL_PROFILER_NET_TYPE_IB | NCCL_PROFILER_NET_IB_VER;
 /// libibverbs' numbers for a write with immediate data, and for its arrival.
@@ -25,9 +27,11 @@ const SHARING: [&str; 2] = ["NCCL_COMM_SPLIT_SHARE_RESOURCES", "NCCL_COMM_SHRINK
 
 static CALLBACK: Mutex<ncclProfilerCallback_t> = Mutex::new(None);
 
-/// Uses `callback` for the comms that are made from now on.
-pub fn use_callback(callback: ncclProfilerCallback_t) {
-    *CALLBACK.lock() = callback;
+/// Uses `callback` for the comms that are made from now on, unless this NCCL's would crash.
+pub fn use_callback(callback: ncclProfilerCallback_t) -> Result<()> {
+    let is_silenced = session::network()?.tuning().silences_profiler();
+    *CALLBACK.lock() = callback.filter(|_| !is_silenced);
+    Ok(())
 }
 
 /// The events of one comm.

@@ -10,25 +10,16 @@ use weft_gpu::{DeviceMemory, Driver};
 use weft_protocol::Striping;
 use weft_settings::Settings;
 use weft_status::Launch;
-use weft_topology::protocols::Order;
 
 use crate::environment::defaults::TopologyFile;
 use crate::error::{Error, ErrorKind, Result};
+use crate::tuning::Tuning;
 
 /// How many rails that have threads are open in this process.
 pub(crate) static THREADED_RAILS: AtomicUsize = AtomicUsize::new(0);
 
 /// The bytes that `listen` gives and `connect` takes.
 pub type HandleBytes = [u8; weft_protocol::wire::Handle::BYTES];
-
-/// The release of NCCL that calls, as far as its choice of table tells.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Nccl {
-    /// It has chosen v6.
-    V2_18,
-    #[allow(missing_docs)]
-    Later,
-}
 
 /// What NCCL is told of a device.
 #[derive(Clone, Debug, Default)]
@@ -101,7 +92,7 @@ pub struct Network {
     pub(crate) devices: Vec<Device>,
     pub(crate) gpudirect: Option<GpuDirect>,
     pub(crate) gin_writes: GinWrites,
-    pub(crate) order: Order,
+    pub(crate) tuning: Tuning,
     /// Whether the GPU sees a write as soon as its completion shows.
     pub(crate) writes_visible: bool,
     /// Whether each rail after a device's first has a thread.
@@ -125,7 +116,7 @@ impl Network {
             devices: vec![Device::new(properties, Vec::new())],
             gpudirect: None,
             gin_writes: GinWrites::Nowhere,
-            order: Order::Lines,
+            tuning: Tuning::default(),
             writes_visible: false,
             rail_threads: false,
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
@@ -152,9 +143,18 @@ impl Network {
         self.gpudirect.as_ref()
     }
 
-    /// How much of a write lands in order.
-    pub fn order(&self) -> Order {
-        self.order
+    /// The guard against NCCL's faults, and the tuner's policy.
+    pub fn tuning(&self) -> &Tuning {
+        &self.tuning
+    }
+
+    /// The same, unless a tuner file may be why the job must stop. Ranks that are all on one node
+    /// make no connection at which to learn of that.
+    pub fn tuning_or_bad_file(&self) -> Result<&Tuning> {
+        if self.settings.tuner_file.is_some() {
+            self.check()?;
+        }
+        Ok(&self.tuning)
     }
 
     /// Whether the user wants the process to end at the first error.

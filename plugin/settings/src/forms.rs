@@ -193,6 +193,32 @@ impl Form for Interfaces {
     }
 }
 
+/// Some of a few names. As a flag, it is all of them or none.
+pub struct Names(pub &'static [&'static str]);
+
+impl Form for Names {
+    type Value = Vec<&'static str>;
+
+    fn parse(&self, text: &OsStr) -> Option<Meaning<Self::Value>> {
+        let word = is_one_of(text, &["all", "none"]).then(|| Exactly(is_one_of(text, &["all"])));
+        if let Some(flag) = word.or_else(|| Flag.parse(text)) {
+            return Some(flag.map(|is_on| if is_on { self.0.to_vec() } else { Vec::new() }));
+        }
+        let text = text.to_str()?.to_ascii_lowercase().replace('_', "-");
+        let words = text.split([',', ' ', '\t']).filter(|word| !word.is_empty());
+        let known = |word| self.0.iter().copied().find(|&name| name == word);
+        words.map(known).collect::<Option<_>>().map(Exactly)
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        if value.is_empty() { "none".to_owned() } else { value.join(",") }
+    }
+
+    fn allowed(&self) -> String {
+        format!("all, none, or some of {}, separated by commas", self.0.join(", "))
+    }
+}
+
 /// A value of another form, or a word that stands for no value.
 pub struct Optional<F>(pub F, pub Sentinel);
 
@@ -209,6 +235,7 @@ impl Sentinel {
     pub const AUTO_OR_ZERO: Self = Self { words: &["auto", "0"], negative: true };
     pub const AUTO_OR_NEGATIVE: Self = Self { words: &["auto", "-1"], negative: true };
     pub const OFF: Self = Self { words: &["off"], negative: false };
+    pub const NONE: Self = Self { words: &["none", "off"], negative: false };
     pub const OFF_OR_NEGATIVE: Self = Self { words: &["off", "-1"], negative: true };
 }
 

@@ -27,6 +27,20 @@ pub const NET_NAME: &str = "Weft";
 /// aws-ofi-nccl's names, to which Weft answers too when `NCCL_NET` asks for one.
 pub const NET_ALIASES: [&str; 3] = ["Libfabric", "AWS Libfabric", "OFI"];
 
+/// The faults of NCCL's that Weft guards against, as `WEFT_DISABLE_GUARD` names them.
+pub const NCCL_FAULTS: [&str; 5] =
+    ["nvls-over-efa", "profiler-crash", "forgets-plugin", "forgets-gin", "pat-averages"];
+
+/// Reads a number of bytes as a setting would be read: `65536`, `64K` or `0x10000`.
+pub fn parse_bytes(text: &str) -> Option<i128> {
+    quantity::parse(text, quantity::BYTES)
+}
+
+/// Writes a number of bytes in the largest unit that divides it, so that [`parse_bytes`] reads it.
+pub fn show_bytes(bytes: usize) -> String {
+    quantity::show(bytes as i128, quantity::BYTES)
+}
+
 /// The names and values in a [`PUBLISHED_MARKER`]. One that has been changed since is the user's.
 pub fn listed_in(marker: &str) -> impl Iterator<Item = (&str, &str)> {
     marker.split(' ').filter_map(|entry| entry.split_once('=')).filter(|(name, _)| !name.is_empty())

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::NCCL_FAULTS;
 use crate::forms::{
-    Count, Flag, Form, Interfaces, Microseconds, Optional, Path, Sentinel, Size, Time,
+    Count, Flag, Form, Interfaces, Microseconds, Names, Optional, Path, Sentinel, Size, Time,
 };
 use crate::reader::Reader;
 
@@ -74,7 +75,8 @@ settings! {
     /// fall back to sockets.
     strict: bool = false, Flag;
 
-    /// Abort the process on a network error, for releases of NCCL that hang when given one.
+    /// Abort the process on a network error, for releases of NCCL that hang when given one. A
+    /// registration that fails is only reported, since NCCL may do without it.
     abort_on_error: bool = false, Flag, "OFI_NCCL_ABORT_ON_ERROR";
 
     /// How long a connect waits for the first answer from the listener's process.
@@ -144,6 +146,14 @@ settings! {
     /// platform's.
     net_latency: Option<f32> = None,
         Optional(Microseconds(0.0..=1e6), Sentinel::AUTO_OR_NEGATIVE), "OFI_NCCL_NET_LATENCY";
+
+    /// A [file of rules](docs/tuning.md#the-file) that choose NCCL's algorithms, from `weft tune` or
+    /// in the CSV of NVIDIA's example tuner. All ranks need the same rules.
+    tuner_file: Option<PathBuf> = None, Optional(Path, Sentinel::NONE);
+
+    /// The [faults of NCCL's](docs/tuning.md#the-guard) that Weft should not guard against. It must
+    /// be the same on all ranks.
+    disable_guard: Vec<&'static str> = Vec::new(), Names(&NCCL_FAULTS);
 
     /// Send control messages in the low-latency traffic class, where the fabric has one.
     use_low_latency_tc: bool = true, Flag, "OFI_NCCL_USE_LOW_LATENCY_TC";

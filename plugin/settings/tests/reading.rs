@@ -38,6 +38,8 @@ fn refused(vars: &[(&str, &str)]) -> String {
 #[test]
 fn an_unrelated_environment_gives_the_defaults() {
     let defaults = Settings {
+        tuner_file: None,
+        disable_guard: Vec::new(),
         strict: false,
         abort_on_error: false,
         connect_timeout: Duration::from_secs(300),
@@ -310,4 +312,14 @@ fn ignored_aws_ofi_nccl_variables_share_one_line() {
         warning,
         "Weft ignores these aws-ofi-nccl variables: OFI_NCCL_NIC_DUP_CONNS, OFI_NCCL_PROTOCOL"
     );
+}
+
+#[test]
+fn the_guard_is_disabled_by_name_or_as_a_whole_and_a_slip_is_an_error() {
+    let read = |text: &str| Settings::read([("WEFT_DISABLE_GUARD".into(), text.into())]);
+    let disabled = |text| read(text).settings.disable_guard;
+    assert_eq!(disabled("PAT_averages, forgets-gin"), ["pat-averages", "forgets-gin"]);
+    assert_eq!([disabled("1"), disabled("All")], [weft_settings::NCCL_FAULTS; 2]);
+    assert!(disabled("off").is_empty() && read("none").errors.is_empty());
+    assert!(read("pat").errors[0].allowed.contains("pat-averages"));
 }

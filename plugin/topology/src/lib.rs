@@ -1,8 +1,7 @@
 //! From sysfs to NCCL devices and rails, and the table of EC2 platforms.
 //!
 //! [`Host::scan`] reads the machine once. [`Host::platform`] says what its instance type needs,
-//! [`Host::layout`] groups the NICs that libfabric offers into NCCL devices, and [`protocols`]
-//! keeps NCCL off LL and LL128 where they would corrupt data.
+//! and [`Host::layout`] groups the NICs that libfabric offers into NCCL devices.
 //!
 //! Nothing here fails or logs: what is missing gives a plainer result and a warning, as a value.
 
@@ -14,7 +13,6 @@ mod host;
 mod layout;
 mod pci;
 mod platform;
-pub mod protocols;
 mod sysfs;
 mod xml;
 

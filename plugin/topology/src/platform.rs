@@ -17,7 +17,10 @@ pub struct Platform {
     /// Whether the GPU sees what a NIC has written as soon as the CPU sees the completion: so it is
     /// from Hopper on, unless the two reach the GPU by different links. If not, signals wait for a flush.
     pub writes_visible: bool,
-    /// NCCL variables to publish where the user set none.
+    /// Whether NVLink joins its hosts. Ranks of different hosts may then never meet on the network,
+    /// and so never compare their settings.
+    pub nvlink_spans_hosts: bool,
+    /// NCCL variables to publish where the user set none, whichever provider serves.
     pub nccl_defaults: &'static [(&'static str, &'static str)],
     /// How many EFA devices it takes to reach the machine's line rate.
     pub(crate) full_nics: usize,
@@ -54,6 +57,7 @@ const UNKNOWN: Platform = Platform {
     gpudirect: false,
     writes_in_order: false,
     writes_visible: false,
+    nvlink_spans_hosts: false,
     nccl_defaults: &[],
     full_nics: 1,
     nic_mbps: None,
@@ -115,7 +119,13 @@ const TABLE: &[(&[&str], Platform)] = &[
     (&["p6-b300"], Platform { name: "p6-b300", writes_visible: true, full_nics: 16, ..LATER_P }),
     (
         &["p6e-gb200"],
-        Platform { name: "p6e-gb200", full_nics: 4, quirk: Some(Quirk::SharedCards), ..LATER_P },
+        Platform {
+            name: "p6e-gb200",
+            nvlink_spans_hosts: true,
+            full_nics: 4,
+            quirk: Some(Quirk::SharedCards),
+            ..LATER_P
+        },
     ),
     (&["g4dn"], Platform { name: "g4dn", ..UNKNOWN }),
     (&["g5.48xlarge"], Platform { name: "g5", quirk: Some(Quirk::HiddenNumaNodes), ..UNKNOWN }),

@@ -1,22 +1,44 @@
-//! A stand-in for NCCL, to test `weft bench nccl` over the stand-in CUDA driver.
+//! A stand-in for NCCL, to test `weft bench nccl` and `weft tune` over the stand-in CUDA driver.
 //!
-//! Two threads, each with its own copy of this library, sum on the host. No network is used: a
-//! plugin is opened only for its name, which goes in the log. Like NCCL, a copy reads
-//! `NCCL_HOSTID` once, and refuses two ranks on one GPU of one host.
+//! Ranks are processes, or threads that each have their own copy of this library, and they sum on
+//! the host. No network is used: a plugin is opened for its name, which goes in the log, and for its
+//! tuner if `NCCL_TUNER_PLUGIN` is set. Like NCCL, a copy reads `NCCL_HOSTID` once, and refuses two
+//! ranks on one GPU of one host, unless `NCCL_MULTI_RANK_GPU_ENABLE` is set.
 //!
-//! `FAKE_NCCL_FAULT` is `fallback` to use sockets in the plugin's place. Or it says what rank 1
-//! does at its thirtieth all-reduce: `hang`, `crash`, or `stale` to leave the result unwritten.
+//! `FAKE_NCCL_VERSION` is what `ncclGetVersion` gives. `FAKE_NCCL_FAULT` is one of:
+//!
+//! - `fallback`, to use sockets in the plugin's place;
+//! - `hang`, `crash`, or `stale` to leave the result unwritten, at rank 1's thirtieth collective;
+//! - `slow`, to make floats slow by the algorithm and protocol that its costs favour;
+//! - `tree`, to make a tree give rank 1 one wrong float.
 
 #![allow(non_snake_case)]
 
+mod meeting;
+mod tuning;
+
+use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::{Barrier, LazyLock, Mutex};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+use std::time::Duration;
 use std::{env, process, thread};
 
 use libloading::Library;
+use nccl_sys::{
+    NCCL_ALGO_TREE, ncclFunc_t, ncclFuncAllGather, ncclFuncAllReduce, ncclFuncReduceScatter,
+};
+
+use self::meeting::Meeting;
+use self::tuning::{FAVOURITE, Tuner};
 
 const INVALID_USAGE: c_int = 5;
+const REMOTE_ERROR: c_int = 6;
+const FLOAT32: c_int = 7;
+const SUM: c_int = 0;
+const MAX: c_int = 2;
 const FAULTY_CALL: usize = 30;
+const SLOWNESS: Duration = Duration::from_millis(25);
 
 static HOST: LazyLock<String> = LazyLock::new(|| env::var("NCCL_HOSTID").unwrap_or_default());
 // SAFETY: the driver is sound to load.
@@ -25,31 +47,99 @@ static DRIVER: LazyLock<Library> =
 
 #[repr(C)]
 struct UniqueId {
-    meeting: &'static Meeting,
+    number: u64,
     padding: [u8; 120],
 }
 
-struct Meeting {
-    barrier: Barrier,
-    offers: [Mutex<Vec<u32>>; 2],
-}
-
 struct Communicator {
-    meeting: &'static Meeting,
-    rank: usize,
+    id: u64,
+    meeting: Meeting,
+    tuner: Option<Tuner>,
     calls: usize,
 }
 
 impl Communicator {
-    /// Gives `mine` to the other rank, and returns what that gave.
-    fn swap(&self, mine: &[u32]) -> Vec<u32> {
-        let Meeting { barrier, offers } = self.meeting;
-        *offers[self.rank].lock().unwrap() = mine.to_vec();
-        barrier.wait();
-        let theirs = offers[1 - self.rank].lock().unwrap().clone();
-        barrier.wait();
-        theirs
+    fn join(id: u64, rank: usize, ranks: usize) -> Result<Self, c_int> {
+        let meeting = Meeting::join(format!("fake-nccl/{id}").as_bytes(), rank, ranks);
+        let meeting = meeting.map_err(|_| REMOTE_ERROR)?;
+        let hosts = meeting.gather(&HOST.bytes().map(u32::from).collect::<Vec<_>>());
+        let nodes = BTreeSet::from_iter(hosts.map_err(|_| REMOTE_ERROR)?).len();
+        if nodes < ranks && env::var_os("NCCL_MULTI_RANK_GPU_ENABLE").is_none() {
+            return Err(INVALID_USAGE);
+        }
+        if ranks == 2 {
+            let network = plugin_name().unwrap_or("Socket".into());
+            for (from, way) in [(rank, "send"), (1 - rank, "receive")] {
+                let to = 1 - from;
+                let line =
+                    format!("INFO Channel 00/0 : {from} -> {to} [{way}] via NET/{network}/0\n");
+                // The copies share no lock, so a line must be one write.
+                eprint!("{line}");
+            }
+        }
+        let start = |plugin: std::ffi::OsString| {
+            Tuner::start(plugin.as_ref(), id, ranks, nodes).ok_or(INVALID_USAGE)
+        };
+        let tuner = env::var_os("NCCL_TUNER_PLUGIN").map(start).transpose()?;
+        Ok(Self { id, meeting, tuner, calls: 0 })
     }
+
+    /// # Safety
+    /// `from` and `to` hold as many elements of 32 bits as NCCL's function for `func` needs.
+    unsafe fn run(
+        &mut self,
+        func: ncclFunc_t,
+        [from, to]: [u64; 2],
+        count: usize,
+        kind: c_int,
+        operation: c_int,
+    ) -> Result<(), c_int> {
+        let Meeting { rank, ranks, .. } = self.meeting;
+        let whole = if func == ncclFuncAllReduce { count } else { count * ranks };
+        let pair = self
+            .tuner
+            .as_ref()
+            .map(|tuner| tuner.choose(func, 4 * whole).ok_or(INVALID_USAGE))
+            .transpose()?;
+        let mut mine = vec![0_u32; if func == ncclFuncAllGather { count } else { whole }];
+        // SAFETY: the caller vouches for `from`.
+        unsafe { copy(mine.as_mut_ptr() as u64, from, mine.len()) };
+        let all = self.meeting.gather(&mine).map_err(|_| REMOTE_ERROR)?;
+        let combine = |a: u32, b: u32| match (kind, operation) {
+            (FLOAT32, SUM) => (f32::from_bits(a) + f32::from_bits(b)).to_bits(),
+            (_, MAX) => a.max(b),
+            _ => a.wrapping_add(b),
+        };
+        let first = if func == ncclFuncReduceScatter { rank * count } else { 0 };
+        let mut result = match func == ncclFuncAllGather {
+            true => all.concat(),
+            false => (first..first + count)
+                .map(|at| all.iter().map(|it| it[at]).fold(0, combine))
+                .collect(),
+        };
+
+        self.calls += 1;
+        let is_due = (rank, self.calls) == (1, FAULTY_CALL);
+        match &*fault() {
+            "hang" if is_due => loop {
+                thread::park();
+            },
+            "crash" if is_due => process::abort(),
+            "stale" if is_due => return Ok(()),
+            "slow" if kind == FLOAT32 && pair == Some(FAVOURITE) => thread::sleep(SLOWNESS),
+            "tree" if rank == 1 && pair.is_some_and(|it| it.0 == NCCL_ALGO_TREE) => {
+                result[count - 1] ^= 1
+            }
+            _ => {}
+        }
+        // SAFETY: the caller vouches for `to`.
+        unsafe { copy(to, result.as_ptr() as u64, result.len()) };
+        Ok(())
+    }
+}
+
+fn give(out: &mut *mut Communicator, made: Result<Communicator, c_int>) -> c_int {
+    made.map(|communicator| *out = Box::into_raw(Box::new(communicator))).err().unwrap_or(0)
 }
 
 fn fault() -> String {
@@ -76,8 +166,7 @@ unsafe fn copy(to: u64, from: u64, count: usize) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: &mut UniqueId) -> c_int {
-    let meeting = Meeting { barrier: Barrier::new(2), offers: Default::default() };
-    *id = UniqueId { meeting: Box::leak(Box::new(meeting)), padding: [0; 120] };
+    *id = UniqueId { number: RandomState::new().hash_one(()), padding: [0; 120] };
     0
 }
 
@@ -88,69 +177,64 @@ extern "C" fn ncclCommInitRank(
     id: UniqueId,
     rank: c_int,
 ) -> c_int {
-    let communicator = Communicator { meeting: id.meeting, rank: rank as usize, calls: 0 };
-    let host: Vec<_> = HOST.bytes().map(u32::from).collect();
-    if ranks == 2 {
-        if communicator.swap(&host) == host {
-            return INVALID_USAGE;
-        }
-        let network = plugin_name().unwrap_or("Socket".into());
-        for (from, way) in [(rank, "send"), (1 - rank, "receive")] {
-            let to = 1 - from;
-            let line = format!("INFO Channel 00/0 : {from} -> {to} [{way}] via NET/{network}/0\n");
-            // The copies share no lock, so a line must be one write.
-            eprint!("{line}");
-        }
-    }
-    *out = Box::into_raw(Box::new(communicator));
-    0
+    give(out, Communicator::join(id.number, rank as usize, ranks as usize))
 }
 
-/// # Safety
-/// `from` and `to` hold `count` elements of 32 bits.
+/// The ranks keep their order, whatever their keys.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclAllReduce(
-    from: u64,
-    to: u64,
-    count: usize,
-    _type: c_int,
-    _operation: c_int,
-    communicator: &mut Communicator,
-    _stream: *mut c_void,
+extern "C" fn ncclCommSplit(
+    parent: &Communicator,
+    colour: u32,
+    _key: c_int,
+    out: &mut *mut Communicator,
+    _config: *mut c_void,
 ) -> c_int {
-    let mut mine = vec![0_u32; count];
-    // SAFETY: the caller vouches for `from`.
-    unsafe { copy(mine.as_mut_ptr() as u64, from, count) };
-    let theirs = communicator.swap(&mine);
-    let sums: Vec<_> = mine.iter().zip(theirs).map(|(a, b)| a.wrapping_add(b)).collect();
-    communicator.calls += 1;
-    let is_due = (communicator.rank, communicator.calls) == (1, FAULTY_CALL);
-    match is_due.then(fault).as_deref() {
-        Some("hang") => loop {
-            thread::park();
-        },
-        Some("crash") => process::abort(),
-        Some("stale") => {}
-        // SAFETY: the caller vouches for `to`.
-        _ => unsafe { copy(to, sums.as_ptr() as u64, count) },
-    }
-    0
+    let Ok(colours) = parent.meeting.gather(&[colour]) else { return REMOTE_ERROR };
+    let among = |ranks: &[Vec<u32>]| ranks.iter().filter(|it| **it == [colour]).count();
+    let id = parent.id.wrapping_add(1 + u64::from(colour));
+    give(out, Communicator::join(id, among(&colours[..parent.meeting.rank]), among(&colours)))
 }
+
+/// Exports a collective, with the reduction among its arguments if it has one.
+macro_rules! collective {
+    ($name:ident, $func:ident $(, $operation:ident)?) => {
+        /// # Safety
+        /// As for [`Communicator::run`].
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            from: u64,
+            to: u64,
+            count: usize,
+            kind: c_int,
+            $($operation: c_int,)?
+            communicator: &mut Communicator,
+            _stream: *mut c_void,
+        ) -> c_int {
+            let operation = None$(.or(Some($operation)))?.unwrap_or(SUM);
+            // SAFETY: by the caller's promise.
+            unsafe { communicator.run($func, [from, to], count, kind, operation) }.err().unwrap_or(0)
+        }
+    };
+}
+
+collective!(ncclAllReduce, ncclFuncAllReduce, operation);
+collective!(ncclReduceScatter, ncclFuncReduceScatter, operation);
+collective!(ncclAllGather, ncclFuncAllGather);
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: &mut c_int) -> c_int {
-    *version = 22809;
+    *version = env::var("FAKE_NCCL_VERSION").map_or(22809, |code| code.parse().unwrap());
     0
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetErrorString(_status: c_int) -> *const c_char {
-    c"invalid usage".as_ptr()
+extern "C" fn ncclGetErrorString(status: c_int) -> *const c_char {
+    if status == REMOTE_ERROR { c"remote error" } else { c"invalid usage" }.as_ptr()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetLastError(_communicator: *mut c_void) -> *const c_char {
-    c"both ranks are on one host".as_ptr()
+    c"the stand-in keeps none".as_ptr()
 }
 
 #[unsafe(no_mangle)]

@@ -23,7 +23,7 @@ mod race;
 mod rank;
 mod report;
 mod simulator;
-mod statistics;
+pub mod statistics;
 pub mod table;
 mod trips;
 

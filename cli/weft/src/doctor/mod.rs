@@ -10,6 +10,7 @@ mod report;
 mod tree;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use anyhow::Result;
 use serde::Serialize;
 use weft_settings::Settings;
 use weft_topology::Host;
+use weft_tuner::Nccl;
 
 use self::probe::Prober;
 pub use self::probe::{Arguments as ProbeArguments, COMMAND as PROBE_COMMAND, serve};
@@ -29,7 +31,10 @@ pub struct Options {
     /// Fail unless Weft has these too
     #[arg(long, value_name = "FEATURE", value_delimiter = ',', ignore_case = true)]
     require: Vec<Feature>,
-    /// Look for the plugin as this release of NCCL does, such as 2.20.5 [default: the newest]
+    /// The job's NCCL [default: a preloaded one, that of python3's PyTorch, or the loader's]
+    #[arg(long, value_name = "LIB", conflicts_with = "nccl_version")]
+    nccl: Option<PathBuf>,
+    /// Take the job's NCCL to be this release, such as 2.20.5 [default: the one found, or the newest]
     #[arg(long, value_name = "VERSION")]
     nccl_version: Option<Release>,
     /// Give up on a library that makes no progress for this long
@@ -55,6 +60,8 @@ enum Feature {
 /// What is known before any library is loaded.
 struct Case<'a> {
     options: &'a Options,
+    nccl: Nccl,
+    /// Whose rules for finding a plugin are followed.
     release: Release,
     environment: Environment,
     settings: Settings,
@@ -77,11 +84,16 @@ impl Case<'_> {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let release = options.nccl_version.unwrap_or(Release::NEWEST);
+    let patience = Duration::from_secs(options.timeout.into());
+    let prober = Prober { environment: &Environment::default(), unset: Vec::new(), patience };
+    let found = checks::find_nccl(options, &prober);
+    let nccl = found.release().map_or(Nccl::Unknown, Nccl::Known);
+    let release = nccl.release().unwrap_or(Release::NEWEST);
     let environment = Environment::read(release);
     let settings = environment.settings().settings;
     let host = Host::scan(&settings.sysfs_root);
-    let report = examine(&Case { options, release, environment, settings, host });
+    let report =
+        examine(&Case { options, nccl, release, environment, settings, host }, &found, patience);
 
     let mut text = anstream::AutoStream::new(Vec::new(), anstream::stdout().current_choice());
     if options.json {
@@ -93,14 +105,14 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn examine(case: &Case<'_>) -> Report {
+fn examine(case: &Case<'_>, nccl: &checks::FoundNccl, patience: Duration) -> Report {
     let mut report = Report::new(case);
     let fatal = checks::variables(case, &mut report);
-    let patience = Duration::from_secs(case.options.timeout.into());
     let prober = Prober { environment: &case.environment, unset: fatal, patience };
 
     // One at a time, since each may make a CUDA context, and a GPU may allow only one process.
     let plugin = checks::plugin(case, &prober, &mut report);
+    checks::nccl(case, nccl, &mut report);
     let (fabric, gpus) = (prober.fabric(), prober.gpus());
     let network = plugin.as_ref().map(|plugin| prober.network(plugin));
 

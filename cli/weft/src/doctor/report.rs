@@ -14,6 +14,7 @@ use super::{Case, Feature};
 #[serde(rename_all = "lowercase")]
 pub enum Check {
     Plugin,
+    Nccl,
     Variables,
     Libfabric,
     Efa,
@@ -70,6 +71,9 @@ pub struct Report {
     required: Vec<Feature>,
     /// The library that was examined.
     pub plugin: Option<String>,
+    /// The NCCL that a job would load.
+    pub nccl: Option<String>,
+    pub nccl_version: Option<String>,
     pub libfabric_version: Option<String>,
     pub provider: Option<String>,
     pub fabric: Option<String>,
@@ -213,7 +217,7 @@ impl Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&match self {
             Self::Libfabric => "libfabric".to_owned(),
-            Self::Efa | Self::Gpu | Self::Gin => format!("{self:?}").to_uppercase(),
+            Self::Nccl | Self::Efa | Self::Gpu | Self::Gin => format!("{self:?}").to_uppercase(),
             _ => format!("{self:?}"),
         })
     }

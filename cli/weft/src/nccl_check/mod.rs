@@ -34,7 +34,7 @@ pub const ENVIRONMENT: [(&str, &str); 5] = [
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// NCCL's library [default: libnccl.so.2 on the loader's path, or from python3's packages]
+    /// NCCL's library [default: a preloaded one, that of python3's PyTorch, or the loader's]
     #[arg(long, value_name = "LIB")]
     nccl: Option<PathBuf>,
     /// Weft's library [default: the one that came with this program]

@@ -1,26 +1,24 @@
-//! Finds NCCL, and wraps the calls of one all-reduce.
+//! Finds NCCL, and wraps the calls of its collectives.
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::ptr::null_mut;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use weft_tuner::{Collective, Named};
 
 use crate::cuda::{DeviceArray, Gpu};
 use crate::library::functions;
+use crate::selection;
 
-const LIBRARY: &str = "libnccl.so.2";
 const UINT32: c_int = 3;
+const FLOAT32: c_int = 7;
 const SUM: c_int = 0;
-
-/// Lists the folders of pip's `nvidia-nccl-*` packages, without running any of their code.
-const FIND_PACKAGE: &str = "import importlib.util as u; \
-    print(*u.find_spec('nvidia.nccl').submodule_search_locations, sep='\\n')";
+const MAX: c_int = 2;
 
 /// What lets the ranks of one communicator find each other.
 #[derive(Clone, Copy)]
@@ -34,23 +32,17 @@ functions!(Functions {
     ncclGetUniqueId(*mut UniqueId) -> c_int;
     ncclCommInitRank(*mut *mut c_void, c_int, UniqueId, c_int) -> c_int;
     ncclAllReduce(u64, u64, usize, c_int, c_int, *mut c_void, *mut c_void) -> c_int;
+    ncclAllGather(u64, u64, usize, c_int, *mut c_void, *mut c_void) -> c_int;
+    ncclReduceScatter(u64, u64, usize, c_int, c_int, *mut c_void, *mut c_void) -> c_int;
+    ncclCommSplit(*mut c_void, c_int, c_int, *mut *mut c_void, *mut c_void) -> c_int;
     ncclCommGetAsyncError(*mut c_void, *mut c_int) -> c_int;
     ncclCommDestroy(*mut c_void) -> c_int;
 });
 
-/// The first NCCL that loads, with its version.
+/// The NCCL that a job would load, with its version.
 pub fn find() -> Result<(PathBuf, String)> {
-    check(Path::new(LIBRARY)).or_else(|error| {
-        // Python would take packages from the current folder too.
-        let python = Command::new("python3").args(["-c", FIND_PACKAGE]).current_dir("/").output();
-        let folders = python.map(|output| output.stdout).unwrap_or_default();
-        let folders = String::from_utf8_lossy(&folders);
-        let mut paths = folders.lines().map(|f| Path::new(f).join("lib").join(LIBRARY));
-        match paths.find(|path| path.exists()) {
-            Some(path) => check(&path),
-            None => Err(error.context("no NCCL on the loader's path or in python3 (give --nccl)")),
-        }
-    })
+    let first = selection::nccl::candidates().into_iter().next();
+    check(&first.context("no NCCL on the loader's path or in python3 (give --nccl)")?.path)
 }
 
 /// The NCCL that the user named, with its version.
@@ -148,21 +140,75 @@ impl Communicator<'_> {
         self.nccl.check("ncclAllReduce", status)
     }
 
+    /// Starts to sum or gather floats. `count` is as NCCL's function for `collective` takes it.
+    ///
+    /// # Safety
+    /// Both are GPU memory that is large enough for that, and live until the stream is idle.
+    pub unsafe fn start_on_floats(
+        &self,
+        collective: Collective,
+        from: u64,
+        to: u64,
+        count: usize,
+    ) -> Result<()> {
+        let (functions, raw, stream) = (&self.nccl.0, self.raw, self.gpu.stream());
+        // SAFETY: the caller vouches for the memory, and the communicator is live.
+        let status = unsafe {
+            match collective {
+                Collective::AllReduce => {
+                    (functions.ncclAllReduce)(from, to, count, FLOAT32, SUM, raw, stream)
+                }
+                Collective::AllGather => {
+                    (functions.ncclAllGather)(from, to, count, FLOAT32, raw, stream)
+                }
+                Collective::ReduceScatter => {
+                    (functions.ncclReduceScatter)(from, to, count, FLOAT32, SUM, raw, stream)
+                }
+                Collective::Broadcast | Collective::Reduce => bail!("a {collective} needs a root"),
+            }
+        };
+        self.nccl.check(collective.name(), status)
+    }
+
     /// Sums the first `count` elements of every rank's `array` in place, and waits for it.
     pub fn all_reduce(&self, array: &DeviceArray, count: usize) -> Result<()> {
-        let (functions, data) = (&self.nccl.0, array.first(count));
+        let data = array.first(count);
         // SAFETY: the array holds `count` elements, and is never freed.
         unsafe { self.start_all_reduce(data, data, count) }?;
+        self.wait(Duration::from_millis(1))
+    }
+
+    /// Replaces each of the first `count` elements by the greatest that any rank has there.
+    pub fn find_greatest(&self, array: &DeviceArray, count: usize) -> Result<()> {
+        let (call, data) = (self.nccl.0.ncclAllReduce, array.first(count));
+        // SAFETY: the array holds `count` elements and is never freed, and the communicator is live.
+        let status = unsafe { call(data, data, count, UINT32, MAX, self.raw, self.gpu.stream()) };
+        self.nccl.check("ncclAllReduce", status)?;
+        self.wait(Duration::ZERO)
+    }
+
+    /// Waits for what has been started, with that `pause` between its looks.
+    pub fn wait(&self, pause: Duration) -> Result<()> {
         // After a network error the kernel spins for ever, so waiting on the stream would too.
         while !self.gpu.is_idle()? {
             let mut error = 0;
             // SAFETY: the communicator is live, and the pointer is to a local.
-            let status = unsafe { (functions.ncclCommGetAsyncError)(self.raw, &mut error) };
+            let status = unsafe { (self.nccl.0.ncclCommGetAsyncError)(self.raw, &mut error) };
             self.nccl.check("ncclCommGetAsyncError", status)?;
-            self.nccl.check("the all-reduce", error)?;
-            thread::sleep(Duration::from_millis(1));
+            self.nccl.check("the collective", error)?;
+            // NCCL's proxy thread may have to share this core.
+            if pause.is_zero() { thread::yield_now() } else { thread::sleep(pause) }
         }
         Ok(())
+    }
+
+    /// Joins the communicator of the ranks that give the same `colour`, in the order of their keys.
+    pub fn split(&self, colour: usize, key: usize) -> Result<Self> {
+        let (call, mut raw) = (self.nccl.0.ncclCommSplit, null_mut());
+        // SAFETY: the communicator is live, the pointer is to a local, and no configuration is needed.
+        let status = unsafe { call(self.raw, colour as c_int, key as c_int, &mut raw, null_mut()) };
+        self.nccl.check("ncclCommSplit", status)?;
+        Ok(Self { raw, ..*self })
     }
 
     pub fn destroy(self) -> Result<()> {

@@ -143,7 +143,7 @@ mod tests {
 
     /// The value that NCCL gives `A`, and the flaws.
     fn outcome(text: &str, minor: u8) -> (Option<String>, String) {
-        let (lines, flaws) = parse("f", text.as_bytes(), Release(minor));
+        let (lines, flaws) = parse("f", text.as_bytes(), Release::series(minor));
         let value = lines.into_iter().find(|line| line.name == "A");
         let flaws: Vec<_> = flaws.into_iter().map(|flaw| flaw.what).collect();
         (value.map(|line| line.value.into_string().unwrap()), flaws.join("\n"))

@@ -7,21 +7,26 @@ use std::os::fd::AsRawFd;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use weft_settings::Settings;
-use weft_topology::protocols::{self, Order};
+use weft_tuner::{Nccl, Release};
 
 use super::variables::{self, Defaults, user_value};
 
 const TOPO_FILE: &str = "NCCL_TOPO_FILE";
 
-/// Ranks that differ in one of these cut their messages differently, and hang or corrupt data.
-const MUST_AGREE: [&str; 6] = [
+/// Ranks that differ in one of these cut or route their messages differently, and hang or corrupt data.
+const MUST_AGREE: [&str; 7] = [
     "NCCL_BUFFSIZE",
     "NCCL_NVLS_CHUNKSIZE",
     "NCCL_NVLSTREE_MAX_CHUNKSIZE",
     "NCCL_P2P_LL_THRESHOLD",
     "NCCL_P2P_NET_CHUNKSIZE",
+    "NCCL_PAT_ENABLE",
     "NCCL_PROTO",
 ];
+
+/// Ranks that differ in this run different kernels. It is on by default.
+const GIN_KERNELS: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
+const FIRST_WITH_GIN_KERNELS: Release = Release::new(29, 7);
 
 /// Publishes what libfabric must find when it loads, and gives the defaults that stood before.
 ///
@@ -90,20 +95,11 @@ impl Drop for TopologyFile {
     }
 }
 
-/// Publishes NCCL's defaults where the user set none, and gives the settings that peers must share.
-pub(crate) fn publish(
-    platform: &[(&str, &str)],
-    order: Order,
-    topology: Option<&TopologyFile>,
-) -> String {
-    let rule = protocols::rule(order, user_value);
-    if let Some(warning) = &rule.warning {
-        tracing::warn!("{warning}");
-    }
+/// Publishes NCCL's defaults where the user set none.
+pub(crate) fn publish(wanted: &[(&str, &str)], topology: Option<&TopologyFile>) {
     let mut defaults = variables::published();
     defaults.retain(|(name, _)| name.starts_with("FI_"));
-    let wanted =
-        platform.iter().chain(&rule.nccl_defaults).filter(|(name, _)| user_value(name).is_none());
+    let wanted = wanted.iter().filter(|(name, _)| user_value(name).is_none());
     defaults.extend(wanted.map(|&(name, value)| (name.into(), value.into())));
     defaults.extend(
         topology.map(|file| (TOPO_FILE.into(), format!("/proc/self/fd/{}", file.0.as_raw_fd()))),
@@ -113,12 +109,20 @@ pub(crate) fn publish(
         let list: Vec<_> = defaults.iter().map(|(name, value)| format!("{name}={value}")).collect();
         tracing::info!("set {}", list.join(" "));
     }
+}
 
-    // Tuners must answer alike on all ranks, and ours goes by the order.
-    let mut required = format!("write order={order:?}\n");
-    for name in MUST_AGREE {
-        if let Some(value) = std::env::var(name).ok().filter(|value| !value.is_empty()) {
-            let _ = writeln!(required, "{name}={}", canonical(&value));
+/// The variables of NCCL's that peers must share, as lines of `name=value`.
+pub(crate) fn required_settings(nccl: Nccl) -> String {
+    let value =
+        |name| std::env::var(name).ok().filter(|it| !it.is_empty()).map(|it| canonical(&it));
+    let has_gin_kernels = nccl.release().is_none_or(|release| release >= FIRST_WITH_GIN_KERNELS);
+    let gin_kernels = value(GIN_KERNELS).filter(|value| has_gin_kernels && value != "1");
+    let mut required = String::new();
+    for (name, value) in
+        MUST_AGREE.map(|name| (name, value(name))).into_iter().chain([(GIN_KERNELS, gin_kernels)])
+    {
+        if let Some(value) = value {
+            let _ = writeln!(required, "{name}={value}");
         }
     }
     required

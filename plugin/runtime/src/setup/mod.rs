@@ -3,21 +3,22 @@
 mod devices;
 mod gpudirect;
 mod loopback;
-mod nvls;
 
 use std::io::Write as _;
 
 use weft_fabric::{Hazard, Hints, Libfabric, NicInfo, Rail};
 use weft_settings::Settings;
 use weft_topology::Host;
-use weft_topology::protocols::Order;
+use weft_tuner::protocols::Order;
+use weft_tuner::{Nccl, TunerFile};
 
 use crate::environment::defaults::{self, TopologyFile};
 use crate::environment::variables::{self, user_value};
 use crate::error::{Error, ErrorKind, Result};
-use crate::network::{GinWrites, GpuDirect, Nccl, Network};
+use crate::network::{GinWrites, GpuDirect, Network};
 use crate::queue_pairs::explain_open_failure;
 use crate::rails::rail_options;
+use crate::tuning::{self, Site, Tuning};
 
 /// Why there is no working network.
 enum Setback {
@@ -67,6 +68,10 @@ pub fn discover(nccl: Nccl) -> Result<Network> {
         let errors: Vec<_> = reading.errors.iter().map(ToString::to_string).collect();
         return Ok(stop(settings, &errors.join("; ")));
     }
+    let tuner_file = match tuning::read_file(&settings) {
+        Ok(file) => file,
+        Err(why) => return Ok(stop(settings, &why)),
+    };
     let host = Host::scan(&settings.sysfs_root);
     let before = defaults::before_libfabric(!host.efa_devices().is_empty(), &settings);
     // A libfabric that has CUDA calls `cudaMalloc` as it starts, or as it opens a domain.
@@ -77,11 +82,16 @@ pub fn discover(nccl: Nccl) -> Result<Network> {
     let found = tried
         .and_then(|provider| check_expectations(&provider, &host, &settings).map(|()| provider));
     match found.inspect_err(|_| variables::publish(&before)) {
-        Ok(provider) => Ok(assemble(provider, &host, settings, nccl)),
-        Err(Setback::NoFabric(why)) if !settings.strict => Err(Error::new(
-            ErrorKind::System,
-            format_args!("{why}. NCCL will do without Weft; WEFT_STRICT=1 makes that an error"),
-        )),
+        Ok(provider) => Ok(assemble(provider, &host, settings, nccl, tuner_file)),
+        Err(Setback::NoFabric(why)) if !settings.strict => {
+            // NCCL lays out its NVLink buffers by each rank's own sizes.
+            if host.platform().nvlink_spans_hosts {
+                defaults::publish(host.platform().nccl_defaults, None);
+            }
+            let error =
+                format!("{why}. NCCL will do without Weft; WEFT_STRICT=1 makes that an error");
+            Err(Error::new(ErrorKind::System, error))
+        }
         Err(Setback::NoFabric(why) | Setback::Stop(why)) => Ok(stop(settings, &why)),
     }
 }
@@ -228,6 +238,7 @@ fn assemble(
     host: &Host,
     settings: Settings,
     nccl: Nccl,
+    tuner_file: Option<TunerFile>,
 ) -> Network {
     let Trial { order, writes_natively, cq_size } = trial;
     let order = order.unwrap_or_else(|why| {
@@ -249,6 +260,7 @@ fn assemble(
     }
     let threaded_rails = devices::threaded_rails(&offers[0], &settings);
     let first = &offers[0];
+    let provider_name = first.provider.clone();
     let (profile, provider) =
         (first.profile, format!("provider {}, fabric {}", first.provider, first.fabric));
     let (devices, xml) = devices::assemble(offers, host, &settings, threaded_rails);
@@ -275,15 +287,27 @@ fn assemble(
     );
 
     let topology_file = xml.and_then(|xml| TopologyFile::new(&xml));
-    let platform = if profile.uses_platform_nics { host.platform().nccl_defaults } else { &[] };
     let gin_writes = GinWrites::choose(writes_natively, gpudirect.is_ok(), &settings);
     // Where GIN's data would be staged, NCCL's collectives are faster by send and receive.
     let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")]
         .into_iter()
         .filter(|_| gin_writes != GinWrites::Everywhere);
-    let nvls = nvls::default_for(nccl).filter(|_| profile.uses_platform_nics);
-    let platform: Vec<_> = platform.iter().copied().chain(staged).chain(nvls).collect();
-    let mut required_settings = defaults::publish(&platform, order, topology_file.as_ref());
+    let site = Site {
+        nccl,
+        settings: &settings,
+        instance_type: host.instance_type(),
+        platform: host.platform(),
+        provider: &provider_name,
+        is_on_efa: profile.uses_platform_nics,
+        rails: fewest,
+        order,
+    };
+    let tuning = Tuning::new(&site, tuner_file);
+    let platform: Vec<_> = site.platform.nccl_defaults.iter().copied().chain(staged).collect();
+    let for_tuning = tuning.nccl_defaults.iter().map(|(name, value)| (*name, value.as_str()));
+    let wanted: Vec<_> = platform.into_iter().chain(for_tuning).collect();
+    defaults::publish(&wanted, topology_file.as_ref());
+    let mut required_settings = defaults::required_settings(nccl) + &tuning.required_settings;
     if profile.ends_agree_on_receives
         && (profile.writes_use_receives || settings.disable_unsolicited_write)
     {
@@ -300,7 +324,7 @@ fn assemble(
         devices,
         gpudirect,
         gin_writes,
-        order,
+        tuning,
         required_settings,
         obstacle: None,
         driver: Default::default(),

@@ -5,4 +5,3 @@ mod machine;
 mod odd_files;
 mod platforms;
 mod profiles;
-mod protocols;

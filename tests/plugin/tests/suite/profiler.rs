@@ -12,7 +12,7 @@ use weft_tests::{
 
 use crate::assert_fails;
 
-const PROFILED: [Version; 3] = [Version::V10, Version::V11, Version::V12];
+const PROFILED: [Version; 2] = [Version::V11, Version::V12];
 /// It is too large to go before its receive is posted.
 const LARGE: usize = 64 * KIB;
 
@@ -80,6 +80,21 @@ fn each_buffer_has_one_event_from_its_posting_until_it_is_reported_done() {
         assert_ne!(told[0].qpNum, told[2].qpNum);
         assert_ne!(told[2].wr_id, told[3].wr_id);
     });
+}
+
+/// No NCCL is loaded here, so one that takes v10 may be 2.27, whose callback would crash.
+#[test]
+fn an_nccl_that_may_crash_at_an_event_gets_none_unless_the_user_asks() {
+    for (disabled, stops) in [("none", &[][..]), ("profiler-crash", &[(1, 1), (2, 1)])] {
+        Test::solo().tables(&[Version::V10]).env("WEFT_DISABLE_GUARD", disabled).run(|rank| {
+            let ((sender, receiver), watch) = (connect_locally(&rank.init(), 0), Watch::start());
+            let ((_to, receiving), (_from, sending)) =
+                (receive(&receiver, 8, 1), send(&sender, 8, 2));
+            finish(&receiver, receiving);
+            finish(&sender, sending);
+            assert_eq!(watch.stops(), stops);
+        });
+    }
 }
 
 /// The host's callback ends the process at a start with no handle, and at a stop with no event.

@@ -33,7 +33,7 @@ const START_TIMEOUTS: u32 = 4;
 #[derive(clap::Args)]
 #[command(mut_arg("rounds", |arg| arg.default_value("7")), mut_arg("device", |arg| arg.hide(true)))]
 pub struct Options {
-    /// NCCL's library [default: libnccl.so.2 on the loader's path, or from python3's packages]
+    /// NCCL's library [default: a preloaded one, that of python3's PyTorch, or the loader's]
     #[arg(long, value_name = "LIB")]
     nccl: Option<PathBuf>,
     /// Sizes of all-reduce, each a multiple of 4 bytes

@@ -1,7 +1,7 @@
 //! The CUDA driver and its GPUs, and what GIN needs of them and of NCCL's variables.
 
 use weft_topology::list;
-use weft_topology::protocols::integer;
+use weft_tuner::protocols::integer;
 
 use super::{NO_GPUDIRECT, grouped};
 use crate::doctor::probe::{Gpu, Gpus, Network, Outcome};

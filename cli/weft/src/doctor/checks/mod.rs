@@ -2,12 +2,14 @@
 
 mod fabric;
 mod gpus;
+mod nccl;
 mod network;
 mod plugin;
 mod variables;
 
 pub(super) use self::fabric::{fabric, memlock};
 pub(super) use self::gpus::{gin, gpus};
+pub(super) use self::nccl::{Found as FoundNccl, find as find_nccl, nccl};
 pub(super) use self::network::{loopback, network};
 pub(super) use self::plugin::plugin;
 pub(super) use self::variables::variables;

@@ -1,7 +1,7 @@
 //! Variables that are wrong, misspelt or harmful, and NCCL's files.
 
 use weft_topology::list;
-use weft_topology::protocols::integer;
+use weft_tuner::protocols::integer;
 
 use crate::doctor::Case;
 use crate::doctor::report::{Check, Report, Severity};
@@ -81,8 +81,7 @@ pub fn variables(case: &Case<'_>, report: &mut Report) -> Vec<String> {
     for flaw in &environment.flaws {
         report.warn((Check::Variables, "conf-file"), &flaw.what, flaw.fix);
     }
-    let older =
-        environment.file_of_older_releases().filter(|_| case.options.nccl_version.is_none());
+    let older = environment.file_of_older_releases().filter(|_| case.nccl.release().is_none());
     if let Some(file) = older {
         let what = format!("NCCL before 2.30 ignores HOME, and reads {}", file.display());
         let fix = "give --nccl-version, to examine what such a release would do";

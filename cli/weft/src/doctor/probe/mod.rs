@@ -8,6 +8,7 @@ mod fabric;
 mod gpus;
 mod library;
 mod loopback;
+mod nccl;
 mod network;
 
 use std::ffi::{OsStr, OsString};
@@ -29,6 +30,7 @@ pub use self::fabric::Fabric;
 pub use self::gpus::{Gpu, Gpus};
 pub use self::library::Library;
 pub use self::loopback::Loopback;
+pub use self::nccl::Version;
 pub use self::network::{Network, Target};
 use crate::selection::Environment;
 
@@ -49,6 +51,7 @@ pub struct Arguments {
 #[derive(Serialize, Deserialize)]
 enum Job {
     Library { name: OsString, newest_table: u8 },
+    Nccl(OsString),
     Fabric,
     Gpus,
     Network(Target),
@@ -83,6 +86,11 @@ impl Prober<'_> {
     /// Opens `name` as NCCL does.
     pub fn library(&self, name: &OsStr, newest_table: u8) -> Outcome<Library> {
         self.run(&Job::Library { name: name.into(), newest_table })
+    }
+
+    /// Asks an NCCL for its version.
+    pub fn nccl(&self, library: &OsStr) -> Outcome<Version> {
+        self.run(&Job::Nccl(library.into()))
     }
 
     pub fn fabric(&self) -> Outcome<Fabric> {
@@ -215,6 +223,7 @@ pub fn serve(arguments: &Arguments) -> Result<()> {
         Job::Library { name, newest_table } => {
             Probe::serve(|probe| library::run(probe, &name, newest_table))
         }
+        Job::Nccl(library) => Probe::serve(|probe| nccl::run(probe, library.as_ref())),
         Job::Fabric => Probe::serve(|probe| fabric::run(probe, &settings)),
         Job::Gpus => Probe::serve(|probe| gpus::run(probe, &settings)),
         Job::Network(target) => Probe::serve(|probe| network::run(probe, &target, &settings)),

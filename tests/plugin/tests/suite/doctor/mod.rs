@@ -22,9 +22,9 @@ use crate::assert_contains;
 
 const PLUGIN: &str = "libnccl-net-weft.so";
 
-/// The folder that holds the simulator and the stand-ins for CUDA and GDRCopy.
+/// The folder that holds the simulator and the stand-ins for CUDA, GDRCopy and NCCL.
 static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let packages = ["weft-efa-sim", "weft-fake-cuda", "weft-fake-gdrcopy"];
+    let packages = ["weft-efa-sim", "weft-fake-cuda", "weft-fake-gdrcopy", "weft-fake-nccl"];
     artifacts::build(&packages.map(|name| ["--package", name]).concat(), "")
 });
 

@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use weft_host::Code;
 use weft_host::MemoryKind::{Cuda, Host};
 use weft_profiles::Profile;
-use weft_tests::{KIB, Message, Rank, Slot, outcome, post, until};
+use weft_tests::{KIB, Message, Rank, Rig, Slot, outcome, post, until};
 
 use super::{CHECKING_GPUDIRECT, Start, Variables, solo};
 use crate::settings::assert_stops_the_job;
@@ -87,5 +87,19 @@ fn a_network_error_aborts_the_process_when_the_user_asks_for_that() {
         let status = rank.spawn_child(&[("WEFT_ABORT_ON_ERROR", "1")]).unwrap_err();
         assert_eq!(status.signal(), Some(libc::SIGABRT));
         assert_contains(&rank.stderr(), "(fatal, by WEFT_ABORT_ON_ERROR)");
+    });
+}
+
+/// NCCL then stages the buffer.
+#[test]
+fn a_registration_that_is_refused_does_not_abort_the_process() {
+    solo("g5", Host, &[("WEFT_ABORT_ON_ERROR", "1")]).run(|rank| {
+        let (sender, receiver) = Start::quiet(rank).connect();
+        let on_gpu = Rig::Efa { profile: Profile::named("g5").unwrap(), buffers: Cuda }.memory(KIB);
+        assert_contains(
+            &assert_fails(Code::InvalidArgument, sender.register(&on_gpu, 0..KIB)),
+            "takes no GPU memory",
+        );
+        weft_tests::assert_carries(&sender, &receiver);
     });
 }

@@ -194,6 +194,7 @@ fn ends_that_would_cut_messages_differently_are_refused() {
     for (rank, name, users, parts) in [
         (0, "NCCL_BUFFSIZE", "4194304", ["NCCL_BUFFSIZE=4194304", "NCCL_BUFFSIZE=8388608"]),
         (1, "NCCL_PROTO", "simple", ["NCCL_PROTO=simple", "must agree"]),
+        (0, "NCCL_SYM_GIN_KERNELS_ENABLE", "0", ["NCCL_SYM_GIN_KERNELS_ENABLE=0", "must agree"]),
         (1, "EFA_SIM_IN_ORDER", "0", ["NCCL_PROTO=simple", "write order"]),
     ] {
         assert_both_refuse(pair("p6-b200", Host, &[]).env_of(rank, name, users), &parts);

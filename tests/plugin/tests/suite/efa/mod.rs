@@ -9,10 +9,13 @@ mod fabrics;
 mod flushing;
 mod gpu_memory;
 mod limits;
+mod nccl_faults;
 mod policies;
 mod probing;
 mod protocols;
 mod rails;
+mod tuner;
+mod tuner_file;
 
 use weft_host::MemoryKind::{self, Cuda, Host};
 use weft_host::{Code, Context, Pattern, RecvComm, Region, Registration, SendComm, Version, log};

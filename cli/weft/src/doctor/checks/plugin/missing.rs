@@ -8,7 +8,7 @@ use weft_topology::list;
 use super::Search;
 use crate::doctor::report::Check;
 use crate::locate::{CARGO_NAME, INSTALLED_NAME, SHORT_NAME};
-use crate::selection::{MAX_NAME_BYTES, NET_PLUGIN, Release, search};
+use crate::selection::{MAX_NAME_BYTES, NET_PLUGIN, search};
 
 const LAUNCH: &str = "start the job with `weft run --`, or after `eval \"$(weft env)\"`";
 
@@ -17,7 +17,7 @@ impl Search<'_> {
         let value = self.case.environment.filled(NET_PLUGIN).filter(|&value| value != SHORT_NAME);
         let step = match value {
             _ if self.installed.is_none() => "install Weft's lib folder beside this program's bin",
-            _ if self.case.release <= Release(20) => {
+            _ if self.case.release.minor <= 20 => {
                 "set NCCL_NET_PLUGIN=weft, since before 2.21 only a suffix works"
             }
             Some(_) => "unset NCCL_NET_PLUGIN",

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use weft_topology::protocols::integer;
+use weft_tuner::protocols::integer;
 
 use super::{Opened, Search, later_copies};
 use crate::doctor::Feature;
@@ -10,17 +10,20 @@ use crate::doctor::report::Check;
 use crate::locate::is_same_file;
 use crate::selection::{NET, NET_NAME, NET_PLUGIN, REF_COUNT, Release, names_weft, search};
 
-const TUNER: &str = "Weft's tuner, which keeps NCCL off protocols that are unsafe here";
+const TUNER: &str = "Weft's tuner, which follows WEFT_TUNER_FILE and strikes what is unsafe here";
 
 impl Search<'_> {
     pub(super) fn check_choice(&mut self, weft: &Opened) {
         let (environment, path) = (&self.case.environment, weft.path.display());
-        let known = self.case.options.nccl_version;
+        let known = self.case.nccl.release();
         let finds = |&release: &Release| self.entries(release, "net").concat().contains(&weft.name);
-        let oldest = (Release::OLDEST.0..=Release::NEWEST.0).map(Release).find(finds);
+        let oldest =
+            (Release::OLDEST.minor..=Release::NEWEST.minor).map(Release::series).find(finds);
         let nccl = match (known, oldest) {
             (Some(release), _) => format!("NCCL {release}"),
-            (None, Some(oldest)) if oldest > Release::OLDEST => format!("NCCL {oldest} or later"),
+            (None, Some(oldest)) if oldest.minor > Release::OLDEST.minor => {
+                format!("NCCL {oldest} or later")
+            }
             (None, _) => "NCCL".to_owned(),
         };
         let setting = environment.describe(NET_PLUGIN);
@@ -39,11 +42,11 @@ impl Search<'_> {
         let is_kept = environment.users(REF_COUNT).is_some_and(|count| integer(&count) > 0);
         let default = search::copies("libnccl-net.so".as_ref()).into_iter().next();
         let is_default = default.is_some_and(|default| is_same_file(&default, &weft.path));
-        if known.is_none_or(Release::forgets_the_plugin) && !is_kept && !is_default {
+        if known.is_none() && !is_kept && !is_default {
             self.report.warn(
                 (Check::Plugin, "plugin-forgotten"),
-                "NCCL 2.28 and 2.29 forget the plugin when their last communicator goes, so a \
-                 later one does without Weft",
+                "NCCL 2.28 and 2.29 forget the plugin when their last communicator goes, and Weft \
+                 makes up for that only under one that does not hide its version",
                 format!("set {REF_COUNT}=1, as `weft run` does"),
             );
         }
@@ -78,7 +81,7 @@ impl Search<'_> {
                 Some(other) => {
                     format!("NCCL loads {} ({setting}) in place of", other.path.display())
                 }
-                None if kind == "tuner" && entries.is_empty() && case.release >= Release(28) => {
+                None if kind == "tuner" && entries.is_empty() && case.release.minor >= 28 => {
                     format!("{setting} turns off")
                 }
                 None => continue,

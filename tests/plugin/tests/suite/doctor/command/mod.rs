@@ -2,3 +2,5 @@
 
 mod finding;
 mod launching;
+mod nccl;
+mod tuning;

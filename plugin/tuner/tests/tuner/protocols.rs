@@ -1,9 +1,16 @@
 //! The rule for LL and LL128.
 
-use weft_topology::protocols::{FORBIDDEN, Order, Rule, allows_unsafe, rule, veto};
+use weft_tuner::Costs;
+use weft_tuner::protocols::{self, Defence, Order, allows_unsafe, defence};
 
-fn unordered(variables: &[(&str, &str)]) -> Rule {
-    rule(Order::None, |name| {
+const FORBIDDEN: f32 = Costs::FORBIDDEN;
+
+fn veto(order: Order, entries: &mut [f32], columns: usize) {
+    protocols::veto(order, &mut Costs::new(entries, columns));
+}
+
+fn unordered(variables: &[(&str, &str)]) -> Defence {
+    defence(Order::None, |name| {
         variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
     })
 }
@@ -48,15 +55,15 @@ fn values_that_leave_either_to_any_collective_are_not() {
 
 #[test]
 fn an_ordered_network_needs_nothing() {
-    assert_eq!(rule(Order::Lines, |_| None), Rule::default());
-    assert_eq!(rule(Order::Lines, |_| Some("LL".to_owned())), Rule::default());
+    assert_eq!(defence(Order::Lines, |_| None), Defence::default());
+    assert_eq!(defence(Order::Lines, |_| Some("LL".to_owned())), Defence::default());
 }
 
 #[test]
 fn an_unordered_network_gets_simple_unless_the_user_chose() {
-    let simple = Rule { nccl_defaults: vec![("NCCL_PROTO", "simple")], warning: None };
+    let simple = Defence { nccl_defaults: vec![("NCCL_PROTO", "simple")], warning: None };
     assert_eq!(unordered(&[]), simple);
-    assert_eq!(unordered(&[("NCCL_PROTO", "Simple")]), Rule::default());
+    assert_eq!(unordered(&[("NCCL_PROTO", "Simple")]), Defence::default());
     let overridden = unordered(&[("NCCL_PROTO", "^LL")]);
     assert!(overridden.nccl_defaults.is_empty());
     assert!(overridden.warning.unwrap().contains("NCCL_PROTO=^LL"));
@@ -104,7 +111,7 @@ fn the_veto_leaves_a_table_that_has_no_simple() {
 
 #[test]
 fn a_stream_keeps_ll_and_loses_ll128() {
-    assert_eq!(rule(Order::Words, |_| None).nccl_defaults, [("NCCL_PROTO", "^LL128")]);
+    assert_eq!(defence(Order::Words, |_| None).nccl_defaults, [("NCCL_PROTO", "^LL128")]);
     assert!(!allows_unsafe(Order::Words, "LL,Simple") && allows_unsafe(Order::Words, "^LL"));
     let mut costs = [1.0, 2.0, -1.0];
     veto(Order::Words, &mut costs, 3);

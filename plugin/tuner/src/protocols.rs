@@ -1,69 +1,55 @@
 //! Keeping NCCL off LL and LL128 where the network may reorder bytes.
 //!
 //! With those protocols the GPU polls flags inside a buffer while data lands in it, so a flag that
-//! overtakes its data corrupts a collective in silence. NCCL cannot be told so by a property, and
-//! there are two defences: [`rule`] gives variables to publish, and a tuner calls [`veto`].
+//! overtakes its data corrupts a collective in silence. NCCL cannot be told so by a property.
+//! Instead [`defence`] gives variables to publish, and a tuner calls [`veto`].
 
-use std::ops::Range;
-
-/// NCCL's number for the Simple protocol.
-pub const SIMPLE: usize = 2;
-
-/// NCCL's number for the ring algorithm, which every collective has. A v2 tuner gets no cost table,
-/// and NCCL heeds it only if it names an algorithm too: it vetoes by answering this and [`SIMPLE`].
-pub const RING: usize = 1;
-
-/// The cost of a choice that NCCL must not make. Its own mark for one is -1, but NCCL 2.32 takes
-/// that from a tuner as the lowest cost of all.
-pub const FORBIDDEN: f32 = 1e30;
-
-/// In NCCL's order.
-const PROTOCOLS: [&str; 3] = ["LL", "LL128", "Simple"];
-const COLLECTIVES: [&str; 5] = ["Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce"];
+use crate::costs::Costs;
+use crate::names::{Collective, Named, Protocol};
 
 /// How much of a write is sure to land in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Order {
     /// Nothing. Only Simple is safe.
     None,
     /// Each aligned 8 bytes, as when a CPU copies a stream. LL is safe too.
     Words,
     /// Each aligned 128 bytes. Every protocol is safe.
+    #[default]
     Lines,
 }
 
 impl Order {
-    /// NCCL's numbers for the protocols that this order is not enough for.
-    fn unsafe_protocols(self) -> Range<usize> {
-        match self {
-            Self::None => 0..SIMPLE,
-            Self::Words => 1..SIMPLE,
-            Self::Lines => 0..0,
+    pub(crate) fn is_enough_for(self, protocol: Protocol) -> bool {
+        match protocol {
+            Protocol::Ll => self != Self::None,
+            Protocol::Ll128 => self == Self::Lines,
+            Protocol::Simple => true,
         }
     }
 }
 
 /// What to do about NCCL's protocols.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rule {
+pub struct Defence {
     /// Variables to publish. The user has set none of them.
     pub nccl_defaults: Vec<(&'static str, &'static str)>,
     /// Set if the user's variables allow a protocol that is unsafe here.
     pub warning: Option<String>,
 }
 
-/// The rule for a network whose writes keep that `order`. `user` gives the value of a variable if
+/// The defence for a network whose writes keep that `order`. `user` gives the value of a variable if
 /// the user set it.
-pub fn rule(order: Order, user: impl Fn(&str) -> Option<String>) -> Rule {
-    let mut rule = Rule::default();
+pub fn defence(order: Order, user: impl Fn(&str) -> Option<String>) -> Defence {
+    let mut defence = Defence::default();
     let (safe, at_risk) = match order {
         Order::None => ("simple", "LL and LL128 protocols"),
         Order::Words => ("^LL128", "LL128 protocol"),
-        Order::Lines => return rule,
+        Order::Lines => return defence,
     };
     let mut risks = Vec::new();
     match user("NCCL_PROTO") {
-        None => rule.nccl_defaults.push(("NCCL_PROTO", safe)),
+        None => defence.nccl_defaults.push(("NCCL_PROTO", safe)),
         Some(value) if allows_unsafe(order, &value) => risks.push(format!("NCCL_PROTO={value}")),
         Some(_) => {}
     }
@@ -76,7 +62,7 @@ pub fn rule(order: Order, user: impl Fn(&str) -> Option<String>) -> Rule {
         || number("NCCL_NET_SHARED_BUFFERS") == Some(0);
     if has_ll_buffers && order == Order::None {
         match user("NCCL_P2P_LL_THRESHOLD") {
-            None => rule.nccl_defaults.push(("NCCL_P2P_LL_THRESHOLD", "0")),
+            None => defence.nccl_defaults.push(("NCCL_P2P_LL_THRESHOLD", "0")),
             // NCCL reads an empty value as its default.
             Some(value) if value.is_empty() || integer(&value) > 0 => {
                 risks.push(format!("NCCL_P2P_LL_THRESHOLD={value}"));
@@ -85,14 +71,14 @@ pub fn rule(order: Order, user: impl Fn(&str) -> Option<String>) -> Rule {
         }
     }
 
-    rule.warning = (!risks.is_empty()).then(|| {
+    defence.warning = (!risks.is_empty()).then(|| {
         format!(
             "This network may reorder the bytes of a write, so NCCL's {at_risk} can \
              corrupt data in silence. Unset {}, which allows that.",
             risks.join(" and ")
         )
     });
-    rule
+    defence
 }
 
 /// Whether `NCCL_PROTO=value` lets any collective use a protocol that `order` is not enough for.
@@ -104,17 +90,17 @@ pub fn allows_unsafe(order: Order, value: &str) -> bool {
 
 /// The syntax from NCCL 2.24, such as `LL,Simple;allreduce:^LL`. `None` if it does not parse.
 fn by_collective(order: Order, value: &str) -> Option<bool> {
-    let mut allowed = [true; COLLECTIVES.len()];
+    let mut allowed = [true; Collective::ALL.len()];
     for entry in fields(value, ';') {
         let mut parts = fields(entry, ':');
         let (collectives, list) = match (parts.next()?, parts.next()) {
             (list, None) => (&mut allowed[..], List::new(list)),
             (name, Some(list)) => {
-                let index = position(&COLLECTIVES, name)?;
+                let index = position::<Collective>(name)?;
                 (&mut allowed[index..=index], List::new(list))
             }
         };
-        if fields(list.names, ',').any(|name| position(&PROTOCOLS, name).is_none()) {
+        if fields(list.names, ',').any(|name| position::<Protocol>(name).is_none()) {
             return None;
         }
         collectives.fill(list.allows_unsafe(order));
@@ -122,23 +108,24 @@ fn by_collective(order: Order, value: &str) -> Option<bool> {
     Some(allowed.contains(&true))
 }
 
-/// Protocols to allow, or after `^` to exclude.
-struct List<'a> {
+/// Protocols or algorithms to allow, or after `^` to exclude.
+pub(crate) struct List<'a> {
     excludes: bool,
     names: &'a str,
 }
 
 impl<'a> List<'a> {
-    fn new(text: &'a str) -> Self {
+    pub(crate) fn new(text: &'a str) -> Self {
         let excluded = text.strip_prefix('^');
         Self { excludes: excluded.is_some(), names: excluded.unwrap_or(text) }
     }
 
+    pub(crate) fn allows(&self, name: &str) -> bool {
+        fields(self.names, ',').any(|listed| listed.eq_ignore_ascii_case(name)) != self.excludes
+    }
+
     fn allows_unsafe(&self, order: Order) -> bool {
-        let is_named = |protocol| fields(self.names, ',').any(|n| n.eq_ignore_ascii_case(protocol));
-        PROTOCOLS[order.unsafe_protocols()]
-            .iter()
-            .any(|protocol| is_named(protocol) != self.excludes)
+        Protocol::ALL.iter().any(|&it| !order.is_enough_for(it) && self.allows(it.name()))
     }
 }
 
@@ -147,8 +134,8 @@ fn fields(text: &str, separator: char) -> impl Iterator<Item = &str> {
     text.split(separator).filter(|field| !field.is_empty())
 }
 
-fn position(names: &[&str], name: &str) -> Option<usize> {
-    names.iter().position(|known| known.eq_ignore_ascii_case(name))
+fn position<T: Named>(name: &str) -> Option<usize> {
+    T::ALL.iter().position(|known| known.name().eq_ignore_ascii_case(name))
 }
 
 /// Reads a number as NCCL does, by `strtoll` with base 0: a word such as `true` is 0.
@@ -165,18 +152,12 @@ pub fn integer(text: &str) -> i64 {
         .fold(0_i64, |n, digit| n.saturating_mul(radix.into()).saturating_add(digit.into()))
 }
 
-/// Strikes the unsafe protocols from a tuner's cost table, which has a row of `protocols` costs for
-/// each algorithm. NCCL then takes the cheapest that is left.
-///
-/// If none would be, the user has excluded the rest, and has been warned by [`rule`]. The table
-/// is then left alone, since NCCL fails a collective that has no choice left.
-pub fn veto(order: Order, costs: &mut [f32], protocols: usize) {
-    let struck = order.unsafe_protocols();
-    let has_safe_choice =
-        |row: &[f32]| (0..=SIMPLE).any(|at| !struck.contains(&at) && row[at] >= 0.0);
-    if protocols > SIMPLE && costs.chunks_exact(protocols).any(has_safe_choice) {
-        let unsafe_costs =
-            costs.chunks_exact_mut(protocols).flat_map(|row| &mut row[struck.clone()]);
-        unsafe_costs.filter(|cost| **cost >= 0.0).for_each(|cost| *cost = FORBIDDEN);
+/// Strikes the unsafe protocols from a tuner's cost table. If nothing else is in it, the user has
+/// excluded the rest, and has been warned by [`defence`].
+pub fn veto(order: Order, costs: &mut Costs<'_>) {
+    if order != Order::Lines {
+        costs.strike(|_, column| {
+            Protocol::from_number(column).is_some_and(|it| !order.is_enough_for(it))
+        });
     }
 }

@@ -1,0 +1,172 @@
+//! `weft tune`: times real NCCL on the job's own shape, and writes the rules that beat its choices.
+//!
+//! Every rank runs the same [`search`], on times that all have agreed on, so no rank tells another
+//! what to do next. The [`job`] runs the collectives, and forces each choice through the plugin's
+//! own tuner, as a file would.
+
+mod data;
+mod findings;
+mod job;
+mod plan;
+mod plugin;
+mod proof;
+mod report;
+mod search;
+mod start;
+mod station;
+#[cfg(test)]
+mod tests;
+mod timing;
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
+use tempfile::NamedTempFile;
+use weft_tuner::{Collective, Named, TunerFile};
+
+use self::job::Job;
+use self::plan::Plan;
+use self::report::Report;
+use self::start::Start;
+use crate::cluster;
+use crate::size::Size;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where rank 0 writes the rules
+    #[arg(long, short, value_name = "FILE", default_value = "weft.tuner")]
+    output: PathBuf,
+    /// Replace that file if it exists
+    #[arg(long)]
+    force: bool,
+    /// Write nothing, but time this file of rank 0's against none, and fail if it is slower anywhere
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["output", "force"])]
+    verify: Option<PathBuf>,
+    /// Finish within about this many seconds. The largest sizes are left out if they do not fit
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
+    budget: u32,
+    /// The smallest size. Each is twice the one before
+    #[arg(long, value_name = "SIZE", default_value = "4K")]
+    min_size: Size,
+    /// The largest size. Each rank needs twice that of GPU memory
+    #[arg(long, value_name = "SIZE", default_value = "1G")]
+    max_size: Size,
+    /// The collectives to tune
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = collective)]
+    #[arg(default_value = "allreduce,allgather,reducescatter")]
+    collectives: Vec<Collective>,
+    /// Draw the times in this picture too
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    /// Show the times of every candidate, and not only of the rules
+    #[arg(long, short)]
+    verbose: bool,
+    /// The job's NCCL [default: a preloaded one, that of python3's PyTorch, or the loader's]
+    #[arg(long, value_name = "LIB")]
+    nccl: Option<PathBuf>,
+    /// Weft's library [default: the one that came with this program]
+    #[arg(long, value_name = "PATH")]
+    plugin: Option<PathBuf>,
+    /// Give up after this many seconds without progress
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
+    timeout: u32,
+    #[command(flatten)]
+    cluster: cluster::Options,
+}
+
+fn collective(text: &str) -> Result<Collective, String> {
+    match Collective::from_name(text.trim())? {
+        Collective::Broadcast | Collective::Reduce => Err("NCCL has only rings for it".into()),
+        collective => Ok(collective),
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let began = Instant::now();
+    let sizes = std::iter::successors(Some(options.min_size.0), |size| Some(2 * size));
+    let sizes: Vec<_> = sizes.take_while(|&size| size <= options.max_size.0).collect();
+    ensure!(
+        sizes.len() >= 2,
+        "--max-size must be at least twice --min-size, since a rule needs a win at two sizes"
+    );
+    let mut collectives = options.collectives.clone();
+    collectives.sort_by(|a, b| b.cmp(a));
+    collectives.dedup();
+    let plan = Plan { sizes, collectives, budget: options.budget.into() };
+
+    let start = Start::meet(options, &plan, || prepare(options))?;
+    let patience = Duration::from_secs(options.timeout.into());
+    let mut job = Job::join(&start, options.max_size.0, began, patience)?;
+    let is_leader = start.rank == 0;
+    let mut progress = |step: &str| {
+        if is_leader {
+            eprintln!("weft: [{:>4} s] {step}", began.elapsed().as_secs());
+        }
+    };
+
+    let here = job.describe()?;
+    let findings = match &start.to_verify {
+        Some(text) => {
+            let file = TunerFile::parse(text.as_bytes())?;
+            if let Some(why) = file.conditions.difference(&here.conditions) {
+                bail!("a job here would pass the file over: {why}");
+            }
+            proof::verify(&mut job, &plan, &file.rules, &mut progress)?
+        }
+        None => search::tune(&mut job, &plan, &mut progress)?,
+    };
+    if is_leader {
+        let report =
+            Report { findings: &findings, nccl: &start.version, is_verbose: options.verbose };
+        crate::print(report.to_string().as_bytes())?;
+        let verdict = match &options.verify {
+            Some(path) => report.verdict_on(path),
+            None => {
+                save(&options.output, &report.file(here)).map(|()| report.advice(&options.output))
+            }
+        };
+        options.svg.iter().try_for_each(|path| report.plot().save(path))?;
+        crate::print(verdict?.as_bytes())?;
+    }
+    job.leave()
+}
+
+/// What rank 0 does before any time is spent. Gives the text of the file to verify, if there is one.
+fn prepare(options: &Options) -> Result<Option<String>> {
+    options.svg.iter().try_for_each(|path| draft_of(path).map(drop))?;
+    let Some(path) = &options.verify else {
+        let output = &options.output;
+        ensure!(!output.is_dir(), "{} is a folder", output.display());
+        ensure!(
+            options.force || !output.exists(),
+            "{} exists; name another --output, or give --force",
+            output.display()
+        );
+        return draft_of(output).map(|_| None);
+    };
+    ensure!(path.is_file(), "there is no file at {}", path.display());
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(Some(TunerFile::parse(&bytes).with_context(|| path.display().to_string())?.to_string()))
+}
+
+/// A file in the folder of `path`, which all may read as far as the umask allows.
+fn draft_of(path: &Path) -> Result<NamedTempFile> {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = std::path::absolute(path)?.with_file_name("");
+    let draft =
+        tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder);
+    draft.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A job that starts meanwhile reads the old file or the new one, and never a part.
+fn save(path: &Path, text: &str) -> Result<()> {
+    let saved = draft_of(path).and_then(|mut draft| {
+        draft.write_all(text.as_bytes())?;
+        Ok(draft.persist(path).map(drop)?)
+    });
+    saved.with_context(|| format!("these rules could not be saved:\n\n{text}\n"))
+}

@@ -1,0 +1,85 @@
+//! The tuner of one communicator.
+
+use weft_tuner::faults::PAT_AVERAGES;
+use weft_tuner::{Choice, Collective, Costs, Nccl, Pair, Question, Shape, Standing, Tuner};
+
+use super::neighbours::{Claim, Conflict};
+use super::plan::Tuning;
+use super::{file, report, trials};
+use crate::error::{Error, ErrorKind, Result};
+
+/// What a tuner's `ctx` stands for.
+pub struct Communicator {
+    nccl: Nccl,
+    tuner: Tuner,
+    claim: Claim,
+    has_warned_of_pat: bool,
+}
+
+impl Communicator {
+    /// `id` is the same on all ranks, where NCCL gives one. See [`Tuner::new`] for the rest.
+    pub fn new(
+        tuning: &Tuning,
+        id: Option<u64>,
+        shape: Shape,
+        is_asked_for_chunks: bool,
+    ) -> Result<Self> {
+        let all = &tuning.policy.rules;
+        let rules = || all.iter().filter(|rule| rule.fits(shape));
+        let claim = id.map(|id| Claim::new(id, shape, file::digest(rules())));
+        let claim = claim.transpose()?.unwrap_or(Claim::Nothing);
+        match rules().count() {
+            _ if all.is_empty() => {}
+            0 => report::inform(&format!(
+                "WEFT_TUNER_FILE is passed over for {shape}: it has no rule for that shape"
+            )),
+            count => report::inform(&format!(
+                "WEFT_TUNER_FILE has {count} of its {} rules for {shape}",
+                all.len()
+            )),
+        }
+        let tuner = Tuner::new(tuning.policy.clone(), shape, is_asked_for_chunks);
+        Ok(Self { nccl: tuning.nccl, tuner, claim, has_warned_of_pat: false })
+    }
+
+    /// Edits `costs`, and gives the choice of a rule if one was followed.
+    pub fn choose(&mut self, question: &Question, costs: &mut Costs<'_>) -> Result<Option<Choice>> {
+        self.claim.settle()?;
+        let answer = match trials::under_way() {
+            Some(mut trials) => trials.choose(&mut self.tuner, question, costs),
+            None => self.tuner.choose(question, costs),
+        };
+        if answer.is_left_on_pat && !std::mem::replace(&mut self.has_warned_of_pat, true) {
+            let cause = "NCCL_ALGO or NCCL_PROTO leaves it no other algorithm".to_owned();
+            let standing = Standing::Open { cause, fix: "allow Ring too".to_owned() };
+            report::alarm(&standing.describe(&PAT_AVERAGES, self.nccl));
+        }
+        Ok(answer.choice)
+    }
+
+    /// See [`Tuner::name`].
+    pub fn name(&mut self, question: &Question, has_nvls: bool) -> Option<Choice> {
+        self.tuner.name(question, has_nvls)
+    }
+
+    /// See [`Tuner::chunk`].
+    pub fn chunk(
+        &mut self,
+        collective: Option<Collective>,
+        pair: Option<Pair>,
+        nccls: usize,
+    ) -> usize {
+        if let Some(mut trials) = trials::under_way() {
+            trials.seen.chunk = nccls;
+        }
+        self.tuner.chunk(collective, pair, nccls)
+    }
+}
+
+impl From<Conflict> for Error {
+    fn from(_: Conflict) -> Self {
+        let cause = "another rank on this host has other tuner rules, and the two would hang; \
+                     give every rank the same WEFT_TUNER_FILE, or none";
+        Self::new(ErrorKind::Usage, cause)
+    }
+}

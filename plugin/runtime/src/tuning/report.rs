@@ -1,0 +1,31 @@
+//! Lines that a process says once, however many communicators it makes.
+
+use std::collections::BTreeSet;
+use std::io::Write as _;
+
+use parking_lot::Mutex;
+
+fn is_new(line: &str) -> bool {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    SAID.lock().insert(line.to_owned())
+}
+
+pub(super) fn inform(line: &str) {
+    if is_new(line) {
+        tracing::info!("{line}");
+    }
+}
+
+pub(super) fn warn(line: &str) {
+    if is_new(line) {
+        tracing::warn!("{line}");
+    }
+}
+
+/// For what may spoil a job in silence. NCCL's log is off by default, so stderr is told too.
+pub(super) fn alarm(line: &str) {
+    if is_new(line) {
+        tracing::warn!("{line}");
+        let _ = writeln!(std::io::stderr(), "Weft: {line}");
+    }
+}

@@ -1,0 +1,88 @@
+//! The table of what is known to be wrong in NCCL's releases. `docs/tuning.md` has the evidence.
+
+use std::ops::RangeInclusive;
+
+use crate::loading::MAX_NAME_BYTES;
+use crate::release::{Nccl, Release};
+
+/// Something that some releases of NCCL do wrong, with any network plugin.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// What `WEFT_DISABLE_GUARD` calls it.
+    pub name: &'static str,
+    /// The releases that have it.
+    pub releases: RangeInclusive<Release>,
+    /// Completes "NCCL 2.28.9 ...".
+    pub effect: &'static str,
+    /// Whether it corrupts data or crashes. An NCCL that hides its version is presumed to have
+    /// such a fault if it may, and no other.
+    pub is_grave: bool,
+    /// Variables of NCCL's that avoid it. A value of `None` stands for the plugin's library.
+    variables: &'static [(&'static str, Option<&'static str>)],
+}
+
+/// aws-ofi-nccl turns NVLS off for these releases too.
+pub const NVLS_OVER_EFA: Fault = Fault {
+    name: "nvls-over-efa",
+    releases: Release::OLDEST..=Release::new(18, 4),
+    effect: "has a fault in NVLS over EFA",
+    is_grave: true,
+    variables: &[("NCCL_NVLS_ENABLE", Some("0"))],
+};
+
+/// The callback follows a pointer that is set only if the profiler has asked for certain events.
+pub const PROFILER_CRASH: Fault = Fault {
+    name: "profiler-crash",
+    releases: Release::new(27, 0)..=Release::series(27),
+    effect: "crashes if a profiler is loaded and the network reports an event to it",
+    is_grave: true,
+    variables: &[],
+};
+
+/// The next communicator then looks for `libnccl-net.so`. The variable is read before any plugin loads.
+pub const FORGETS_PLUGIN: Fault = Fault {
+    name: "forgets-plugin",
+    releases: Release::new(28, 0)..=Release::series(29),
+    effect: "forgets the network plugin's name when its last communicator goes",
+    is_grave: false,
+    variables: &[("NCCL_NET_PLUGIN_REF_COUNT", Some("1"))],
+};
+
+/// The entry that it makes for the network's own library has no name by which to open it again.
+pub const FORGETS_GIN: Fault = Fault {
+    name: "forgets-gin",
+    releases: Release::new(29, 7)..=Release::new(30, 4),
+    effect: "loses the network plugin's GIN when its last communicator goes",
+    is_grave: false,
+    variables: &[("NCCL_GIN_PLUGIN", None), ("NCCL_GIN_PLUGIN_REF_COUNT", Some("1"))],
+};
+
+/// The range stays open until the sweep in `tests/gpu` shows a release to be right. The variable
+/// keeps all-gather off PAT too, so it serves only where Weft's tuner cannot.
+pub const PAT_AVERAGES: Fault = Fault {
+    name: "pat-averages",
+    releases: Release::new(31, 0)..=Release::LAST,
+    effect: "gives wrong averages and pre-multiplied sums in a reduce-scatter by PAT",
+    is_grave: true,
+    variables: &[("NCCL_PAT_ENABLE", Some("0"))],
+};
+
+/// From the oldest releases to the newest.
+pub const ALL: [&Fault; 5] =
+    [&NVLS_OVER_EFA, &PROFILER_CRASH, &FORGETS_PLUGIN, &FORGETS_GIN, &PAT_AVERAGES];
+
+impl Fault {
+    /// Whether `nccl` has it, or must be presumed to.
+    pub fn affects(&self, nccl: Nccl) -> bool {
+        nccl.may_be(&self.releases) && (self.is_grave || nccl.release().is_some())
+    }
+
+    /// The variables that avoid it, given a name by which NCCL can open the `plugin`.
+    ///
+    /// `None` if they need that name, and there is none that fits in NCCL's lists and in Weft's.
+    pub fn variables<'a>(&self, plugin: Option<&'a str>) -> Option<Vec<(&'static str, &'a str)>> {
+        let fits = |name: &&str| name.len() <= MAX_NAME_BYTES && !name.contains([' ', ',', '$']);
+        let plugin = plugin.filter(fits);
+        self.variables.iter().map(|&(name, value)| Some((name, value.or(plugin)?))).collect()
+    }
+}

@@ -1,0 +1,61 @@
+//! Tuner files: Weft's own text, and the CSV of NVIDIA's example tuner.
+
+mod conditions;
+mod fields;
+mod spreadsheet;
+mod text;
+
+use std::fmt;
+
+pub use self::conditions::{Condition, Conditions};
+use crate::rule::Rule;
+
+/// Rules, and where they hold.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TunerFile {
+    /// What they were measured on. A CSV has none.
+    pub conditions: Conditions,
+    /// In the order of the file.
+    pub rules: Vec<Rule>,
+}
+
+/// Why a file cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {number}: {problem}")]
+pub struct BadLine {
+    /// From 1.
+    pub number: usize,
+    #[allow(missing_docs)]
+    pub problem: String,
+}
+
+/// A line that is not blank, and its number.
+type Line<'a> = (usize, &'a str);
+
+impl TunerFile {
+    /// Reads a file of either kind.
+    pub fn parse(bytes: &[u8]) -> Result<Self, BadLine> {
+        let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
+        let lines = (1..).zip(text.split(['\n', '\r']));
+        let lines: Vec<Line> = lines.filter(|(_, line)| !line.trim().is_empty()).collect();
+        match lines.iter().any(|(_, line)| text::is_signature(line)) {
+            true => text::parse(&lines),
+            false => spreadsheet::parse(&lines).map(|rules| Self { rules, ..Self::default() }),
+        }
+    }
+}
+
+/// In Weft's own format.
+impl fmt::Display for TunerFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{} {}\n{}\n{}",
+            text::SIGNATURE,
+            text::VERSION,
+            self.conditions,
+            text::HEADING
+        )?;
+        self.rules.iter().try_for_each(|rule| writeln!(f, "{rule}"))
+    }
+}

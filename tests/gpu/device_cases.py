@@ -32,14 +32,18 @@ P5 = Profile("p5", "efa-direct", 4, "write", {})
 P4D = Profile("p4d", "efa", 1, "read", {"NCCL_NET_GDR_LEVEL": "SYS", "NCCL_NET_FORCE_FLUSH": "1"})
 
 
+def job(suite: Suite, profile: Profile, prebuilt: Path, libfabric: Library) -> Job:
+    """A job of the newest NCCL."""
+    prefix = ("env", f"WEFT_LIBFABRIC={libfabric.path}", *rig("device", prebuilt, profile.name))
+    network = Network("efa", profile.settings, prefix, reaches_gpu=True)
+    return replace(suite.job(-1, 0), network=network, libfabric=libfabric, rails=profile.rails)
+
+
 def every(
     suite: Suite, programs: Path | None, prebuilt: Path, libfabric: Library
 ) -> Iterator[Case]:
     for profile in (P5, P4D):
-        prefix = ("env", f"WEFT_LIBFABRIC={libfabric.path}", *rig("device", prebuilt, profile.name))
-        network = Network("efa", profile.settings, prefix, reaches_gpu=True)
-        job = replace(suite.job(-1, 0), network=network, libfabric=libfabric, rails=profile.rails)
-        for case in on_profile(suite, programs, profile, job):
+        for case in on_profile(suite, programs, profile, job(suite, profile, prebuilt, libfabric)):
             yield with_gpudirect(case, profile)
 
 

@@ -9,9 +9,6 @@ from pathlib import Path
 import evidence
 from suite import KIB, MIB, Case, Job, Suite
 
-# From the first of these NCCLs until the second, the plugin's name goes with the last communicator.
-FORGETS_PLUGIN = ((2, 28, 3), (2, 30, 3))
-
 # How many operations a NIC starts before it fails: more than connecting takes, and under a third
 # of what the sweep gives it.
 OPERATIONS_BEFORE_FAULT = 200
@@ -34,9 +31,7 @@ def every(suite: Suite, simulator: Path | None) -> Iterator[Case]:
 
 def killed_rank(name: str, job: Job) -> Case:
     """The spare's log, checked like any rank's, shows that the second communicator used Weft."""
-    first, fixed = FORGETS_PLUGIN
-    settings = {"NCCL_NET_PLUGIN_REF_COUNT": "1"} if first <= job.nccl.release < fixed else {}
-    job = replace(job, ranks=3, extra_settings=settings)
+    job = replace(job, ranks=3)
     verdicts = [
         r"^process 0: the all-reduce of 0 and 1 is right$",
         r"^process 1: the all-reduce of 0 and 1 is right$",
@@ -48,7 +43,7 @@ def killed_rank(name: str, job: Job) -> Case:
     ]
     return Case(
         f"{name}.{job.label}",
-        [sys.executable, str(Path(__file__).absolute().with_name("kill_rank.py"))],
+        [sys.executable, "-B", str(Path(__file__).absolute().with_name("kill_rank.py"))],
         job,
         lambda out: evidence.has_lines(out, verdicts),
         check_logs=lambda logs: evidence.weft_reported_the_death(logs[0]),

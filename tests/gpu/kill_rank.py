@@ -12,15 +12,16 @@ import subprocess
 import sys
 import time
 from array import array
-from ctypes import CDLL, Structure, byref, c_int, c_size_t, c_ubyte, c_uint64, c_void_p
+from ctypes import c_size_t, c_uint64
 from pathlib import Path
-from typing import NoReturn
+
+from bare_rank import POLL_SECONDS, BareRank, call, collect, fail, post, say
 
 SURVIVOR, VICTIM, SPARE = 0, 1, 2
 
 # Enough for every rail to carry a stripe.
 ELEMENTS = 1 << 20
-BYTES = c_size_t(4 * ELEMENTS)
+BYTES = 4 * ELEMENTS
 
 # How long the victim keeps the survivor waiting before it is killed. Weft starts to probe a peer
 # after a second, and must find this one alive.
@@ -28,99 +29,34 @@ IDLE_SECONDS = 2
 NOTICE_SECONDS = 15
 # A process that is still here by then prints where it is stuck, and exits.
 STUCK_SECONDS = 50
-POLL_SECONDS = 0.01
 
-CU_STREAM_NON_BLOCKING, CUDA_ERROR_NOT_READY = 1, 600
 NCCL_INT32, NCCL_SUM, NCCL_REMOTE_ERROR = 2, 0, 6
-
-
-class UniqueId(Structure):
-    _fields_ = (("internal", c_ubyte * 128),)
-
-
-def say(line: str) -> None:
-    """One write, so that the lines of two processes do not mix."""
-    os.write(sys.stdout.fileno(), f"{line}\n".encode())
-
-
-def fail(why: str) -> NoReturn:
-    """Skips the libraries' exit handlers, which may wait for a kernel that never ends."""
-    say(f"FAILED: process {os.environ['RANK']}: {why}")
-    os._exit(1)
-
-
-def call(library: CDLL, function: str, *arguments: object) -> None:
-    if code := library[function](*arguments):
-        fail(f"{function} returned {code}")
-
-
-def post(name: str, content: bytes = b"") -> None:
-    Path(f"{name}.part").write_bytes(content)
-    Path(f"{name}.part").rename(name)
-
-
-def collect(name: str) -> bytes:
-    while not Path(name).exists():
-        time.sleep(POLL_SECONDS)
-    return Path(name).read_bytes()
 
 
 def multiples(factor: int) -> "array[int]":
     return array("i", range(factor, factor * (ELEMENTS + 1), factor))
 
 
-class Rank:
-    """A buffer, a stream, and one communicator of two ranks at a time."""
+class Rank(BareRank):
+    """One of the three processes, with a buffer."""
 
     def __init__(self, process: int) -> None:
-        self.process = process
-        self.cuda, self.nccl = CDLL("libcuda.so.1"), CDLL("libnccl.so.2")
-        self.buffer, self.stream, self.comm = c_uint64(), c_void_p(), c_void_p()
-        device, context = c_int(), c_void_p()
-        call(self.cuda, "cuInit", 0)
-        call(self.cuda, "cuDeviceGet", byref(device), 0)
-        call(self.cuda, "cuDevicePrimaryCtxRetain", byref(context), device)
-        call(self.cuda, "cuCtxSetCurrent", context)
-        call(self.cuda, "cuStreamCreate", byref(self.stream), CU_STREAM_NON_BLOCKING)
-        call(self.cuda, "cuMemAlloc_v2", byref(self.buffer), BYTES)
+        super().__init__()
+        self.process, self.buffer = process, self.allocate(BYTES)
 
-    def join(self, partner: int) -> None:
+    def meet(self, partner: int) -> None:
         """Makes the communicator of the survivor and that partner."""
-        if self.process == SURVIVOR:
-            unique = UniqueId()
-            call(self.nccl, "ncclGetUniqueId", byref(unique))
-            post(f"id-{partner}", bytes(unique))
-        unique = UniqueId.from_buffer_copy(collect(f"id-{partner}"))
-        rank = 0 if self.process == SURVIVOR else 1
-        call(self.nccl, "ncclCommInitRank", byref(self.comm), 2, unique, rank)
+        self.join(str(partner), 0 if self.process == SURVIVOR else 1)
 
     def start_all_reduce(self) -> None:
-        call(self.cuda, "cuMemcpyHtoD_v2", self.buffer, bytes(multiples(self.process + 1)), BYTES)
-        # A copy from pageable memory may return before it has landed.
-        call(self.cuda, "cuCtxSynchronize")
-        in_place = (self.buffer, self.buffer, c_size_t(ELEMENTS))
+        self.upload(self.buffer, bytes(multiples(self.process + 1)))
+        in_place = (c_uint64(self.buffer), c_uint64(self.buffer), c_size_t(ELEMENTS))
         call(self.nccl, "ncclAllReduce", *in_place, NCCL_INT32, NCCL_SUM, self.comm, self.stream)
-
-    def async_error(self) -> int:
-        error = c_int()
-        call(self.nccl, "ncclCommGetAsyncError", self.comm, byref(error))
-        return error.value
-
-    def is_busy(self) -> bool:
-        code: int = self.cuda.cuStreamQuery(self.stream)
-        if code not in (0, CUDA_ERROR_NOT_READY):
-            fail(f"cuStreamQuery returned {code}")
-        return code == CUDA_ERROR_NOT_READY
 
     def check_all_reduce(self, partner: int) -> None:
         self.start_all_reduce()
-        while self.is_busy():
-            if error := self.async_error():
-                fail(f"async error {error} in the all-reduce of {SURVIVOR} and {partner}")
-            time.sleep(POLL_SECONDS)
-        found = (c_ubyte * BYTES.value)()
-        call(self.cuda, "cuMemcpyDtoH_v2", found, self.buffer, BYTES)
-        if bytes(found) != bytes(multiples(SURVIVOR + 1 + partner + 1)):
+        self.wait(f"the all-reduce of {SURVIVOR} and {partner}")
+        if self.download(self.buffer, BYTES) != bytes(multiples(SURVIVOR + 1 + partner + 1)):
             fail(f"wrong values in the all-reduce of {SURVIVOR} and {partner}")
         say(f"process {self.process}: the all-reduce of {SURVIVOR} and {partner} is right")
 
@@ -151,7 +87,7 @@ def wait_for_the_dead(rank: Rank) -> None:
 
 def survive() -> None:
     rank = Rank(SURVIVOR)
-    rank.join(VICTIM)
+    rank.meet(VICTIM)
     rank.check_all_reduce(VICTIM)
     collect("idle")
     wait_for_the_dead(rank)
@@ -162,14 +98,14 @@ def survive() -> None:
 
 
 def start_again(rank: Rank) -> None:
-    rank.join(SPARE)
+    rank.meet(SPARE)
     rank.check_all_reduce(SPARE)
     call(rank.nccl, "ncclCommDestroy", rank.comm)
 
 
 def await_death() -> None:
     rank = Rank(VICTIM)
-    rank.join(VICTIM)
+    rank.meet(VICTIM)
     rank.check_all_reduce(VICTIM)
     post("idle")
     while True:
@@ -178,7 +114,7 @@ def await_death() -> None:
 
 def kill_victim() -> None:
     """The victim is a child, because mpirun ends the job if a process of its own is killed."""
-    child = subprocess.Popen([sys.executable, __file__, "child"])
+    child = subprocess.Popen([sys.executable, "-B", __file__, "child"])
     while child.poll() is None and not Path("waiting").exists():
         time.sleep(POLL_SECONDS)
     try:

@@ -115,12 +115,18 @@ class Case:
     check_stderr: Callable[[str], Iterator[str]] = lambda _: iter(())
     # For what differs between the ranks' logs, or takes more than a line to show.
     check_logs: Callable[[list[str]], Iterator[str]] = lambda _: iter(())
+    # For what takes the output and the logs together.
+    check_output: Callable[[evidence.Output], Iterator[str]] = lambda _: iter(())
     # Whether the command runs once and starts the job's ranks, which mpirun does otherwise.
     starts_ranks: bool = False
+    # Whether the command has to fail, in the way that the checks look for.
+    must_fail: bool = False
+    # Whether it compares times, and so must have the GPU to itself.
+    runs_alone: bool = False
 
     def problems(self, output: evidence.Output) -> list[str]:
         found = [*self.check_stdout(output.stdout), *self.check_stderr(output.stderr)]
-        found += self.check_logs(output.rank_logs)
+        found += [*self.check_logs(output.rank_logs), *self.check_output(output)]
         if self.job:
             for rank, log in enumerate(output.rank_logs):
                 found += [f"rank {rank}: {problem}" for problem in self.job.problems(log)]

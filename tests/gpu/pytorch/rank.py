@@ -14,9 +14,9 @@ RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = torch.device("cuda", 0)
 
 
-def join(**options: object) -> None:
+def join(file: str = "store", **options: object) -> None:
     torch.cuda.set_device(DEVICE)
-    store = Path("store").absolute().as_uri()
+    store = Path(file).absolute().as_uri()
     dist.init_process_group("nccl", init_method=store, rank=RANK, world_size=RANKS, **options)
 
 

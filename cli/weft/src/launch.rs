@@ -14,7 +14,7 @@ use weft_topology::Host;
 use weft_tuner::faults::{FORGETS_GIN, FORGETS_PLUGIN};
 
 use crate::locate::{self, INSTALLED_NAME, SHORT_NAME, is_same_file};
-use crate::selection::{DEFAULT_GIN, LIBRARY_PATH, NET, NET_NAME, NET_PLUGIN};
+use crate::selection::{DEFAULT_GIN, LIBRARY_PATH, NET, NET_NAME, NET_PLUGIN, REF_COUNT};
 use crate::selection::{Environment, MAX_NAME_BYTES, Release, names_weft, search};
 
 #[derive(clap::Args)]
@@ -22,7 +22,13 @@ pub struct Options {
     /// The plugin to select [default: the one installed with this program]
     #[arg(long, value_name = "PATH")]
     plugin: Option<PathBuf>,
+    /// Replace the variables that select a network, a tuner or GIN, as an image may have set them
+    #[arg(long = "override")]
+    overrides: bool,
 }
+
+/// The variables by which NCCL takes from other libraries what Weft's has too.
+const COMPANIONS: [&str; 3] = ["NCCL_TUNER_PLUGIN", "NCCL_GIN_PLUGIN", "NCCL_RMA_PLUGIN"];
 
 #[derive(clap::Args)]
 pub struct RunOptions {
@@ -59,6 +65,12 @@ fn variables(options: &Options) -> Result<Variables> {
         environment.add_file(&file, false, Release::NEWEST);
     }
 
+    let mut displaced = Vec::new();
+    if options.overrides {
+        displaced.extend(COMPANIONS.into_iter().filter(|name| environment.users(name).is_some()));
+        [NET_PLUGIN, NET, REF_COUNT].iter().chain(&displaced).for_each(|it| environment.remove(it));
+    }
+
     let mut variables = select(&plugin, &environment)?;
     let is_selected = variables.iter().any(|(name, _)| name == NET_PLUGIN);
     // NCCL reads these before it loads the plugin, so they are set whichever release it will be.
@@ -70,9 +82,14 @@ fn variables(options: &Options) -> Result<Variables> {
     }
     if !environment.filled(NET).is_none_or(names_weft) {
         let setting = environment.describe(NET);
-        eprintln!("weft: {setting} stands, so NCCL will not use Weft; set {NET}={NET_NAME}");
+        eprintln!("weft: {setting} stands, so NCCL will not use Weft; --override replaces it");
     }
     variables.extend(defaults(&environment, is_selected.then_some(&plugin)));
+    // To unset one would not do, since a file of NCCL's may set it.
+    let by_name = variables.iter().any(|(name, value)| name == NET_PLUGIN && value == SHORT_NAME);
+    let library = if by_name { INSTALLED_NAME.as_ref() } else { plugin.as_os_str() };
+    displaced.retain(|name| variables.iter().all(|(set, _)| set != name));
+    variables.extend(displaced.into_iter().map(|name| (name.into(), library.into())));
     Ok(variables)
 }
 
@@ -122,7 +139,7 @@ fn select(plugin: &Path, environment: &Environment) -> Result<Variables> {
         variables.push((NET_PLUGIN.into(), value.into()));
     } else if !(by_name && folder.is_some() || names().any(leads_here)) {
         let (setting, plugin) = (environment.describe(NET_PLUGIN), plugin.display());
-        eprintln!("weft: {setting} stands, and does not name {plugin}; unset it to use that");
+        eprintln!("weft: {setting} stands, and does not name {plugin}; --override replaces it");
     }
     Ok(variables)
 }

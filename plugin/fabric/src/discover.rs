@@ -1,5 +1,6 @@
 //! Choosing a provider, and listing its NICs.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::net::IpAddr;
 use std::ptr;
@@ -7,11 +8,15 @@ use std::ptr;
 use libfabric_sys as sys;
 
 use crate::info::Info;
+use crate::library::text;
 use crate::{Error, Libfabric, NicInfo};
 
 /// The providers that can serve where there is no EFA, best first. Any other comes after them.
 /// In libfabric 1.17, `net` is what later became `tcp`, and `tcp` needs the slower `ofi_rxm`.
 const RANKING: [&str; 5] = ["verbs;ofi_rxm", "tcp", "net", "tcp;ofi_rxm", "net;ofi_rxm"];
+
+/// The providers that offer something only where there is a NIC for it, and one far faster than tcp.
+const FAST_PROVIDERS: [&str; 6] = ["cxi", "gni", "opx", "psm2", "usnic", "verbs"];
 
 /// What the user has said about the network.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +29,8 @@ pub struct Hints<'a> {
     pub interfaces: &'a [String],
     /// IP interfaces not to use.
     pub excluded: &'a [String],
+    /// The value of `NCCL_SOCKET_IFNAME`. It counts unless `interfaces` are named.
+    pub socket_ifname: &'a str,
     /// Whether an IPv6 address will do.
     pub ipv6: bool,
 }
@@ -66,26 +73,46 @@ impl Libfabric {
         Ok(Vec::new())
     }
 
-    fn query(&self, query: Query) -> Result<Vec<NicInfo>, Error> {
-        let hints = self.hints(query)?;
-        let mut head = ptr::null_mut();
-        // SAFETY: the hints are valid, and `head` has room for the answer.
+    /// Each NIC of a fast fabric other than EFA, whether or not it could serve: its provider and name.
+    pub fn fast_nics(&self) -> Vec<(String, String)> {
+        // SAFETY: with no hints, libfabric lists all that it has.
+        let Ok(Some(list)) = (unsafe { self.list(ptr::null()) }) else { return Vec::new() };
+        let (mut nics, mut entry) = (BTreeSet::new(), list.as_ptr());
+        while !entry.is_null() {
+            // SAFETY: `entry` is in the list, which is alive, and has its attributes.
+            unsafe {
+                let provider = text((*(*entry).fabric_attr).prov_name);
+                if FAST_PROVIDERS.contains(&&*provider) {
+                    nics.insert((provider, text((*(*entry).domain_attr).name)));
+                }
+                entry = (*entry).next;
+            }
+        }
+        Vec::from_iter(nics)
+    }
+
+    /// What libfabric offers for these `hints`, if anything.
+    ///
+    /// # Safety
+    /// They are null or valid.
+    unsafe fn list(&self, hints: *const sys::fi_info) -> Result<Option<Info>, Error> {
+        let (version, mut head) = (self.api_version(), ptr::null_mut());
+        // SAFETY: by the caller's promise, and `head` has room for the answer.
         let status = unsafe {
-            (self.sys.fi_getinfo)(
-                self.api_version(),
-                ptr::null(),
-                ptr::null(),
-                0,
-                hints.as_ptr(),
-                &raw mut head,
-            )
+            (self.sys.fi_getinfo)(version, ptr::null(), ptr::null(), 0, hints, &raw mut head)
         };
         if status == -sys::FI_ENODATA {
-            return Ok(Vec::new());
+            return Ok(None);
         }
         self.check("fi_getinfo", status as isize)?;
         // SAFETY: the list is new, and ours.
-        let list = unsafe { Info::own(*self, "fi_getinfo", head) }?;
+        unsafe { Info::own(*self, "fi_getinfo", head) }.map(Some)
+    }
+
+    fn query(&self, query: Query) -> Result<Vec<NicInfo>, Error> {
+        let hints = self.hints(query)?;
+        // SAFETY: the hints are valid.
+        let Some(list) = unsafe { self.list(hints.as_ptr()) }? else { return Ok(Vec::new()) };
         let (mut offers, mut entry) = (Vec::new(), list.as_ptr());
         while !entry.is_null() {
             // SAFETY: `entry` is in the list, which is alive.
@@ -142,12 +169,54 @@ fn best(mut offers: Vec<NicInfo>, hints: &Hints<'_>) -> Vec<NicInfo> {
     let provider = first.provider.clone();
     offers.retain(|offer| offer.provider == provider);
 
+    // The variable is there for NCCL's own sockets, so it may name only interfaces that cannot serve us.
+    let is_allowed = |offer: &NicInfo| !by_ip(offer) || allows(hints.socket_ifname, &offer.domain);
+    if hints.interfaces.is_empty() && offers.iter().any(is_allowed) {
+        offers.retain(is_allowed);
+    }
     if hints.interfaces.is_empty() && !offers.iter().all(is_loopback) {
         offers.retain(|offer| !is_loopback(offer) || !hints.excluded.contains(&offer.domain));
     }
     // libfabric lists an interface once for each address and more, and NCCL needs unique names.
     offers.sort_by_key(|offer| offer.ip.is_some_and(|ip| ip.is_ipv6()));
-    let mut seen = std::collections::BTreeSet::new();
+    let mut seen = BTreeSet::new();
     offers.retain(|offer| seen.insert(offer.domain.clone()));
     offers
+}
+
+/// Whether NCCL would use `interface` under this value of `NCCL_SOCKET_IFNAME`. That is a list of
+/// prefixes, or after `=` of whole names, and a `^` before either turns it round.
+fn allows(socket_ifname: &str, interface: &str) -> bool {
+    // NCCL ignores a value of one character.
+    if socket_ifname.len() < 2 {
+        return true;
+    }
+    let (excludes, list) =
+        socket_ifname.strip_prefix('^').map_or((false, socket_ifname), |it| (true, it));
+    let (is_exact, list) = list.strip_prefix('=').map_or((false, list), |it| (true, it));
+    let names = list.split(',').filter_map(|entry| entry.split(':').next());
+    let matches =
+        |name: &str| if is_exact { interface == name } else { interface.starts_with(name) };
+    names.filter(|name| !name.is_empty()).any(matches) != excludes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn socket_ifname_is_read_as_nccl_reads_it() {
+        for (value, allowed) in [
+            ("", "eth1 eth10 ib0"),
+            ("e", "eth1 eth10 ib0"),
+            ("eth1", "eth1 eth10"),
+            ("=eth1,ib", "eth1"),
+            ("^lo,eth,", "ib0"),
+            ("^=eth1", "eth10 ib0"),
+            ("ib0:1", "ib0"),
+        ] {
+            let found = ["eth1", "eth10", "ib0"].into_iter().filter(|it| allows(value, it));
+            assert_eq!(Vec::from_iter(found).join(" "), allowed, "{value}");
+        }
+    }
 }

@@ -57,13 +57,13 @@ impl Error {
     pub fn likely_cause(&self) -> Option<&'static str> {
         match self.code {
             sys::FI_EHOSTUNREACH => Some(
-                "the peer has never answered; on EFA, the security group must allow all traffic to and from itself; if it does, the process has probably ended",
+                "the peer has never answered; on EFA, the security group must allow all traffic to and from itself; if it does, the process has probably ended, or this NIC is down",
             ),
             sys::FI_EKEYREJECTED => Some(
                 "the peer has probably aborted the communicator, and so closed the memory that the transfer names",
             ),
             _ if self.is_timeout() => Some(
-                "the peer's host, or the path to it, has probably failed, or its process has ended",
+                "this NIC, the peer's host or the path between them has probably failed, or the peer's process has ended",
             ),
             _ if self.is_remote() => Some(
                 "the peer's process has probably ended, or has aborted the communicator; on tcp, a connection may have been reset",
@@ -86,6 +86,15 @@ impl Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// A NIC that is down gives the same statuses as a peer that is.
+    #[test]
+    fn every_timeout_names_the_local_nic_among_its_causes() {
+        for code in [sys::FI_ECONNABORTED, sys::FI_EHOSTUNREACH, sys::FI_ETIMEDOUT] {
+            let cause = Error { call: "a send", code, text: String::new() }.likely_cause();
+            assert!(cause.is_some_and(|cause| cause.contains("this NIC")), "{code}: {cause:?}");
+        }
+    }
 
     /// EFA may report a killed peer by any of these.
     #[test]

@@ -70,9 +70,9 @@ fn variable(field: &str) -> String {
 }
 
 settings! {
-    /// Fail the job when there is no fabric, when sysfs shows EFA that cannot be used, or when
-    /// GPUDirect is off on a platform that has it. Otherwise Weft warns, and goes on or lets NCCL
-    /// fall back to sockets.
+    /// Fail the job when there is no fabric, when the host has EFA or another fast fabric that cannot
+    /// be used, or when GPUDirect is off on a platform that has it. Otherwise Weft warns, and goes on
+    /// or lets NCCL fall back to sockets.
     strict: bool = false, Flag;
 
     /// Abort the process on a network error, for releases of NCCL that hang when given one. A
@@ -227,8 +227,8 @@ settings! {
     /// other rank's progress thread is always asked to write the data.
     gin_get_by_read: bool = true, Flag;
 
-    /// Interfaces that the tcp provider must not use. Loopback is still used when `FI_TCP_IFACE`
-    /// names it or it is all there is.
+    /// Interfaces that the tcp provider must not use, beside those that `NCCL_SOCKET_IFNAME` rules
+    /// out. Loopback is still used when `FI_TCP_IFACE` names it or it is all there is.
     exclude_tcp_if: Vec<String> = vec!["lo".to_owned(), "docker0".to_owned()], Interfaces,
         "OFI_NCCL_EXCLUDE_TCP_IF";
 

@@ -34,6 +34,15 @@ pub struct EfaDevice {
     pub uverbs: Option<String>,
 }
 
+/// Where a GPU or a NIC hangs in the tree that NCCL sees.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// -1 when unknown.
+    pub numa_node: i32,
+    /// The addresses of the switches above it, from the top.
+    pub switches: Vec<String>,
+}
+
 /// A network interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Interface {
@@ -107,6 +116,16 @@ impl Host {
     /// The NVIDIA GPUs on the PCI bus, usable or not, in bus order.
     pub fn gpu_addresses(&self) -> Vec<PciAddress> {
         self.gpus.iter().map(|gpu| gpu.node.address).collect()
+    }
+
+    /// The position of the GPU or EFA device with this address. The switches that the machine hides are
+    /// in it only if NCCL `has_our_file`.
+    pub fn position(&self, address: &str, has_our_file: bool) -> Option<Position> {
+        let mut endpoints = self.gpus.iter().chain(self.efas.iter().map(|efa| &efa.endpoint));
+        let ours = endpoints.find(|it| it.node.address.to_string() == address)?;
+        let endpoint = if has_our_file { ours.clone() } else { Endpoint::read(&ours.path)? };
+        let switches = endpoint.switches.iter().map(|switch| switch.address.to_string()).collect();
+        Some(Position { numa_node: endpoint.numa_node, switches })
     }
 
     /// What `class/net` says of the interface with this name.

@@ -13,13 +13,15 @@ mod host;
 mod layout;
 mod pci;
 mod platform;
+mod rdma;
 mod sysfs;
 mod xml;
 
-pub use host::{EfaDevice, Host, Interface};
+pub use host::{EfaDevice, Host, Interface, Position};
 pub use layout::{Device, Fault, Layout, Nic, list};
 pub use pci::PciAddress;
 pub use platform::Platform;
+pub use rdma::DEVICE_FILES;
 
 /// The most NICs that one device has.
 pub const MAX_RAILS: usize = 8;

@@ -51,7 +51,7 @@ pub struct Options {
 enum Feature {
     /// Traffic goes over EFA
     Efa,
-    /// The NICs reach GPU memory
+    /// NCCL has the NICs reach the memory of each GPU
     Gpudirect,
     /// GPU-initiated networking can run
     Gin,
@@ -108,12 +108,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 fn examine(case: &Case<'_>, nccl: &checks::FoundNccl, patience: Duration) -> Report {
     let mut report = Report::new(case);
     let fatal = checks::variables(case, &mut report);
-    let prober = Prober { environment: &case.environment, unset: fatal, patience };
+    let mut prober = Prober { environment: &case.environment, unset: fatal, patience };
 
     // One at a time, since each may make a CUDA context, and a GPU may allow only one process.
     let plugin = checks::plugin(case, &prober, &mut report);
     checks::nccl(case, nccl, &mut report);
-    let (fabric, gpus) = (prober.fabric(), prober.gpus());
+    let (fabric, gpus) = (checks::probe_fabric(case, &mut prober, &mut report), prober.gpus());
     let network = plugin.as_ref().map(|plugin| prober.network(plugin));
 
     checks::gpus(case, &gpus, &mut report);
@@ -124,7 +124,8 @@ fn examine(case: &Case<'_>, nccl: &checks::FoundNccl, patience: Duration) -> Rep
     checks::gin(case, working.as_ref(), &gpus.found, &mut report);
     report.set_tree(tree::devices(case, working.as_ref(), layout.as_ref(), &fabric.found));
     report.gpus = tree::gpus(case, &gpus.found);
-    checks::loopback(&prober, plugin.as_ref().filter(|_| working.is_some()), &mut report);
+    checks::gpudirect(case, layout.as_ref(), &mut report);
+    checks::loopback(case, &prober, plugin.as_ref().filter(|_| working.is_some()), &mut report);
     report.conclude(working.is_some());
     report
 }

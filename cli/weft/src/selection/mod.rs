@@ -95,6 +95,10 @@ impl Environment {
         }
     }
 
+    pub fn remove(&mut self, name: &str) {
+        self.variables.remove(OsStr::new(name));
+    }
+
     pub fn get(&self, name: &str) -> Option<&OsStr> {
         self.variables.get(OsStr::new(name)).map(|variable| &*variable.value)
     }

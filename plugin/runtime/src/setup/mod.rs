@@ -3,15 +3,17 @@
 mod devices;
 mod gpudirect;
 mod loopback;
+mod unused;
 
 use std::io::Write as _;
 
 use weft_fabric::{Hazard, Hints, Libfabric, NicInfo, Rail};
 use weft_settings::Settings;
-use weft_topology::Host;
+use weft_topology::{Host, list};
 use weft_tuner::protocols::Order;
 use weft_tuner::{Nccl, TunerFile};
 
+use self::unused::{unused_efa, unused_fabric};
 use crate::environment::defaults::{self, TopologyFile};
 use crate::environment::variables::{self, user_value};
 use crate::error::{Error, ErrorKind, Result};
@@ -112,6 +114,7 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
     let named = user_value("FI_TCP_IFACE").unwrap_or_default();
     let interfaces: Vec<_> =
         named.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
+    let socket_ifname = user_value("NCCL_SOCKET_IFNAME").unwrap_or_default();
     let find = |gpu_memory| {
         let (excluded, ipv6) = (&settings.exclude_tcp_if[..], settings.use_ipv6_tcp);
         let hints = Hints {
@@ -119,6 +122,7 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
             writes_use_receives: settings.disable_unsolicited_write,
             interfaces: &interfaces,
             excluded,
+            socket_ifname: &socket_ifname,
             ipv6,
         };
         match library.discover(&hints) {
@@ -215,7 +219,8 @@ fn check_expectations(
     let (first, platform) = (&provider.offers[0], host.platform());
     let shortfall = match &provider.gpudirect {
         _ if !first.profile.uses_platform_nics => unused_efa(host)
-            .map(|efa| format!("provider {} is far slower than EFA: {efa}", first.provider)),
+            .map(|efa| format!("provider {} is far slower than EFA: {efa}", first.provider))
+            .or_else(|| unused_fabric(first, &provider.library, host)),
         Err(why) if platform.gpudirect && !settings.disable_gdr_required_check => Some(format!(
             "GPUDirect is off for {} although {} has it, so data takes a slow detour through host memory: {why}",
             list(provider.offers.iter().map(|offer| offer.domain.clone())),
@@ -345,31 +350,4 @@ fn no_provider(library: &Libfabric) -> String {
         "libfabric {} has no provider and interface that can do RDMA writes; {fix}",
         library.version()
     )
-}
-
-/// What to say if sysfs shows EFA devices, given that libfabric offers none.
-fn unused_efa(host: &Host) -> Option<String> {
-    let devices = host.efa_devices();
-    let fix = if let Some(filter) =
-        user_value("FI_PROVIDER").filter(|filter| filter.contains("efa") == filter.starts_with('^'))
-    {
-        format!("unset FI_PROVIDER={filter}")
-    } else if devices.iter().all(|device| device.ibdev.is_none()) {
-        "load the efa kernel module, which the EFA installer provides".to_owned()
-    } else {
-        "use the EFA installer's libfabric (WEFT_LIBFABRIC=/opt/amazon/efa/lib), and give a container the devices in /dev/infiniband".to_owned()
-    };
-    let names = list(
-        devices.iter().map(|device| device.ibdev.clone().unwrap_or_else(|| device.pci.to_string())),
-    );
-    (!devices.is_empty())
-        .then(|| format!("libfabric offers none of this host's EFA devices ({names}); {fix}"))
-}
-
-/// The first few names, since NCCL cuts a line at 1024 bytes.
-fn list(names: impl ExactSizeIterator<Item = String>) -> String {
-    const SHOWN: usize = 4;
-    let more = names.len().saturating_sub(SHOWN);
-    let shown = names.take(SHOWN).collect::<Vec<_>>().join(", ");
-    if more == 0 { shown } else { format!("{shown} and {more} more") }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use rustix::fs::{Access, access};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use weft_topology::{EfaDevice, Layout, list};
+use weft_topology::{DEVICE_FILES, EfaDevice, Layout, list};
 
 use super::{CANNOT_OPEN, NO_GPUDIRECT, grouped};
 use crate::doctor::probe::{Fabric, Gpus, Outcome};
@@ -13,7 +13,6 @@ use crate::doctor::report::{Check, Report, Severity, counted};
 use crate::doctor::{Case, Feature};
 
 const INSTALLERS: &str = "use the EFA installer's libfabric (WEFT_LIBFABRIC=/opt/amazon/efa/lib)";
-const DEVICE_FILES: &str = "/dev/infiniband";
 
 /// Gives the devices that the plugin would make of the EFA NICs, if libfabric offers any.
 pub fn fabric(
@@ -137,6 +136,22 @@ fn unusable_devices(case: &Case<'_>, fabric: &Fabric, report: &mut Report) -> bo
             .iter()
             .any(|nic| device.ibdev.as_deref() == Some(nic.name.trim_end_matches("-rdm")))
     };
+    let blocked = if fabric.nics.is_empty() && case.has_efa() {
+        case.host.blocked_rdma_devices()
+    } else {
+        Vec::new()
+    };
+    if !blocked.is_empty() {
+        let what = format!(
+            "libfabric offers no EFA device, since it cannot open {}",
+            list(blocked.iter())
+        );
+        let fix = format!(
+            "let this user open every file in {DEVICE_FILES}, or leave out those that it may not: give a container its own devices, and not the whole folder"
+        );
+        report.add(severity, (Check::Efa, "rdma-blocked"), what, fix);
+        return true;
+    }
     let devices = case.host.efa_devices().into_iter().filter(|device| !is_offered(device));
     let (unbound, bound): (Vec<_>, Vec<_>) = devices.partition(|device| device.ibdev.is_none());
     if !unbound.is_empty() {

@@ -1,13 +1,17 @@
 //! From what the probes found to the lines and problems of a report.
 
+mod crashes;
 mod fabric;
+mod gpudirect;
 mod gpus;
 mod nccl;
 mod network;
 mod plugin;
 mod variables;
 
+pub(super) use self::crashes::probe_fabric;
 pub(super) use self::fabric::{fabric, memlock};
+pub(super) use self::gpudirect::gpudirect;
 pub(super) use self::gpus::{gin, gpus};
 pub(super) use self::nccl::{Found as FoundNccl, find as find_nccl, nccl};
 pub(super) use self::network::{loopback, network};

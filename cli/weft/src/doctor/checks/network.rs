@@ -8,6 +8,8 @@ use crate::doctor::report::{Check, Report, Severity, counted};
 use crate::doctor::{Case, Feature};
 
 const LOOK_UP: &str = "look the message up in docs/troubleshooting.md";
+const REPLACE: &str =
+    "see what the efa driver says in `dmesg`, and reboot; if the NIC stays down, replace the host";
 
 pub fn network(case: &Case<'_>, outcome: Option<&Outcome<Network>>, report: &mut Report) {
     let Some(Outcome { found, death }) = outcome else {
@@ -94,7 +96,12 @@ fn working(case: &Case<'_>, found: &Network, report: &mut Report) {
     }
 }
 
-pub fn loopback(prober: &Prober<'_>, plugin: Option<&Target>, report: &mut Report) {
+pub fn loopback(
+    case: &Case<'_>,
+    prober: &Prober<'_>,
+    plugin: Option<&Target>,
+    report: &mut Report,
+) {
     let Some(plugin) = plugin else {
         return report.skip(Check::Loopback, "there is no network to try");
     };
@@ -132,13 +139,34 @@ pub fn loopback(prober: &Prober<'_>, plugin: Option<&Target>, report: &mut Repor
             } else {
                 format!(" on {}", list(devices.iter()))
             };
-            let fix = format!("see what `dmesg` says of the device, and {LOOK_UP}");
+            let (why, fix) = match dead_nic(why) {
+                Some(down) => (down, REPLACE.to_owned()),
+                None => {
+                    (why.clone(), format!("see what `dmesg` says of the device, and {LOOK_UP}"))
+                }
+            };
             report.error(kind, format!("the transfer failed{on}: {why}"), fix);
         } else if !report.has_error(Check::Efa) {
             report.error(kind, format!("the transfer failed: {why}"), LOOK_UP);
         }
     }
     for warning in &found.warnings {
-        report.warn((Check::Loopback, "plugin-says"), warning, LOOK_UP);
+        match dead_nic(warning) {
+            // The device's other rails have taken over.
+            Some(down) => {
+                report.add(case.lacking(Feature::Efa), (Check::Loopback, "nic-down"), down, REPLACE)
+            }
+            None => report.warn((Check::Loopback, "plugin-says"), warning, LOOK_UP),
+        }
     }
+}
+
+/// The plugin cannot tell which end of a timeout is at fault. Here both ends are the same NIC.
+fn dead_nic(message: &str) -> Option<String> {
+    let (_, rail) = message.split_once("rail ").filter(|_| message.contains("this NIC"))?;
+    let (nic, _) = rail.split_once('(')?.1.split_once(')')?;
+    Some(format!(
+        "the NIC {} does not answer a transfer to itself, so it is down",
+        nic.trim_end_matches("-rdm")
+    ))
 }

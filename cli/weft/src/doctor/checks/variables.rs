@@ -8,7 +8,7 @@ use crate::doctor::report::{Check, Report, Severity};
 
 /// Names of NCCL's and libfabric's that bear on the network. A name that is nearly one of them is
 /// taken for a slip, so each real name that is that near must be here too.
-const KNOWN: [&str; 30] = [
+const KNOWN: [&str; 31] = [
     "FI_EFA_FORK_SAFE",
     "FI_EFA_IFACE",
     "FI_EFA_USE_DEVICE_RDMA",
@@ -27,6 +27,7 @@ const KNOWN: [&str; 30] = [
     "NCCL_GIN_PLUGIN",
     "NCCL_GIN_PLUGIN_REF_COUNT",
     "NCCL_GIN_TYPE",
+    "NCCL_LL_BUFFSIZE",
     "NCCL_NET",
     "NCCL_NET_GDR_LEVEL",
     "NCCL_NET_PLUGIN",
@@ -47,12 +48,16 @@ const RETIRED: [&str; 3] = ["FI_EFA_MTU_SIZE", "FI_EFA_RX_IOV_LIMIT", "FI_EFA_TX
 /// A variable, the values that do harm on EFA, and the harm.
 type Harm = (&'static str, fn(&str) -> bool, &'static str);
 
-const HARMFUL_ON_EFA: [Harm; 7] = [
-    ("FI_EFA_USE_DEVICE_RDMA", is_off, "makes the CPU do the NIC's RDMA"),
+const HARMFUL_ON_EFA: [Harm; 3] = [
     ("FI_EFA_USE_HUGE_PAGE", is_on, "rules out fork safety, so on an older kernel a fork aborts"),
     ("FI_EFA_FORK_SAFE", is_off, "makes a fork abort on an older kernel"),
-    ("FI_HMEM_DISABLE_P2P", is_on, "keeps the NICs from GPU memory"),
     ("FI_LOG_LEVEL", |level| ["debug", "trace"].contains(&level), "logs on the data path"),
+];
+
+/// A NIC that has no RDMA loses nothing by these.
+const HARMFUL_TO_RDMA: [Harm; 4] = [
+    ("FI_EFA_USE_DEVICE_RDMA", is_off, "makes the CPU do the NIC's RDMA"),
+    ("FI_HMEM_DISABLE_P2P", is_on, "keeps the NICs from GPU memory"),
     ("NCCL_NET_GDR_LEVEL", |level| ["0", "loc"].contains(&level), "keeps NCCL from GPUDirect"),
     ("NCCL_DMABUF_ENABLE", |it| integer(it) == 0, "keeps NCCL from passing DMA-BUFs"),
 ];
@@ -120,7 +125,10 @@ fn harmful(case: &Case<'_>, report: &mut Report) {
         let what = format!("{setting} {harm}");
         report.warn((Check::Variables, "variable-harmful"), what, "unset it, unless that is meant");
     };
-    for (name, does_harm, harm) in HARMFUL_ON_EFA.into_iter().filter(|_| case.has_efa()) {
+    let to_rdma = HARMFUL_TO_RDMA.into_iter().filter(|_| case.host.efa_has_rdma());
+    for (name, does_harm, harm) in
+        HARMFUL_ON_EFA.into_iter().chain(to_rdma).filter(|_| case.has_efa())
+    {
         if environment.users(name).is_some_and(|value| does_harm(&value.to_lowercase())) {
             warn(environment.describe(name), harm);
         }
@@ -190,9 +198,16 @@ fn slips(case: &Case<'_>, report: &mut Report) {
 fn meant(name: &str) -> Option<&'static str> {
     let name = Some(name.to_uppercase())
         .filter(|it| it.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))?;
-    let distances = KNOWN.map(|known| (strsim::damerau_levenshtein(&name, known), known));
+    // RCCL, UCCL and others have copied NCCL's names under their own.
+    if name.split('_').next().is_some_and(|library| library.ends_with("CCL") && library != "NCCL") {
+        return None;
+    }
+    // Where the words of a name are parted is the commonest slip, so that costs nothing.
+    let distance =
+        |known: &str| strsim::damerau_levenshtein(&name.replace('_', ""), &known.replace('_', ""));
+    let distances = KNOWN.map(|known| (distance(known), known));
     let is_near =
-        |&(distance, known): &(usize, &str)| distance <= if known.len() < 15 { 1 } else { 2 };
+        |&(distance, known): &(usize, &str)| distance <= if known.len() < 13 { 1 } else { 2 };
     distances.into_iter().filter(is_near).min().map(|(_, known)| known)
 }
 
@@ -208,10 +223,14 @@ mod tests {
             ("nccl_net", "NCCL_NET"),
             ("FI_PROVIDERS", "FI_PROVIDER"),
             ("NCCL_BUFSIZE", "NCCL_BUFFSIZE"),
+            ("NCCL_BUFFERSIZE", "NCCL_BUFFSIZE"),
+            ("NCCL_BUFFER_SIZE", "NCCL_BUFFSIZE"),
+            ("NCCL_SOCKET_IF_NAME", "NCCL_SOCKET_IFNAME"),
         ] {
             assert_eq!(meant(slip), Some(name));
         }
-        for name in ["FI_UDP_IFACE", "NCCL_IB_GDR_LEVEL", "NCCL_HOME", "NCCL_VERSION", "PATH"] {
+        let others = ["FI_UDP_IFACE", "NCCL_IB_GDR_LEVEL", "NCCL_HOME", "NCCL_VERSION", "PATH"];
+        for name in others.into_iter().chain(["UCCL_SOCKET_IFNAME", "RCCL_DEBUG", "CCL_ALGO"]) {
             assert_eq!(meant(name), None, "{name}");
         }
     }

@@ -73,11 +73,13 @@ pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> 
     let named = env::var("FI_TCP_IFACE").unwrap_or_default();
     let interfaces: Vec<_> =
         named.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
+    let socket_ifname = env::var("NCCL_SOCKET_IFNAME").unwrap_or_default();
     let hints = Hints {
         gpu_memory: false,
         writes_use_receives: settings.disable_unsolicited_write,
         interfaces: &interfaces,
         excluded: &settings.exclude_tcp_if,
+        socket_ifname: &socket_ifname,
         ipv6: settings.use_ipv6_tcp,
     };
     let offers = library.discover(&hints).unwrap_or_else(|error| {

@@ -1,5 +1,7 @@
 //! The doctor on simulated instances, whole and broken.
 
+mod advice;
+
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;

@@ -75,8 +75,27 @@ impl Search<'_> {
         for kind in ["tuner", "gin", "rma"] {
             let (variable, entries) = (super::variable(kind), self.entries(case.release, kind));
             let serves = |opened: &Opened| kind == "tuner" || opened.library.has_gin;
-            let found = entries.iter().find_map(|names| self.open(names).ok().filter(serves));
+            let tried = Vec::from_iter(entries.iter().map(|names| self.open(names)));
             let setting = case.environment.describe(&variable);
+            // An empty name is the main program, which only the job can tell about.
+            let names_files =
+                !entries.is_empty() && entries.iter().flatten().all(|it| !it.is_empty());
+            if case.environment.users(&variable).is_some()
+                && names_files
+                && tried.iter().all(Result::is_err)
+            {
+                let error = tried.iter().filter_map(|it| it.as_ref().err()?.first()).next();
+                let why = error.map_or("names no file that NCCL would find".to_owned(), |it| {
+                    format!("does not load ({it})")
+                });
+                let what = format!("{setting} {why}, so NCCL goes on without it");
+                self.report.warn(
+                    (Check::Plugin, "companion-missing"),
+                    what,
+                    format!("correct {variable}, or unset it"),
+                );
+            }
+            let found = tried.into_iter().flatten().find(serves);
             let cause = match found.filter(|opened| !opened.library.is_weft) {
                 Some(other) => {
                     format!("NCCL loads {} ({setting}) in place of", other.path.display())

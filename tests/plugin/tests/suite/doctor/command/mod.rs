@@ -1,5 +1,6 @@
 //! On a host with no EFA.
 
+mod choosing;
 mod finding;
 mod launching;
 mod nccl;

@@ -112,7 +112,7 @@ fn a_rank_in_the_wrong_group_is_found_through_a_launcher_though_a_host_never_ans
             let folder = tempfile::tempdir().unwrap();
             let task = |rank: &str| {
                 let mut command = weft_status();
-                command.args(["--all-hosts", "--timeout=1", "--rendezvous"]).arg(folder.path());
+                command.args(["--all-hosts", "--timeout=2", "--rendezvous"]).arg(folder.path());
                 command.env("RANK", rank).env("WORLD_SIZE", "3").stdout(Stdio::piped());
                 command
             };

@@ -79,6 +79,8 @@ entry_points! {
         11000 => cuMemRetainAllocationHandle(*mut CUmemHandle, *mut c_void);
         10020 => cuMemGetAllocationPropertiesFromHandle(*mut CUmemAllocationProp, CUmemHandle);
         6050 => cuMemHostRegister(*mut c_void, usize, c_uint);
+        4000 => cuMemHostUnregister(*mut c_void);
+        3020 => cuMemHostGetDevicePointer(*mut CUdeviceptr, *mut c_void, c_uint);
 
         5050 => cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
         5050 => cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);

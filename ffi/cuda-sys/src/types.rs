@@ -41,6 +41,7 @@ const _: () = assert!(size_of::<CUmemAllocationProp>() == 32 && size_of::<CUmemA
 
 pub const CUDA_SUCCESS: CUresult = 0;
 pub const CUDA_ERROR_INVALID_VALUE: CUresult = 1;
+pub const CUDA_ERROR_NOT_PERMITTED: CUresult = 800;
 
 pub const CU_GET_PROC_ADDRESS_LEGACY_STREAM: u64 = 1;
 pub const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
@@ -65,6 +66,9 @@ pub const CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE: c_uint = 15;
 pub const CU_POINTER_ATTRIBUTE_MAPPING_SIZE: c_uint = 18;
 pub const CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: c_uint = 19;
 pub const CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID: c_uint = 20;
+
+pub const CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
+pub const CU_MEMHOSTREGISTER_IOMEMORY: c_uint = 4;
 
 pub const CU_MEMORYTYPE_HOST: c_uint = 1;
 pub const CU_MEMORYTYPE_DEVICE: c_uint = 2;

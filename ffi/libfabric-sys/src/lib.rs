@@ -6,6 +6,8 @@
 #[rustfmt::skip]
 #[allow(missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+#[allow(missing_docs, non_camel_case_types)]
+pub mod gda;
 mod library;
 
 pub use bindings::*;

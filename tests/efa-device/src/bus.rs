@@ -100,7 +100,7 @@ impl Bus {
         if memory.is_on_gpu() && !out.is_empty() {
             self.flush(memory.nic);
         }
-        if let Place::Gpu(imported) = &memory.place {
+        if let (Place::Gpu(imported), 1..) = (&memory.place, out.len()) {
             imported.memory.read_now(offset as usize, out);
         }
         let mut spans = memory.spans(offset, out.len());
@@ -145,7 +145,7 @@ impl Bus {
     }
 
     fn place(&mut self, memory: &Memory, offset: u64, bytes: &[u8]) -> Result<()> {
-        if let Place::Gpu(imported) = &memory.place {
+        if let (Place::Gpu(imported), 1..) = (&memory.place, bytes.len()) {
             // Imported memory outlives its owner's allocation, so it is never stale.
             let _ = COPIER.lock().unwrap().write(&imported.memory, offset as usize, bytes);
             self.is_copying = true;

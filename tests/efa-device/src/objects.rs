@@ -54,6 +54,19 @@ pub struct CompletionQueue {
     pub _lease: Lease,
 }
 
+/// It counts the operations of the queue pairs to which it is attached.
+pub struct Counter {
+    pub successes: Rc<Count>,
+    pub errors: Rc<Count>,
+    pub _lease: Lease,
+}
+
+/// One of a counter's two values, and the word in which the NIC shows it.
+pub struct Count {
+    pub value: Cell<u64>,
+    pub word: Rc<Memory>,
+}
+
 pub struct QueuePair {
     pub process: Rc<Process>,
     pub pd: Rc<ProtectionDomain>,
@@ -66,6 +79,8 @@ pub struct QueuePair {
     /// Whether a write with an immediate lands without taking a receive.
     pub unsolicited: bool,
     pub attributes: Cell<QpAttributes>,
+    /// Each with the operations that it counts.
+    pub counters: RefCell<Vec<(u32, Rc<Counter>)>>,
     pub _lease: Lease,
 }
 
@@ -84,6 +99,7 @@ pub enum Object {
     Ah(Rc<AddressHandle>),
     Cq(Rc<CompletionQueue>),
     Qp(Rc<QueuePair>),
+    Counter(Rc<Counter>),
 }
 
 /// Where an object was made.
@@ -125,12 +141,32 @@ impl ProtectionDomain {
     }
 }
 
+impl Count {
+    pub fn new(word: Rc<Memory>) -> Rc<Self> {
+        Rc::new(Self { value: Cell::new(0), word })
+    }
+}
+
+impl Counter {
+    pub fn count(&self, of_errors: bool) -> &Rc<Count> {
+        if of_errors { &self.errors } else { &self.successes }
+    }
+}
+
 impl QueuePair {
+    /// The counter of any of these `operations`.
+    pub fn counter_of(&self, operations: u32) -> Option<Rc<Counter>> {
+        let counters = self.counters.borrow();
+        counters.iter().find(|(counted, _)| counted & operations != 0).map(|(_, it)| it.clone())
+    }
     /// Shows a completion to the process.
     pub fn complete(&self, entry: CompletionEntry) {
         let is_send = entry.flags & completion::OF_SEND_QUEUE != 0;
         let (cq, ring) = if is_send { &self.send_cq } else { &self.receive_cq };
-        cq.rings.push(*ring, CompletionEntry { qp: self.number, ..entry });
+        // Whoever goes by counters may never read the queue, and a full one drops what comes.
+        if self.counters.borrow().is_empty() || !cq.rings.is_full(*ring) {
+            cq.rings.push(*ring, CompletionEntry { qp: self.number, ..entry });
+        }
     }
 }
 
@@ -163,6 +199,7 @@ impl Objects {
         match self.get(file, handle)? {
             Object::Pd(pd) if Rc::strong_count(pd) > 1 => Err(EBUSY),
             Object::Cq(cq) if Rc::strong_count(cq) > 1 => Err(EBUSY),
+            Object::Counter(counter) if Rc::strong_count(counter) > 1 => Err(EBUSY),
             _ => Ok(self.unlink(handle)),
         }
     }
@@ -189,7 +226,7 @@ impl Objects {
                     self.address_handles.entry(ah.pd.nic).or_default().remove(ah.number.into());
                 }
             }
-            Object::Pd(_) | Object::Cq(_) => {}
+            Object::Pd(_) | Object::Cq(_) | Object::Counter(_) => {}
         }
         object
     }

@@ -94,8 +94,8 @@ pub enum Question {
 /// Memory that is to be registered.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Range {
-    /// Its first byte. For a DMA-BUF, the address by which transfers will name that.
-    pub address: u64,
+    /// Its first byte. For a DMA-BUF, the address by which transfers will name that, if they will.
+    pub address: Option<u64>,
     /// How many bytes it has.
     pub len: u64,
     /// Whether the NIC may write to it.

@@ -20,6 +20,8 @@ use crate::process::{DeviceFile, Pages};
 pub struct WorkRing<T> {
     pub entries: Pages,
     pub doorbell: Pages,
+    /// How much of a `T` each entry holds.
+    pub entry_bytes: usize,
     depth: usize,
     taken: Cell<usize>,
     /// What the doorbell held at the last [`newly_rung`](Self::newly_rung).
@@ -27,15 +29,15 @@ pub struct WorkRing<T> {
     kind: PhantomData<T>,
 }
 
-impl<T: FromBytes> WorkRing<T> {
-    pub fn new(file: &Rc<DeviceFile>, bytes: u32) -> Result<Self> {
-        let depth = bytes as usize / size_of::<T>();
+impl<T: FromBytes + IntoBytes> WorkRing<T> {
+    pub fn new(file: &Rc<DeviceFile>, bytes: u32, entry_bytes: usize) -> Result<Self> {
+        let depth = bytes as usize / entry_bytes;
         if !depth.is_power_of_two() || depth > 1 << 15 {
             return Err(EINVAL);
         }
         let (entries, doorbell) = (file.pages(bytes as usize)?, file.pages(size_of::<u32>())?);
         let (taken, seen) = Default::default();
-        Ok(Self { entries, doorbell, depth, taken, seen, kind: PhantomData })
+        Ok(Self { entries, doorbell, entry_bytes, depth, taken, seen, kind: PhantomData })
     }
 
     fn produced(&self) -> u16 {
@@ -65,8 +67,13 @@ impl<T: FromBytes> WorkRing<T> {
             return None;
         }
         let index = self.taken.replace(self.taken.get() + 1) % self.depth;
-        // SAFETY: the entry lies in the mapping, and any bytes are a `T`.
-        Some(unsafe { self.entries.entry::<T>(index).read_volatile() })
+        let (mut entry, words) = (T::new_zeroed(), self.entry_bytes / size_of::<u64>());
+        for (word, at) in entry.as_mut_bytes().as_chunks_mut().0[..words].iter_mut().zip(0..) {
+            // SAFETY: the word lies in the mapping.
+            *word = unsafe { self.entries.entry::<u64>(index * words + at).read_volatile() }
+                .to_ne_bytes();
+        }
+        Some(entry)
     }
 }
 
@@ -93,6 +100,14 @@ impl CompletionRings {
     /// Picks the ring for a new work queue.
     pub fn assign(&self) -> u16 {
         self.next.replace((self.next.get() + 1) % self.produced.len() as u16)
+    }
+
+    /// Whether it is full by its doorbell, which a process that reads the queue rings only now and then.
+    pub fn is_full(&self, ring: u16) -> bool {
+        // SAFETY: the doorbell is an aligned word of a mapping that lives as long as the rings.
+        let read = unsafe { AtomicU32::from_ptr(self.doorbell.entry(0)) }.load(Acquire) as u16;
+        usize::from((self.produced[usize::from(ring)].get() as u16).wrapping_sub(read))
+            >= self.depth
     }
 
     pub fn push(&self, ring: u16, entry: CompletionEntry) {

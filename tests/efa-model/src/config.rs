@@ -75,6 +75,7 @@ pub struct Config {
     max_qps: usize,
     max_pds: usize,
     max_ahs: usize,
+    max_counters: usize,
 }
 
 /// The `EFA_SIM_*` variables that a process has set, by the rest of their names.
@@ -117,6 +118,7 @@ impl Config {
         let scrambled = |default: u64| if fast { 0 } else { default };
         let replay = if profile.name == "p5en" { Replay::Early } else { Replay::Never };
         let hide_ms = scrambled(if profile.needs_flush { 250 } else { 0 });
+        let counters = if profile.generation >= 3 { 512 } else { 0 };
         let script = vars.0.remove("FAULTS").unwrap_or_default();
         Ok(Self {
             profile,
@@ -137,6 +139,7 @@ impl Config {
             max_qps: vars.number("MAX_QPS", 1..=MAX_QPS as u64, MAX_QPS as u64)? as usize,
             max_pds: vars.number("MAX_PDS", 1..=1 << 16, 256)? as usize,
             max_ahs: vars.number("MAX_AHS", 1..=0xffff, 1024)? as usize,
+            max_counters: vars.number("MAX_COUNTERS", 0..=1 << 16, counters)? as usize,
             max_cq_entries: vars.number("MAX_CQ_ENTRIES", 1..=1 << 20, 32_768)? as usize,
             max_locked_bytes: vars.number("MAX_LOCKED_KIB", 0..=1 << 40, 1 << 40)? << 10,
             version: vars.get("LIBFABRIC", "a release such as 1.22", parse_version)?.unwrap_or(!0),
@@ -155,6 +158,7 @@ impl Config {
             Resource::Mr => 262_144,
             Resource::Pd => self.max_pds,
             Resource::Ah => self.max_ahs,
+            Resource::Counter => self.max_counters,
         }
     }
 
@@ -171,6 +175,11 @@ impl Config {
     /// Whether the NIC has RDMA write.
     pub fn nic_writes(&self) -> bool {
         self.profile.generation >= 2
+    }
+
+    /// Whether the NIC has counters and wide work requests, which GPU-driven GIN needs.
+    pub fn nic_counts(&self) -> bool {
+        self.max_counters > 0
     }
 
     /// Whether the NIC says that 128-byte blocks land in order and exactly once.

@@ -55,6 +55,10 @@ counts! {
     remote_writes,
     /// Their bytes.
     remote_write_bytes,
+    /// The bytes of the writes and reads that a queue pair with a counter has finished.
+    counted_bytes,
+    /// Writes that landed through this NIC and raised a counter.
+    counted_arrivals,
     /// Reads of GPU memory that this NIC served, each of which flushes it.
     flushes,
     /// Writes that this NIC sent twice.
@@ -91,6 +95,10 @@ counts! {
     ahs,
     /// The most address handles at one time.
     peak_ahs,
+    /// Counters.
+    counters,
+    /// The most counters at one time.
+    peak_counters,
 }
 
 /// A kind of object of which a NIC has only so many.
@@ -106,11 +114,13 @@ pub enum Resource {
     Pd,
     /// An address handle.
     Ah,
+    /// A counter of finished work.
+    Counter,
 }
 
 impl Resource {
     /// Every kind.
-    pub const ALL: [Self; 5] = [Self::Qp, Self::Cq, Self::Mr, Self::Pd, Self::Ah];
+    pub const ALL: [Self; 6] = [Self::Qp, Self::Cq, Self::Mr, Self::Pd, Self::Ah, Self::Counter];
 }
 
 impl Counters {
@@ -158,6 +168,7 @@ impl Counters {
             Resource::Mr => (&self.mrs, &self.peak_mrs),
             Resource::Pd => (&self.pds, &self.peak_pds),
             Resource::Ah => (&self.ahs, &self.peak_ahs),
+            Resource::Counter => (&self.counters, &self.peak_counters),
         }
     }
 }

@@ -15,6 +15,9 @@ pub const CALLS: &str = "fi_getinfo fi_fabric fi_domain fi_eq_open fi_eq_read fi
     fi_writev fi_writemsg fi_writedata fi_inject_write fi_inject_writedata \
     register_dmabuf register_gpu_address";
 
+/// What `call` can name too: the functions that only GPU-driven GIN has a use for.
+pub const GDA_CALLS: &str = "query_addr query_qp_wqs cntr_open_ext";
+
 #[derive(Clone, Copy)]
 pub(crate) enum Fault {
     Nic(NicId, NicFault),
@@ -119,7 +122,10 @@ fn parse_call(words: &[&str], pid: Option<u32>) -> Option<Fault> {
         _ => return None,
     };
     Some(Fault::Call(CallFault {
-        name: CALLS.split_whitespace().find(|&known| known == name)?,
+        name: [CALLS, GDA_CALLS]
+            .into_iter()
+            .flat_map(str::split_whitespace)
+            .find(|&known| known == name)?,
         spared: nth.trim_end_matches('+').parse::<u64>().ok()?.checked_sub(1)?,
         lasting: nth.ends_with('+'),
         errno,

@@ -13,6 +13,8 @@ pub mod ledger;
 pub mod mapping;
 pub mod nic;
 pub mod paths;
+#[allow(missing_docs)]
+pub mod queues;
 pub mod scramble;
 pub mod script;
 pub mod time;

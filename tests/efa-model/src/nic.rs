@@ -6,6 +6,12 @@ pub const MTU: usize = 8928;
 pub const MAX_RMA: usize = 1 << 30;
 /// The largest send that is copied into its work request, in bytes.
 pub const INLINE: usize = 32;
+/// The same for a wide work request, which can hold a write too.
+pub const WIDE_INLINE: usize = 80;
+/// The most work requests that one doorbell may ring for, in units of 64 bytes.
+pub const MAX_BATCH: usize = 16;
+/// The largest value of a counter, after which it wraps.
+pub const MAX_COUNT: u64 = (1 << 31) - 1;
 /// The unit inside which a NIC may promise order, in bytes.
 pub const BLOCK: usize = 128;
 

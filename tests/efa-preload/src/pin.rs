@@ -29,8 +29,11 @@ pub fn pin(range: Range) -> io::Result<(Answer, Vec<OwnedFd>)> {
 
 /// The address of the range in this process.
 fn locate(Range { address, len, dmabuf, .. }: Range) -> io::Result<u64> {
-    let Some((fd, offset)) = dmabuf else { return Ok(address) };
-    let range = DmaBufRange { fd, base: address.wrapping_sub(offset), offset, len };
+    let Some((fd, offset)) = dmabuf else { return Ok(address.unwrap_or(0)) };
+    let range = match address {
+        Some(address) => DmaBufRange { fd, base: address.wrapping_sub(offset), offset, len },
+        None => DmaBufRange::nameless(fd, offset, len),
+    };
     range.address(false).map_err(|(errno, why)| {
         say(why);
         io::Error::from_raw_os_error(errno.0)

@@ -17,5 +17,5 @@ mod nic;
 mod provider;
 
 pub use efa_model::counts::Counts;
-pub use efa_model::fault::CALLS;
+pub use efa_model::fault::{CALLS, GDA_CALLS};
 pub use network::Network;

@@ -69,6 +69,7 @@ exports! {
     2000.., cuMemFreeHost => free_pinned(address: u64);
     6050.., cuMemHostRegister_v2 => register_host(address: u64, len: u64, flags: c_uint);
     4000.., cuMemHostUnregister => unregister_host(address: u64);
+    3020.., cuMemHostGetDevicePointer_v2 => device_pointer(out: Out<u64>, address: u64, flags: c_uint);
     3020.., cuMemGetAddressRange_v2 => address_range(start: Out<u64>, len: Out<u64>, address: u64);
 
     10020.., cuMemGetAllocationGranularity => granularity(out: Out<u64>, properties: Properties, option: c_uint);

@@ -41,6 +41,7 @@
 //! | `FAKE_CUDA_DMABUF` | 1 | Whether the GPUs support DMA-BUF. |
 //! | `FAKE_CUDA_PCIE_MAPPING` | 0 | Whether export accepts the flag for a PCIe mapping. |
 //! | `FAKE_CUDA_C2C` | 0 | Whether the GPUs use the host's page tables, as those with a C2C link do. |
+//! | `FAKE_CUDA_MAPS_IO` | 1 | Whether the process may map a device's memory into a GPU, as with `PeerMappingOverride`. |
 //! | `FAKE_CUDA_CAPTURING` | 0 | Whether a graph is being captured, so that allocating, pinning, freeing and waiting for a stream fail outside relaxed mode. |
 //! | `FAKE_CUDA_WAIT_US` | 0 | Microseconds that each `cuStreamSynchronize` takes. |
 //! | `FAKE_CUDA_STALLED` | 0 | Whether `cuStreamSynchronize` blocks, until this is turned off. |
@@ -52,7 +53,8 @@
 //! - `uint64_t fakeCudaCount(const char *what)` counts the calls to an entry point, or else
 //!   `contexts` (alive), `context_references` (to primary contexts), `allocations` (allocations,
 //!   reservations and VMM handles alive), `streams` (alive), `urgent_streams` (those that are
-//!   non-blocking and of the highest priority), `stale_streams` (uses of a destroyed stream, which
+//!   non-blocking and of the highest priority), `urgent_work` (calls that have named one of those),
+//!   `gpu_bytes` (allocated on GPUs), `stale_streams` (uses of a destroyed stream, which
 //!   can crash the real driver) or `device_waits` (calls so far that wait for the device or use
 //!   the default stream).
 //! - `void *fakeCudaMapPage(CUdeviceptr page)` lets the CPU at 64 KiB of RDMA-capable GPU memory,

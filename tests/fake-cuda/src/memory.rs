@@ -3,7 +3,9 @@
 use std::ffi::c_uint;
 use std::sync::Arc;
 
-use cuda_sys::{CU_MEM_LOCATION_TYPE_DEVICE, CUdevice, CUmemAllocationProp};
+use cuda_sys::{
+    CU_MEM_LOCATION_TYPE_DEVICE, CU_MEMHOSTREGISTER_IOMEMORY, CUdevice, CUmemAllocationProp,
+};
 
 use crate::address_space::Pages;
 use crate::state::*;
@@ -127,8 +129,9 @@ impl State {
         self.free(&[Kind::Pinned], start, INVALID_VALUE)
     }
 
-    pub fn register_host(&mut self, start: u64, len: u64, _flags: c_uint) -> Result {
+    pub fn register_host(&mut self, start: u64, len: u64, flags: c_uint) -> Result {
         self.check_not_capturing()?;
+        require(self.knobs.maps_io || flags & CU_MEMHOSTREGISTER_IOMEMORY == 0, NOT_PERMITTED)?;
         let sane = start != 0 && len != 0 && start.checked_add(len).is_some();
         require(sane && !self.addresses.overlaps(start, len), INVALID_VALUE)?;
         require(!self.any_region_in(start, len), HOST_MEMORY_ALREADY_REGISTERED)?;
@@ -137,6 +140,14 @@ impl State {
 
     pub fn unregister_host(&mut self, start: u64) -> Result {
         self.free(&[Kind::Registered], start, HOST_MEMORY_NOT_REGISTERED)
+    }
+
+    /// With unified addressing, a GPU has the CPU's address for pinned memory.
+    pub fn device_pointer(&self, out: Out<u64>, address: u64, flags: c_uint) -> Result {
+        self.current()?;
+        let is_pinned = |region: &Region| matches!(region.kind, Kind::Pinned | Kind::Registered);
+        require(flags == 0 && self.region(address).is_some_and(is_pinned), INVALID_VALUE)?;
+        put(out, address)
     }
 
     /// An address at which the CPU reaches the GPU page at `start`, as through the GPU's BAR.

@@ -49,6 +49,7 @@ errors! {
     CONTEXT_IS_DESTROYED = 709, c"the context was destroyed";
     HOST_MEMORY_ALREADY_REGISTERED = 712, c"the memory is registered already";
     HOST_MEMORY_NOT_REGISTERED = 713, c"the memory is not registered";
+    NOT_PERMITTED = 800, c"operation not permitted";
     NOT_SUPPORTED = 801, c"operation not supported";
     STREAM_CAPTURE_UNSUPPORTED = 900, c"not permitted during a capture";
     UNKNOWN = 999, c"unknown error";
@@ -81,6 +82,7 @@ pub struct State {
     pub aliases: Vec<(u64, Arc<Pages>)>,
     pub device_waits: u64,
     pub stale_streams: u64,
+    pub urgent_work: u64,
     calls: HashMap<&'static str, u64>,
     last_id: u64,
 }
@@ -100,6 +102,7 @@ impl State {
                 aliases: Vec::new(),
                 device_waits: 0,
                 stale_streams: 0,
+                urgent_work: 0,
                 calls: HashMap::new(),
                 last_id: 0,
             })
@@ -171,6 +174,8 @@ impl State {
             "streams" => self.streams.len() as u64,
             "urgent_streams" => self.streams.values().filter(|s| s.urgent).count() as u64,
             "stale_streams" => self.stale_streams,
+            "urgent_work" => self.urgent_work,
+            "gpu_bytes" => self.regions.values().filter(|r| r.gpu().is_some()).map(|r| r.len).sum(),
             "device_waits" => self.device_waits,
             call => self.calls.get(call).copied().unwrap_or(0),
         }

@@ -110,6 +110,7 @@ impl State {
         self.stale_streams += u64::from(!self.streams.contains_key(&handle));
         let (context, _) = self.current()?;
         let stream = self.streams.get_mut(&handle).ok_or(INVALID_HANDLE)?;
+        self.urgent_work += u64::from(stream.urgent);
         require(stream.context == context, INVALID_CONTEXT).map(|()| stream)
     }
 

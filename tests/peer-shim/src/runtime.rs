@@ -152,6 +152,27 @@ forward! {
         if Driver::enter;
 }
 
+/// # Safety
+/// As for the CUDA runtime's function.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cudaMemcpyAsync(
+    to: Opaque,
+    from: Opaque,
+    len: usize,
+    _direction: c_int,
+    stream: Opaque,
+) -> c_int {
+    type Copy = unsafe extern "C" fn(Opaque, Opaque, usize, Opaque) -> c_int;
+    let Some(driver) = DRIVER.as_ref().filter(|driver| driver.enter()) else {
+        return ERROR_NO_DEVICE;
+    };
+    // SAFETY: that is the type of the driver's function, and the caller vouches for the arguments.
+    unsafe {
+        function::<Copy>(driver.library as _, c"cuMemcpyAsync")
+            .map_or_else(|| unsupported(), |copy| copy(to, from, len, stream))
+    }
+}
+
 #[repr(C)]
 struct IpcHandle([u8; 64]);
 

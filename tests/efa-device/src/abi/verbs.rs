@@ -5,7 +5,12 @@ pub mod method {
     /// Wraps one of the older commands.
     pub const INVOKE_WRITE: (u16, u16) = (0, 0);
     pub const QUERY_GID_ENTRY: (u16, u16) = (0, 6);
+    pub const QUERY_COUNTERS: (u16, u16) = (0, 8);
+    pub const ATTACH_COUNTER: (u16, u16) = (4, 2);
     pub const REG_DMABUF_MR: (u16, u16) = (7, 4);
+    pub const CREATE_COUNTER: (u16, u16) = (19, 0);
+    pub const DESTROY_COUNTER: (u16, u16) = (19, 1);
+    pub const MODIFY_COUNTER: (u16, u16) = (19, 2);
 }
 
 /// The attributes of those methods.
@@ -27,6 +32,21 @@ pub mod attribute {
     pub const DMABUF_ACCESS: u16 = 6;
     pub const DMABUF_LOCAL_KEY: u16 = 7;
     pub const DMABUF_REMOTE_KEY: u16 = 8;
+
+    pub const MOST_COUNTERS: u16 = 0;
+    pub const HIGHEST_COUNT: u16 = 1;
+    pub const COUNTABLE_OPERATIONS: u16 = 2;
+
+    pub const COUNTER_HANDLE: u16 = 0;
+    pub const COUNTER_OF_ERRORS: u16 = 1;
+    pub const COUNTER_ADDS: u16 = 2;
+    pub const COUNTER_VALUE: u16 = 3;
+    pub const COUNTER_SUCCESSES_AT: u16 = 0x1000;
+    pub const COUNTER_ERRORS_AT: u16 = 0x1001;
+
+    pub const ATTACH_QP: u16 = 0;
+    pub const ATTACH_COUNTER: u16 = 1;
+    pub const ATTACH_OPERATIONS: u16 = 2;
 
     /// The flag by which an output says that it has been written.
     pub const VALID_OUTPUT: u16 = 2;
@@ -70,6 +90,16 @@ pub mod capability {
     pub const ORDERED_BLOCKS: u32 = 1 << 4;
     pub const RDMA_WRITE: u32 = 1 << 5;
     pub const UNSOLICITED_WRITES: u32 = 1 << 6;
+    pub const COUNTERS: u32 = 1 << 8;
+}
+
+/// The operations of a queue pair that a counter can count.
+pub mod counted {
+    pub const SENDS: u32 = 1;
+    pub const READS: u32 = 1 << 2;
+    pub const WRITES: u32 = 1 << 4;
+    pub const REMOTE_WRITES: u32 = 1 << 5;
+    pub const ALL: u32 = SENDS | READS | WRITES | REMOTE_WRITES;
 }
 
 /// Which fields of [`ModifyQp`] count.
@@ -79,7 +109,7 @@ pub mod modify {
     pub const RNR_RETRY: u32 = 1 << 11;
 }
 
-layouts! {
+efa_model::layouts! {
     /// The head of an ioctl. Its attributes follow.
     Header = 24 {
         _length: u16,
@@ -96,6 +126,17 @@ layouts! {
         _reserved: u16,
         /// An input of up to 8 bytes, an object's handle, or else an address.
         data: u64,
+    }
+
+    /// Where a counter's value is kept.
+    Location = 32 {
+        /// 0 for a DMA-BUF, and 1 for an address.
+        kind: u32,
+        fd: i32,
+        _flags: [u32; 2],
+        /// In a DMA-BUF, the offset.
+        address: u64,
+        len: u64,
     }
 
     GidEntry = 32 {
@@ -119,7 +160,8 @@ layouts! {
         max_send_ring_bytes: u32,
         max_batch: u16,
         min_send_depth: u16,
-        _rest: u32,
+        wide_inline_bytes: u16,
+        _rest: u16,
     }
 
     /// The plain query gets all but the last two fields.

@@ -3,11 +3,11 @@
 use efa_model::config::Config;
 use efa_model::counts::Resource;
 use efa_model::error::ENODEV;
-use efa_model::nic::{INLINE, MAX_RMA, MTU};
+use efa_model::nic::{INLINE, MAX_BATCH, MAX_RMA, MTU, WIDE_INLINE};
 
 use super::ioctl::Ioctl;
 use super::{Call, Outcome, Refusal};
-use crate::abi::queues::SendEntry;
+use crate::abi::queues::NARROW;
 use crate::abi::verbs::*;
 use crate::protocol::{Answer, Question};
 
@@ -25,7 +25,7 @@ pub fn capacity(config: &Config) -> QpCapacity {
         receive_depth: 4 * depth(config.rx_depth),
         send_buffers: MAX_SEND_BUFFERS.into(),
         receive_buffers: MAX_RECEIVE_BUFFERS.into(),
-        inline_bytes: INLINE as u32,
+        inline_bytes: if config.nic_counts() { WIDE_INLINE } else { INLINE } as u32,
     }
 }
 
@@ -41,6 +41,7 @@ pub fn capabilities(config: &Config) -> u32 {
         (capability::RDMA_WRITE, config.nic_writes()),
         (capability::UNSOLICITED_WRITES, config.nic_writes() && config.unsolicited),
         (capability::ORDERED_BLOCKS, config.promises_order()),
+        (capability::COUNTERS, config.nic_counts()),
     ];
     let present = optional.into_iter().filter(|&(_, is_present)| is_present);
     present.fold(capability::RNR_RETRY | capability::SENDER_GID, |all, (bit, _)| all | bit)
@@ -51,13 +52,14 @@ pub fn context(call: &Call, ioctl: &Ioctl) -> Outcome {
         return Err(Refusal::Ask(Question::EventFile));
     };
     let config = &call.process.config;
-    let send_depth = capacity(config).send_depth;
+    let QpCapacity { send_depth, inline_bytes, .. } = capacity(config);
     let efa = EfaContextResponse {
         extended_commands: 0b11,
         sub_cqs: sub_cqs(config),
         inline_bytes: INLINE as u16,
-        max_send_ring_bytes: send_depth * size_of::<SendEntry>() as u32,
-        max_batch: 16,
+        max_send_ring_bytes: send_depth * NARROW as u32,
+        wide_inline_bytes: inline_bytes as u16,
+        max_batch: MAX_BATCH as u16,
         min_send_depth: send_depth.min(32) as u16,
         ..Default::default()
     };

@@ -46,7 +46,7 @@ fn create(
         return Err(EINVAL.into());
     }
     let writable = access & access::LOCAL_WRITE != 0;
-    let memory = pin(&mut call, Range { address: start, len, writable, dmabuf })?;
+    let memory = pin(&mut call, Range { address: Some(start), len, writable, dmabuf })?;
     let (process, on_gpu) = (&call.process, memory.is_on_gpu());
     match (dmabuf, on_gpu) {
         (Some(_), _) => process.check_call("register_dmabuf")?,
@@ -80,7 +80,7 @@ fn checked_access(call: &Call, wanted: u32) -> Outcome<u32> {
     is_supported.then_some(wanted).ok_or(EOPNOTSUPP.into())
 }
 
-fn pin(call: &mut Call, range: Range) -> Outcome<std::rc::Rc<Memory>> {
+pub fn pin(call: &mut Call, range: Range) -> Outcome<std::rc::Rc<Memory>> {
     let place = match call.answer.take() {
         Some(Answer::Host(address)) => Place::Host(Run { address, len: range.len }),
         Some(Answer::StandIn(runs)) => Place::StandIn(runs),

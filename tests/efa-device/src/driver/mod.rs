@@ -1,8 +1,9 @@
 //! The kernel's part: the commands that rdma-core sends through a device file.
 //!
-//! Three ioctl methods are enough. rdma-core answers the refusal of any other by sending an older
-//! command, wrapped in the first of the three.
+//! Few ioctl methods are needed. rdma-core answers the refusal of most by sending an older command,
+//! wrapped in the first method.
 
+mod counters;
 mod describe;
 mod ioctl;
 mod memory;
@@ -67,6 +68,11 @@ pub fn ioctl(call: Call, address: u64, objects: &mut Objects, traffic: &mut Traf
         method::INVOKE_WRITE => {}
         method::QUERY_GID_ENTRY => return describe::gid(&call, ioctl),
         method::REG_DMABUF_MR => return memory::register_dmabuf(call, ioctl, objects),
+        method::QUERY_COUNTERS => return counters::describe(&call, ioctl),
+        method::CREATE_COUNTER => return counters::create(call, ioctl, objects),
+        method::ATTACH_COUNTER => return counters::attach(&call, ioctl, objects),
+        method::MODIFY_COUNTER => return counters::modify(&call, ioctl, objects, traffic),
+        method::DESTROY_COUNTER => return counters::destroy(&call, ioctl, objects),
         _ => return Err(Errno(libc::EPROTONOSUPPORT).into()),
     }
     // rdma-core first sends a command with no input, to learn whether commands can be wrapped.

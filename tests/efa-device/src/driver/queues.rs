@@ -1,13 +1,14 @@
 //! Making completion queues and queue pairs.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use efa_model::counts::Resource;
 use efa_model::error::{EINVAL, EOPNOTSUPP};
+use efa_model::nic::INLINE;
 
 use super::ioctl::Ioctl;
 use super::{Call, Outcome, describe};
-use crate::abi::queues::{CompletionEntry, SendEntry};
+use crate::abi::queues::{CompletionEntry, NARROW, ReceiveEntry, WIDE};
 use crate::abi::verbs::*;
 use crate::objects::{CompletionQueue, Object, Objects, QueuePair};
 use crate::rings::{CompletionRings, WorkRing};
@@ -52,12 +53,13 @@ pub fn create_qp(call: &Call, ioctl: &Ioctl, objects: &mut Objects) -> Outcome {
         pd: call.pd(objects, request.pd)?,
         _lease: call.lease(Resource::Qp)?,
         number: objects.free_qp_number(call.file.nic),
-        sends: WorkRing::new(&call.file, efa.send_ring_bytes)?,
-        receives: WorkRing::new(&call.file, efa.receive_ring_bytes)?,
+        sends: WorkRing::new(&call.file, efa.send_ring_bytes, entry_bytes(&request))?,
+        receives: WorkRing::new(&call.file, efa.receive_ring_bytes, size_of::<ReceiveEntry>())?,
         send_cq: cq(request.send_cq)?,
         receive_cq: cq(request.receive_cq)?,
         unsolicited,
         attributes: Cell::default(),
+        counters: RefCell::default(),
     };
     let efa = EfaQpResponse {
         receive_ring_key: qp.receives.entries.key,
@@ -79,6 +81,10 @@ pub fn create_qp(call: &Call, ioctl: &Ioctl, objects: &mut Objects) -> Outcome {
     ioctl.respond(&core, &efa)
 }
 
+fn entry_bytes(request: &CreateQp) -> usize {
+    if request.capacity.inline_bytes as usize > INLINE { WIDE } else { NARROW }
+}
+
 fn check_qp(call: &Call, request: &CreateQp, efa: &EfaCreateQp, unsolicited: bool) -> Outcome {
     /// The transport of EFA's own. The device has no datagram queue pairs.
     const SRD: u8 = 0xff;
@@ -93,7 +99,8 @@ fn check_qp(call: &Call, request: &CreateQp, efa: &EfaCreateQp, unsolicited: boo
         && wanted.send_buffers <= most.send_buffers
         && wanted.receive_buffers <= most.receive_buffers
         && wanted.inline_bytes <= most.inline_bytes
-        && efa.send_ring_bytes as usize == wanted.send_depth as usize * size_of::<SendEntry>();
+        && efa.send_ring_bytes as usize == wanted.send_depth as usize * entry_bytes(request)
+        && efa.send_ring_bytes as usize <= most.send_depth as usize * NARROW;
     fits.then_some(()).ok_or(EINVAL.into())
 }
 

@@ -8,15 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrayvec::ArrayVec;
 use efa_model::error::Status;
-use efa_model::nic::{NicId, Verb};
+use efa_model::nic::{MAX_COUNT, NicId, Verb};
 use efa_model::paths::Strays;
 use efa_model::scramble::Piece;
 
 use super::work::Work;
 use crate::abi::queues::*;
-use crate::abi::verbs::access;
+use crate::abi::verbs::{access, counted};
 use crate::bus::Bus;
-use crate::objects::{QueuePair, Region};
+use crate::objects::{Count, QueuePair, Region};
 
 /// What a receiver learns of a message, beside its bytes.
 #[derive(Clone, Copy)]
@@ -31,6 +31,8 @@ pub struct Landing {
     pub bus: Bus,
     /// The completions that targets are owed for what has just landed.
     pub received: Vec<(Rc<QueuePair>, CompletionEntry)>,
+    /// The counts that have risen, and have yet to be shown.
+    pub risen: Vec<Rc<Count>>,
     /// By the id of the process that receives them.
     strays: BTreeMap<u32, Strays<Envelope>>,
     /// Holds a piece between its source and its target.
@@ -50,6 +52,16 @@ pub fn take_receive(qp: &QueuePair) -> Option<ArrayVec<ReceiveEntry, 4>> {
 }
 
 impl Landing {
+    /// Counts an operation that has ended, if `qp` has a counter for it. Returns whether it has.
+    pub fn count(&mut self, qp: &QueuePair, operation: u32, has_failed: bool) -> bool {
+        let Some(counter) = qp.counter_of(operation) else { return false };
+        let count = counter.count(has_failed);
+        count.value.set((count.value.get() + 1) & MAX_COUNT);
+        if !self.risen.iter().any(|other| Rc::ptr_eq(other, count)) {
+            self.risen.push(count.clone());
+        }
+        true
+    }
     /// Lands one piece. After [`Status::ReceiverNotReady`] it can be tried again.
     pub fn land(
         &mut self,
@@ -157,7 +169,10 @@ impl Landing {
         if tells_target && !target.unsolicited && target.receives.is_empty() {
             return Err(Status::ReceiverNotReady);
         }
-        self.read_local(work, work.entry.local_buffers()[0], piece.offset, bytes)?;
+        match work.entry.inline_bytes() {
+            Some(inline) => bytes.copy_from_slice(&inline[piece.offset..][..piece.len]),
+            None => self.read_local(work, work.entry.local_buffers()[0], piece.offset, bytes)?,
+        }
         damage(work, target, piece.offset, bytes);
         self.bus
             .write(&region.memory, offset + piece.offset as u64, bytes)
@@ -166,6 +181,8 @@ impl Landing {
             let counters = target.process.ledger.counters(target.pd.nic);
             counters.remote_writes.fetch_add(1, Relaxed);
             counters.remote_write_bytes.fetch_add(work.len as u64, Relaxed);
+            let is_counted = self.count(target, counted::REMOTE_WRITES, false);
+            counters.counted_arrivals.fetch_add(is_counted.into(), Relaxed);
         }
         if tells_target {
             self.tell_of_write(work, target, Status::Ok);

@@ -18,9 +18,9 @@ use efa_model::time::Time;
 
 use self::landing::{Landing, take_receive};
 use self::steps::Steps;
-use self::work::{Stage, Work, send_completion};
+use self::work::{Stage, Work, counted_as, send_completion};
 use crate::abi::queues::{CompletionEntry, completion};
-use crate::objects::{Object, Objects, QueuePair};
+use crate::objects::{Count, Object, Objects, QueuePair};
 
 /// How often work looks whether its broken path has been mended.
 const PATH_RETRY: Duration = Duration::from_millis(5);
@@ -79,7 +79,26 @@ impl Traffic {
         }
         self.landing.bus.finish(start);
         self.completed.drain(..).for_each(|(qp, entry)| report(&qp, entry));
+        self.show_counts();
         was_active
+    }
+
+    /// Stores a count that its process has changed.
+    pub fn show(&mut self, count: &Rc<Count>) {
+        self.landing.risen.push(count.clone());
+        self.show_counts();
+    }
+
+    /// Stores the counts that have risen. The caller has waited for the data that they vouch for.
+    fn show_counts(&mut self) {
+        let Landing { risen, bus, .. } = &mut self.landing;
+        if !risen.is_empty() {
+            for count in risen.drain(..) {
+                // If the process has died meanwhile, nobody is left to see it.
+                let _ = bus.write(&count.word, 0, &count.value.get().to_ne_bytes());
+            }
+            bus.finish(Time::default());
+        }
     }
 
     /// When there is next something to do, if no doorbell rings.
@@ -98,7 +117,11 @@ impl Traffic {
                 was_rung = true;
                 match is_whole.and_then(|()| Work::start(qp, entry, objects)) {
                     Ok((work, delay)) => self.travel(delay, work.into()),
-                    Err(status) => report(qp, send_completion(&entry, status)),
+                    Err(status) => {
+                        self.landing.count(qp, counted_as(&entry), true);
+                        self.show_counts();
+                        report(qp, send_completion(&entry, status));
+                    }
                 }
             }
         }
@@ -185,6 +208,10 @@ impl Traffic {
                 !is_waiting
             }
             Next::Done(status) => {
+                if self.landing.count(&work.qp, counted_as(&work.entry), status != Status::Ok) {
+                    let counters = work.qp.process.ledger.counters(work.nics[0]);
+                    counters.counted_bytes.fetch_add(work.len as u64, Relaxed);
+                }
                 self.completed.push((work.qp.clone(), send_completion(&work.entry, status)));
                 true
             }

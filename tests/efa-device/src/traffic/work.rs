@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use efa_model::config::Replay;
 use efa_model::error::{Status, say};
-use efa_model::nic::{INLINE, MAX_RMA, MTU, NicId, Verb};
+use efa_model::nic::{MAX_RMA, MTU, NicId, Verb};
 use efa_model::scramble::Plan;
 use efa_model::time::Time;
-use zerocopy::IntoBytes;
 
-use crate::abi::queues::{Buffer, CompletionEntry, SendEntry, completion, opcode, send};
-use crate::abi::verbs::access;
+use crate::abi::queues::{CompletionEntry, SendEntry, completion, opcode, send};
+use crate::abi::verbs::{access, counted};
 use crate::objects::{AddressHandle, Objects, QueuePair};
 
 pub enum Stage {
@@ -49,37 +48,20 @@ pub fn take_entry(qp: &QueuePair) -> Option<(SendEntry, Result<(), Status>)> {
     Some((entry, Err(Status::BrokenQueue)))
 }
 
+/// What an entry's operation is to a counter.
+pub fn counted_as(entry: &SendEntry) -> u32 {
+    match entry.operation & send::OPCODE {
+        opcode::READ => counted::READS,
+        opcode::WRITE => counted::WRITES,
+        _ => counted::SENDS,
+    }
+}
+
 /// What the initiator is told.
 pub fn send_completion(entry: &SendEntry, status: Status) -> CompletionEntry {
     let flags =
         completion::OF_SEND_QUEUE | (entry.operation & send::OPCODE) << completion::OPCODE_SHIFT;
     CompletionEntry { id: entry.id, status: status as u8, flags, ..Default::default() }
-}
-
-impl SendEntry {
-    /// The bytes of a send that carries them itself.
-    pub fn inline_bytes(&self) -> Option<&[u8]> {
-        let len = usize::from(self.count).min(INLINE);
-        (self.operation & send::INLINE != 0).then(|| &self.buffers.as_bytes()[..len])
-    }
-
-    /// The initiator's buffers.
-    pub fn local_buffers(&self) -> &[Buffer] {
-        match self.operation & send::OPCODE {
-            opcode::SEND if self.inline_bytes().is_some() => &[],
-            opcode::SEND => &self.buffers[..usize::from(self.count).min(2)],
-            _ => &self.buffers[1..],
-        }
-    }
-
-    /// The target's buffer, for RDMA.
-    pub fn remote_buffer(&self) -> Buffer {
-        self.buffers[0]
-    }
-
-    pub fn immediate(&self) -> Option<u32> {
-        (self.operation & send::HAS_IMMEDIATE != 0).then_some(self.immediate)
-    }
 }
 
 impl Work {
@@ -96,6 +78,7 @@ impl Work {
             opcode::WRITE if config.nic_writes() => (Verb::Write, MAX_RMA, 0),
             _ => return Err(Status::UnsupportedOperation),
         };
+        entry.check_inline(qp.sends.entry_bytes)?;
         let ah = objects.address_handle(&qp.pd, entry.ah).ok_or(Status::BadAddressHandle)?;
         let buffers = entry.local_buffers();
         let len = buffers.iter().map(|buffer| buffer.len as usize).sum();

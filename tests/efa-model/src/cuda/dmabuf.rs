@@ -3,10 +3,18 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use super::buffer_id;
+use super::driver::entry_points;
 use crate::error::{EBADF, EINVAL, Errno};
 
 /// The file system type of the kernel's DMA-BUFs.
 const DMA_BUF_MAGIC: u32 = 0x444d_4142;
+
+entry_points! {
+    /// What only `tests/shareable-cuda` has.
+    Exports, exports {
+        shareableCudaExportedFrom(i32, &mut u64);
+    }
+}
 
 /// Bytes of a DMA-BUF that are to be registered.
 #[derive(Clone, Copy)]
@@ -22,6 +30,14 @@ pub struct DmaBufRange {
 }
 
 impl DmaBufRange {
+    /// A range that comes with no address, as a counter does. A real DMA-BUF is known only if
+    /// `tests/shareable-cuda` has seen its export.
+    pub fn nameless(fd: i32, offset: u64, len: u64) -> Self {
+        let mut base = 0;
+        // SAFETY: the call writes at most one number.
+        exports().map(|it| unsafe { (it.shareableCudaExportedFrom)(fd, &mut base) });
+        Self { fd, base, offset, len }
+    }
     /// The address of the range in this process, or the error that the kernel would give, and why.
     /// With `any_file`, a descriptor that is not known as a DMA-BUF passes for one.
     pub fn address(self, any_file: bool) -> Result<u64, (Errno, String)> {

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use libfabric_sys::{FI_MSG, FI_RECV, FI_TAGGED};
 
 use super::cq::{Context, Entry, Slot};
-use super::{Address, Buffer, Event, Header, Id, Kind, Nics};
+use super::{Address, Buffer, Counted, Event, Header, Id, Kind, Nics};
 use crate::error::{ENOMEM, Result, Rule, Status};
 use crate::network::{NicId, ProcessId, network};
 
@@ -51,6 +51,9 @@ pub struct Setup {
     pub directs_receives: bool,
     pub orders_sends: bool,
     pub options: Options,
+    /// The most bytes that a work request holds itself.
+    pub inline_bytes: usize,
+    pub counted: Counted,
 }
 
 #[derive(Clone, Copy)]
@@ -160,6 +163,7 @@ impl Nics {
         let Endpoint { setup, address, unmatched, software, .. } =
             self.endpoints.remove(&id).expect("an enabled endpoint");
         self.by_address.remove(&address);
+        self.send_queues.remove(&id);
         network().release_qp(self.me, setup.nic, address.qpn);
         for parcel in unmatched.into_iter().chain(software.backlog) {
             if parcel.header.kind != Kind::Go {

@@ -207,7 +207,25 @@ impl Nics {
         let entry = Entry { buffer: op.buffer, ..entry };
         // The operations of an endpoint that is closing report nothing.
         if status != Status::Flushed {
-            self.complete(entry);
+            self.count_end(op.endpoint, &op.header, status);
+            if !self.end_entry(op.endpoint) {
+                self.complete(entry);
+            }
+        }
+    }
+
+    fn count_end(&mut self, id: Id, header: &Header, status: Status) {
+        let setup = &self.endpoints[&id].setup;
+        let counter = match header.verb {
+            Verb::Write => setup.counted.writes,
+            Verb::Read => setup.counted.reads,
+            Verb::Send => None,
+        };
+        let Some(counter) = counter else { return };
+        network().counters(setup.nic).counted_bytes.fetch_add(header.len as u64, Relaxed);
+        match status {
+            Status::Ok => self.add_to_counter(counter, 1),
+            _ => self.counter(counter).errors += 1,
         }
     }
 

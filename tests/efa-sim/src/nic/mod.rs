@@ -5,6 +5,7 @@
 //! by the side that has the bytes; a target handles packets as they come, and answers at once.
 
 mod av;
+mod counter;
 mod cq;
 mod damage;
 mod endpoint;
@@ -13,6 +14,7 @@ mod link;
 mod memory;
 mod packet;
 mod post;
+mod rung;
 mod software;
 mod target;
 
@@ -21,6 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+pub use counter::Counted;
 pub use cq::Entry;
 pub use efa_model::nic::{BLOCK, Verb};
 use efa_model::paths::{Paths, Strays};
@@ -33,12 +36,13 @@ pub use memory::{Backing, Region, is_readable};
 pub use packet::Address;
 use packet::{Header, Kind, Route};
 pub use post::{Post, descriptor};
+pub use rung::address_handle;
 
 use crate::config::config;
 use crate::error::{ENOMEM, Result, Rule, Status};
 use crate::network::{ProcessId, Resource, network};
 
-/// Names a domain, AV, CQ or endpoint within its process.
+/// Names a domain, AV, CQ, counter or endpoint within its process.
 pub type Id = u64;
 
 enum Event {
@@ -56,6 +60,11 @@ pub struct Nics {
     cqs: BTreeMap<Id, cq::CompletionQueue>,
     endpoints: BTreeMap<Id, endpoint::Endpoint>,
     by_address: BTreeMap<Address, Id>,
+    counters: BTreeMap<Id, counter::Counter>,
+    /// By endpoint, those that are rung with no call. The NICs look more often soon after a doorbell.
+    send_queues: BTreeMap<Id, rung::SendQueue>,
+    last_rung: Time,
+    next_look: Time,
     contexts: cq::Contexts,
     /// The operations that this process has started, until their outcome is known.
     ops: BTreeMap<u64, initiator::Op>,
@@ -87,6 +96,10 @@ impl Nics {
             cqs: BTreeMap::new(),
             endpoints: BTreeMap::new(),
             by_address: BTreeMap::new(),
+            counters: BTreeMap::new(),
+            send_queues: BTreeMap::new(),
+            last_rung: Time::default(),
+            next_look: Time::NEVER,
             contexts: Default::default(),
             ops: BTreeMap::new(),
             spoiled: BTreeMap::new(),
@@ -121,6 +134,9 @@ impl Nics {
         self.catch_up();
         let now = Time::now();
         self.receive(now);
+        if self.next_look <= now {
+            self.look_at_doorbells(now);
+        }
         while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             let event = timer.remove();
             self.fire(event);
@@ -135,7 +151,7 @@ impl Nics {
     /// When the next turn is needed, unless a packet comes first.
     pub fn due(&self) -> Time {
         let timer = self.timers.first_key_value().map_or(Time::NEVER, |(key, _)| key.0);
-        timer.min(self.next_packet).min(self.next_watch).min(self.bus.due())
+        timer.min(self.next_packet).min(self.next_watch).min(self.next_look).min(self.bus.due())
     }
 
     /// Gives a region its key.

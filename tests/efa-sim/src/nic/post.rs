@@ -221,7 +221,7 @@ impl Nics {
     }
 
     /// The posted buffer, or else the call's error, or else the status with which the NIC fails it.
-    fn gather(
+    pub(super) fn gather(
         &self,
         setup: &Setup,
         post: &Post,
@@ -258,7 +258,14 @@ impl Nics {
         Ok(Ok(Buffer::Segments(segments)))
     }
 
-    fn header(&self, id: Id, op: u64, verb: Verb, target: Address, post: &Post) -> Header {
+    pub(super) fn header(
+        &self,
+        id: Id,
+        op: u64,
+        verb: Verb,
+        target: Address,
+        post: &Post,
+    ) -> Header {
         let endpoint = &self.endpoints[&id];
         let (direct, options) = (endpoint.setup.direct, endpoint.setup.options);
         let route = match verb {

@@ -135,6 +135,7 @@ impl Nics {
         if header.completes {
             counters.remote_writes.fetch_add(1, Relaxed);
             counters.remote_write_bytes.fetch_add(header.len as u64, Relaxed);
+            self.count_arrival(id);
             match header.data {
                 Some(_) if takes_a_receive => return self.match_receive(id, from, header, &[]),
                 Some(_) => {

@@ -9,7 +9,7 @@ use super::fabric::Fabric;
 use super::hints::Attributes;
 use super::object::{Kind, close, header, pointer, publish, state};
 use super::threading::Lane;
-use super::{av, call, cq, endpoint, info, mr};
+use super::{av, call, cq, endpoint, gda, info, mr};
 use crate::config::config;
 use crate::engine::Engine;
 use crate::error::{EINVAL, ENODEV, Result, fatal};
@@ -60,8 +60,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
-    static FID: fi_ops =
-        table!(fi_ops { close: close::<Domain> } refuse bind control ops_open tostr ops_set);
+    static FID: fi_ops = table!(fi_ops { close: close::<Domain>, ops_open: gda::open_ops } refuse bind control tostr ops_set);
     static OPS: fi_ops_domain = table!(fi_ops_domain { av_open: av::open, cq_open: cq::open, endpoint: endpoint::open }
             refuse scalable_ep cntr_open poll_open stx_ctx srx_ctx query_atomic query_collective endpoint2);
     call("fi_domain", || {

@@ -11,13 +11,14 @@ use super::av::Av;
 use super::cq::Cq;
 use super::domain::Domain;
 use super::fabric::Eq;
+use super::gda::Counter;
 use super::hints::Attributes;
 use super::object::{Kind, close, header, pointer, publish, state};
 use super::threading::Lane;
 use super::{call, options, transfer};
 use crate::config::config;
 use crate::error::*;
-use crate::nic::{Address, Id, Nics, Options, Setup};
+use crate::nic::{Address, Counted, Id, Nics, Options, Setup};
 
 /// The transmit or the receive half of an endpoint.
 #[derive(Clone, Default)]
@@ -35,12 +36,16 @@ pub struct Draft {
     pub options: Options,
     av: Option<Arc<Av>>,
     eq: Option<Arc<Eq>>,
+    /// Keeps open those that `counted` names.
+    counters: Vec<Arc<Counter>>,
+    counted: Counted,
     tx: Side,
     rx: Side,
 }
 
 pub struct Enabled {
     pub id: Id,
+    pub av: Id,
     address: Address,
     lanes: [Option<Arc<Lane>>; 2],
     pub tx: Side,
@@ -51,6 +56,7 @@ pub struct Endpoint {
     pub caps: u64,
     pub mode: u64,
     orders_sends: bool,
+    inline_bytes: usize,
     pub draft: Mutex<Draft>,
     enabled: OnceLock<Enabled>,
     domain: Arc<Domain>,
@@ -111,6 +117,23 @@ impl Endpoint {
         Ok(())
     }
 
+    fn bind_counter(&self, counter: &Arc<Counter>, flags: u64) -> Result<()> {
+        if flags == 0 || flags & !(FI_WRITE | FI_READ | FI_REMOTE_WRITE) != 0 {
+            return Err(EBADFLAGS);
+        }
+        let Draft { counters, counted, .. } = &mut *self.draft.lock().unwrap();
+        let Counted { writes, reads, remote_writes } = counted;
+        let slots = [(writes, FI_WRITE), (reads, FI_READ), (remote_writes, FI_REMOTE_WRITE)];
+        for (slot, _) in slots.into_iter().filter(|(_, bit)| flags & bit != 0) {
+            if slot.is_some() || counter.domain.id != self.domain.id {
+                return Err(EINVAL);
+            }
+            *slot = Some(counter.id);
+            counters.push(counter.clone());
+        }
+        Ok(())
+    }
+
     fn enable(&self) -> Result<()> {
         let draft = self.draft.lock().unwrap();
         if self.is_enabled() {
@@ -133,6 +156,8 @@ impl Endpoint {
             directs_receives: self.caps & FI_DIRECTED_RECV != 0,
             orders_sends: self.orders_sends,
             options: draft.options,
+            inline_bytes: self.inline_bytes,
+            counted: draft.counted,
         };
         if setup.direct && setup.reports_source {
             av.readers.lock().unwrap().push(Arc::downgrade(&rx_cq.lookups));
@@ -141,7 +166,8 @@ impl Endpoint {
         let lane_of = |cq: &Cq| cq.lane.as_ref().map(Arc::as_ptr);
         let lanes =
             [tx_cq.lane.clone(), rx_cq.lane.clone().filter(|_| lane_of(rx_cq) != lane_of(tx_cq))];
-        let enabled = Enabled { id, address, lanes, tx: draft.tx.clone(), rx: draft.rx.clone() };
+        let enabled =
+            Enabled { id, av: av.id, address, lanes, tx: draft.tx.clone(), rx: draft.rx.clone() };
         self.enabled.set(enabled).or(Err(EOPBADSTATE))
     }
 }
@@ -157,7 +183,9 @@ pub unsafe extern "C" fn open(
         let (domain, info) =
             unsafe { (state::<Domain>(domain)?, Attributes::read(info.as_ref().ok_or(EINVAL)?)) };
         let (config, fabric) = (config(), &domain.fabric);
-        if info.tx.size > config.tx_depth || info.rx.size > config.rx_depth {
+        if info.tx.size > super::hints::tx_depth(fabric.direct, info.tx.inject_size)
+            || info.rx.size > config.rx_depth
+        {
             return Err(Rule(18).refuse(EINVAL, "a queue is deeper than the NIC allows"));
         }
         let side = |size: usize, limit, default_flags| Side {
@@ -169,6 +197,8 @@ pub unsafe extern "C" fn open(
             options: options::defaults(fabric.direct, fabric.api, info.mode),
             av: None,
             eq: None,
+            counters: Vec::new(),
+            counted: Counted::default(),
             tx: side(info.tx.size, config.tx_depth, info.tx.op_flags),
             rx: side(info.rx.size, config.rx_depth, info.rx.op_flags),
         };
@@ -176,6 +206,7 @@ pub unsafe extern "C" fn open(
             caps: info.caps,
             mode: info.mode,
             orders_sends: !fabric.direct && info.tx.msg_order & FI_ORDER_SAS != 0,
+            inline_bytes: info.tx.inject_size,
             draft: Mutex::new(draft),
             enabled: OnceLock::new(),
             domain: domain.clone(),
@@ -215,6 +246,10 @@ unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_
         }
         if let Ok(cq) = cq {
             return endpoint.bind_cq(cq, flags);
+        }
+        // SAFETY: as above.
+        if let Ok(counter) = unsafe { state(other) } {
+            return endpoint.bind_counter(counter, flags);
         }
         let mut draft = endpoint.draft.lock().unwrap();
         match (av, eq) {

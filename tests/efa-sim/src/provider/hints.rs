@@ -1,5 +1,6 @@
 //! What each fabric offers, and how hints select and narrow it.
 
+use efa_model::nic::WIDE_INLINE;
 use libfabric_sys::*;
 
 use super::text;
@@ -70,11 +71,21 @@ pub fn has_hmem(direct: bool, api: u32) -> bool {
     usable && config.cuda && efa_model::cuda::has_driver()
 }
 
+/// The most entries of a send queue. A wide one, which holds more than the usual bytes, has half.
+pub fn tx_depth(direct: bool, inline_bytes: usize) -> usize {
+    (config().tx_depth >> u8::from(direct && inline_bytes > INLINE)).max(1)
+}
+
 /// What a fabric gives in answer to hints, or `None` if it cannot meet them.
 pub fn answer(direct: bool, api: u32, hints: Option<&Attributes>) -> Option<Attributes> {
     let wants_hmem = hints.is_none_or(|hints| hints.caps & FI_HMEM != 0);
     let mut offer = offer(direct, wants_hmem && has_hmem(direct, api));
     if let Some(hints) = hints {
+        // Wide work requests came after libfabric 2.6.
+        if direct && hints.tx.inject_size > INLINE && config().nic_counts() && config().since(2, 7)
+        {
+            (offer.tx.inject_size, offer.tx.size) = (WIDE_INLINE, tx_depth(direct, WIDE_INLINE));
+        }
         if !(meets_caps(&offer, hints) && meets_sizes(&offer, hints) && meets_domain(&offer, hints))
         {
             return None;
@@ -157,6 +168,7 @@ fn domain_offer(progress: fi_progress, direct: bool, hmem: bool) -> fi_domain_at
         cq_data_size: 4,
         cq_cnt: config().limit(Resource::Cq),
         ep_cnt: config().limit(Resource::Qp),
+        cntr_cnt: if config().since(2, 6) { config().limit(Resource::Counter) } else { 0 },
         tx_ctx_cnt: config().limit(Resource::Qp),
         rx_ctx_cnt: config().limit(Resource::Qp),
         max_ep_tx_ctx: 1,

@@ -24,6 +24,7 @@ mod cq;
 mod domain;
 mod endpoint;
 mod fabric;
+mod gda;
 mod hints;
 mod info;
 mod mr;

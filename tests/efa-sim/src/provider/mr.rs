@@ -189,7 +189,7 @@ fn check(domain: &Domain, request: &Request) -> Result<()> {
 }
 
 /// Finds the memory at an address. GPU memory takes the peer-memory driver's path.
-fn pin(start: u64, len: usize) -> Result<Backing> {
+pub fn pin(start: u64, len: usize) -> Result<Backing> {
     let last = len.checked_sub(1).and_then(|span| start.checked_add(span as u64)).ok_or(EINVAL)?;
     if is_readable(start) && is_readable(last) {
         return Ok(Backing::Host(start as usize));

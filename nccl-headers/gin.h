@@ -1,4 +1,5 @@
-/* The tables ncclGinPlugin_v11 and ncclGinPlugin_v13, and what they share with those of rma.h.
+/* The tables ncclGinPlugin_v11 to v15, and what they share with those of rma.h. Up to v13 they carry
+ * proxy mode, and the later ones serve only kernels that drive the NIC themselves.
  *
  * An operation names memory by a handle from `regMrSym` and an offset into that registration. On
  * the remote side, the handle stands for what `rank` registered in the same collective call. */
@@ -21,6 +22,30 @@ typedef struct {
   int nSignals, nCounters, nContexts, queueDepth;
   int trafficClass; /* Any negative value means "not set". */
 } ncclGinConfig_v13_t;
+
+typedef struct {
+  int nSignals, nCounters, nContexts, queueDepth, trafficClass;
+  int backendVersion; /* Of the device code in the application's kernels. */
+  int rankStride;     /* Only ranks a multiple of this far away will be addressed. */
+} ncclGinConfig_v14_t;
+
+typedef struct {
+  int nSignals, nCounters, nContexts, queueDepth, trafficClass, backendVersion;
+  int *peerArray; /* Only these ranks will be addressed. */
+  int peerArrayCount;
+} ncclGinConfig_v15_t;
+
+typedef struct {
+  bool supportsStrongSignals, supportsVASignals;
+} ncclGinProperties_v14_t;
+
+/* A value of `barrierOptions`: a barrier takes two signals, and not one for each rank. */
+static const int NCCL_GIN_BARRIER_SIGNAL_EFFICIENT = 1;
+
+typedef struct {
+  bool supportsStrongSignals, supportsVASignals;
+  int barrierOptions;
+} ncclGinProperties_v15_t;
 
 /* ---- Runs of arguments ---- */
 
@@ -83,6 +108,23 @@ typedef struct {
   GIN_FINISH(ginProgress);
 } ncclGin_v11_t;
 
+/* As v11, with several streams in one collComm. */
+typedef struct {
+  const char *name;
+  ncclResult_t (*init)(void **ctx, uint64_t commId, ncclDebugLogger_t log);
+  NET_DEVICES(ncclNetProperties_v11_t);
+  ncclResult_t (*listen)(void *ctx, int dev, void *handle, void **listenComm);
+  ncclResult_t (*connect)(void *ctx, void **handles, int nranks, int rank, int streams,
+                          int queueDepth, void *listenComm, void **collComm);
+  ncclResult_t (*createContext)(void *collComm, int nSignals, int nCounters, int nContexts,
+                                void **context, ncclNetDeviceHandle_v11_t **dev);
+  GIN_MEMORY(void **mhandle, void **ginHandle);
+  GIN_CLOSE;
+  ncclResult_t (*iput)(void *collComm, GIN_PUT, int stream, void **request);
+  ncclResult_t (*iputSignal)(void *collComm, GIN_PUT, GIN_SIGNAL, int stream, void **request);
+  GIN_FINISH(ginProgress);
+} ncclGin_v12_t;
+
 /* In proxy mode `dev` is NULL, and `queryLastError` may get a context that is not the plugin's. */
 typedef struct {
   GIN_SETUP(ncclNetProperties_v12_t);
@@ -96,3 +138,31 @@ typedef struct {
   GIN_FLUSH;
   GIN_FINISH(ginProgress);
 } ncclGin_v13_t;
+
+/* The plugin owns what `dev` leads to. `ginHandle` is an address on the GPU, and does not come back
+ * to `deregMrSym`. The macro's last arguments are those with which `connect` ends. */
+#define GIN_FOR_KERNELS(GinProperties, Config, ...)                                          \
+  const char *name;                                                                          \
+  ncclResult_t (*init)(void **ctx, uint64_t commId, ncclDebugLogger_t log);                  \
+  ncclResult_t (*devices)(int *ndev);                                                        \
+  ncclResult_t (*getGinProperties)(GinProperties *props);                                    \
+  ncclResult_t (*getProperties)(int dev, ncclNetProperties_v12_t *props);                    \
+  ncclResult_t (*listen)(void *ctx, int dev, void *handle, void **listenComm);               \
+  ncclResult_t (*connect)(void *ctx, void **handles, int nranks, int rank, void *listenComm, \
+                          __VA_ARGS__);                                                      \
+  ncclResult_t (*createContext)(void *collComm, Config *config, void **context,              \
+                                ncclNetDeviceHandle_v11_t **dev);                            \
+  GIN_MEMORY(void **mhandle, void **ginHandle);                                              \
+  GIN_CLOSE;                                                                                 \
+  ncclResult_t (*ginProgress)(void *context);                                                \
+  ncclResult_t (*queryLastError)(void *context, bool *hasError);                             \
+  ncclResult_t (*finalize)(void *ctx)
+
+typedef struct {
+  GIN_FOR_KERNELS(ncclGinProperties_v14_t, ncclGinConfig_v14_t, void **collComm);
+} ncclGin_v14_t;
+
+typedef struct {
+  GIN_FOR_KERNELS(ncclGinProperties_v15_t, ncclGinConfig_v15_t, void **collComm,
+                  volatile uint32_t *abortFlag);
+} ncclGin_v15_t;

@@ -27,7 +27,7 @@ impl Memory for Gpu {
         assert_eq!(from.len(), to.len());
         1
     }
-    fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64 {
+    fn add_on_gpu(&mut self, _: usize, word: Buffer, value: u64) -> u64 {
         self.add_on_host(word, value);
         1
     }

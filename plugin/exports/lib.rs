@@ -11,6 +11,7 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod boundary;
+mod gda;
 mod gin;
 mod handles;
 mod log;

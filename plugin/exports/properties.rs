@@ -17,7 +17,10 @@ pub unsafe extern "C" fn devices<const TYPE: ncclNetDeviceType>(count: *mut c_in
     guard("devices", || {
         // SAFETY: it is NCCL's out-parameter.
         let count = unsafe { out("ndev", count, 0) }?;
-        *count = network(TYPE)?.device_count() as c_int;
+        let network = network(TYPE)?;
+        if TYPE != NCCL_NET_DEVICE_GIN_EFA_GDA || weft_runtime::gda::is_offered(&network) {
+            *count = network.device_count() as c_int;
+        }
         Ok(())
     })
 }

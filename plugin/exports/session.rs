@@ -164,6 +164,11 @@ pub fn finalize_gin(ctx: *mut c_void) {
     session.stop_if_unused();
 }
 
+/// A handle that no other object has had.
+pub fn new_handle() -> *mut c_void {
+    ptr::without_provenance_mut(SESSION.lock().next_number())
+}
+
 pub fn keep_listener(caller: Caller, listener: Listener) -> *mut c_void {
     let mut session = SESSION.lock();
     let (number, owner) =

@@ -1629,6 +1629,52 @@ pub struct ncclGinConfig_v13_t {
     pub trafficClass: ::core::ffi::c_int,
 }
 #[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct ncclGinConfig_v14_t {
+    pub nSignals: ::core::ffi::c_int,
+    pub nCounters: ::core::ffi::c_int,
+    pub nContexts: ::core::ffi::c_int,
+    pub queueDepth: ::core::ffi::c_int,
+    pub trafficClass: ::core::ffi::c_int,
+    pub backendVersion: ::core::ffi::c_int,
+    pub rankStride: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ncclGinConfig_v15_t {
+    pub nSignals: ::core::ffi::c_int,
+    pub nCounters: ::core::ffi::c_int,
+    pub nContexts: ::core::ffi::c_int,
+    pub queueDepth: ::core::ffi::c_int,
+    pub trafficClass: ::core::ffi::c_int,
+    pub backendVersion: ::core::ffi::c_int,
+    pub peerArray: *mut ::core::ffi::c_int,
+    pub peerArrayCount: ::core::ffi::c_int,
+}
+impl Default for ncclGinConfig_v15_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct ncclGinProperties_v14_t {
+    pub supportsStrongSignals: bool,
+    pub supportsVASignals: bool,
+}
+pub const NCCL_GIN_BARRIER_SIGNAL_EFFICIENT: ::core::ffi::c_int = 1;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct ncclGinProperties_v15_t {
+    pub supportsStrongSignals: bool,
+    pub supportsVASignals: bool,
+    pub barrierOptions: ::core::ffi::c_int,
+}
+#[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ncclGin_v11_t {
     pub name: *const ::core::ffi::c_char,
@@ -1763,6 +1809,154 @@ pub struct ncclGin_v11_t {
     >,
 }
 impl Default for ncclGin_v11_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ncclGin_v12_t {
+    pub name: *const ::core::ffi::c_char,
+    pub init: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut *mut ::core::ffi::c_void,
+            commId: u64,
+            log: ncclDebugLogger_t,
+        ) -> ncclResult_t,
+    >,
+    pub devices: ::core::option::Option<
+        unsafe extern "C" fn(ndev: *mut ::core::ffi::c_int) -> ncclResult_t,
+    >,
+    pub getProperties: ::core::option::Option<
+        unsafe extern "C" fn(
+            dev: ::core::ffi::c_int,
+            props: *mut ncclNetProperties_v11_t,
+        ) -> ncclResult_t,
+    >,
+    pub listen: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut ::core::ffi::c_void,
+            dev: ::core::ffi::c_int,
+            handle: *mut ::core::ffi::c_void,
+            listenComm: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub connect: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut ::core::ffi::c_void,
+            handles: *mut *mut ::core::ffi::c_void,
+            nranks: ::core::ffi::c_int,
+            rank: ::core::ffi::c_int,
+            streams: ::core::ffi::c_int,
+            queueDepth: ::core::ffi::c_int,
+            listenComm: *mut ::core::ffi::c_void,
+            collComm: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub createContext: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            nSignals: ::core::ffi::c_int,
+            nCounters: ::core::ffi::c_int,
+            nContexts: ::core::ffi::c_int,
+            context: *mut *mut ::core::ffi::c_void,
+            dev: *mut *mut ncclNetDeviceHandle_v11_t,
+        ) -> ncclResult_t,
+    >,
+    pub regMrSym: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            data: *mut ::core::ffi::c_void,
+            size: usize,
+            type_: ::core::ffi::c_int,
+            mrFlags: u64,
+            mhandle: *mut *mut ::core::ffi::c_void,
+            ginHandle: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub regMrSymDmaBuf: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            data: *mut ::core::ffi::c_void,
+            size: usize,
+            type_: ::core::ffi::c_int,
+            offset: u64,
+            fd: ::core::ffi::c_int,
+            mrFlags: u64,
+            mhandle: *mut *mut ::core::ffi::c_void,
+            ginHandle: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub deregMrSym: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            mhandle: *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub destroyContext: ::core::option::Option<
+        unsafe extern "C" fn(context: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub closeColl: ::core::option::Option<
+        unsafe extern "C" fn(collComm: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub closeListen: ::core::option::Option<
+        unsafe extern "C" fn(listenComm: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub iput: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            srcOff: u64,
+            srcMhandle: *mut ::core::ffi::c_void,
+            size: usize,
+            dstOff: u64,
+            dstMhandle: *mut ::core::ffi::c_void,
+            rank: u32,
+            stream: ::core::ffi::c_int,
+            request: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub iputSignal: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            srcOff: u64,
+            srcMhandle: *mut ::core::ffi::c_void,
+            size: usize,
+            dstOff: u64,
+            dstMhandle: *mut ::core::ffi::c_void,
+            rank: u32,
+            signalOff: u64,
+            signalMhandle: *mut ::core::ffi::c_void,
+            signalValue: u64,
+            signalOp: u32,
+            stream: ::core::ffi::c_int,
+            request: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub test: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            request: *mut ::core::ffi::c_void,
+            done: *mut ::core::ffi::c_int,
+        ) -> ncclResult_t,
+    >,
+    pub ginProgress: ::core::option::Option<
+        unsafe extern "C" fn(context: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub queryLastError: ::core::option::Option<
+        unsafe extern "C" fn(
+            context: *mut ::core::ffi::c_void,
+            hasError: *mut bool,
+        ) -> ncclResult_t,
+    >,
+    pub finalize: ::core::option::Option<
+        unsafe extern "C" fn(ctx: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+}
+impl Default for ncclGin_v12_t {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1929,6 +2123,227 @@ pub struct ncclGin_v13_t {
     >,
 }
 impl Default for ncclGin_v13_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ncclGin_v14_t {
+    pub name: *const ::core::ffi::c_char,
+    pub init: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut *mut ::core::ffi::c_void,
+            commId: u64,
+            log: ncclDebugLogger_t,
+        ) -> ncclResult_t,
+    >,
+    pub devices: ::core::option::Option<
+        unsafe extern "C" fn(ndev: *mut ::core::ffi::c_int) -> ncclResult_t,
+    >,
+    pub getGinProperties: ::core::option::Option<
+        unsafe extern "C" fn(props: *mut ncclGinProperties_v14_t) -> ncclResult_t,
+    >,
+    pub getProperties: ::core::option::Option<
+        unsafe extern "C" fn(
+            dev: ::core::ffi::c_int,
+            props: *mut ncclNetProperties_v12_t,
+        ) -> ncclResult_t,
+    >,
+    pub listen: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut ::core::ffi::c_void,
+            dev: ::core::ffi::c_int,
+            handle: *mut ::core::ffi::c_void,
+            listenComm: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub connect: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut ::core::ffi::c_void,
+            handles: *mut *mut ::core::ffi::c_void,
+            nranks: ::core::ffi::c_int,
+            rank: ::core::ffi::c_int,
+            listenComm: *mut ::core::ffi::c_void,
+            collComm: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub createContext: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            config: *mut ncclGinConfig_v14_t,
+            context: *mut *mut ::core::ffi::c_void,
+            dev: *mut *mut ncclNetDeviceHandle_v11_t,
+        ) -> ncclResult_t,
+    >,
+    pub regMrSym: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            data: *mut ::core::ffi::c_void,
+            size: usize,
+            type_: ::core::ffi::c_int,
+            mrFlags: u64,
+            mhandle: *mut *mut ::core::ffi::c_void,
+            ginHandle: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub regMrSymDmaBuf: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            data: *mut ::core::ffi::c_void,
+            size: usize,
+            type_: ::core::ffi::c_int,
+            offset: u64,
+            fd: ::core::ffi::c_int,
+            mrFlags: u64,
+            mhandle: *mut *mut ::core::ffi::c_void,
+            ginHandle: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub deregMrSym: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            mhandle: *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub destroyContext: ::core::option::Option<
+        unsafe extern "C" fn(context: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub closeColl: ::core::option::Option<
+        unsafe extern "C" fn(collComm: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub closeListen: ::core::option::Option<
+        unsafe extern "C" fn(listenComm: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub ginProgress: ::core::option::Option<
+        unsafe extern "C" fn(context: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub queryLastError: ::core::option::Option<
+        unsafe extern "C" fn(
+            context: *mut ::core::ffi::c_void,
+            hasError: *mut bool,
+        ) -> ncclResult_t,
+    >,
+    pub finalize: ::core::option::Option<
+        unsafe extern "C" fn(ctx: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+}
+impl Default for ncclGin_v14_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ncclGin_v15_t {
+    pub name: *const ::core::ffi::c_char,
+    pub init: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut *mut ::core::ffi::c_void,
+            commId: u64,
+            log: ncclDebugLogger_t,
+        ) -> ncclResult_t,
+    >,
+    pub devices: ::core::option::Option<
+        unsafe extern "C" fn(ndev: *mut ::core::ffi::c_int) -> ncclResult_t,
+    >,
+    pub getGinProperties: ::core::option::Option<
+        unsafe extern "C" fn(props: *mut ncclGinProperties_v15_t) -> ncclResult_t,
+    >,
+    pub getProperties: ::core::option::Option<
+        unsafe extern "C" fn(
+            dev: ::core::ffi::c_int,
+            props: *mut ncclNetProperties_v12_t,
+        ) -> ncclResult_t,
+    >,
+    pub listen: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut ::core::ffi::c_void,
+            dev: ::core::ffi::c_int,
+            handle: *mut ::core::ffi::c_void,
+            listenComm: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub connect: ::core::option::Option<
+        unsafe extern "C" fn(
+            ctx: *mut ::core::ffi::c_void,
+            handles: *mut *mut ::core::ffi::c_void,
+            nranks: ::core::ffi::c_int,
+            rank: ::core::ffi::c_int,
+            listenComm: *mut ::core::ffi::c_void,
+            collComm: *mut *mut ::core::ffi::c_void,
+            abortFlag: *mut u32,
+        ) -> ncclResult_t,
+    >,
+    pub createContext: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            config: *mut ncclGinConfig_v15_t,
+            context: *mut *mut ::core::ffi::c_void,
+            dev: *mut *mut ncclNetDeviceHandle_v11_t,
+        ) -> ncclResult_t,
+    >,
+    pub regMrSym: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            data: *mut ::core::ffi::c_void,
+            size: usize,
+            type_: ::core::ffi::c_int,
+            mrFlags: u64,
+            mhandle: *mut *mut ::core::ffi::c_void,
+            ginHandle: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub regMrSymDmaBuf: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            data: *mut ::core::ffi::c_void,
+            size: usize,
+            type_: ::core::ffi::c_int,
+            offset: u64,
+            fd: ::core::ffi::c_int,
+            mrFlags: u64,
+            mhandle: *mut *mut ::core::ffi::c_void,
+            ginHandle: *mut *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub deregMrSym: ::core::option::Option<
+        unsafe extern "C" fn(
+            collComm: *mut ::core::ffi::c_void,
+            mhandle: *mut ::core::ffi::c_void,
+        ) -> ncclResult_t,
+    >,
+    pub destroyContext: ::core::option::Option<
+        unsafe extern "C" fn(context: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub closeColl: ::core::option::Option<
+        unsafe extern "C" fn(collComm: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub closeListen: ::core::option::Option<
+        unsafe extern "C" fn(listenComm: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub ginProgress: ::core::option::Option<
+        unsafe extern "C" fn(context: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+    pub queryLastError: ::core::option::Option<
+        unsafe extern "C" fn(
+            context: *mut ::core::ffi::c_void,
+            hasError: *mut bool,
+        ) -> ncclResult_t,
+    >,
+    pub finalize: ::core::option::Option<
+        unsafe extern "C" fn(ctx: *mut ::core::ffi::c_void) -> ncclResult_t,
+    >,
+}
+impl Default for ncclGin_v15_t {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

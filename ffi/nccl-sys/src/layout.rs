@@ -93,14 +93,14 @@ offsets!(ncclNetDeviceHandle_v7_t => {
 });
 
 // GIN and RMA tables. Gin v13 put `iget` and `iflush` in the middle.
-size!(152: ncclGin_v11_t);
+size!(152: ncclGin_v11_t, ncclGin_v12_t);
 size!(168: ncclGin_v13_t, ncclRma_v14_t, ncclRma_v15_t);
-offsets!(ncclGin_v11_t, ncclGin_v13_t, ncclRma_v14_t, ncclRma_v15_t => {
+offsets!(ncclGin_v11_t, ncclGin_v12_t, ncclGin_v13_t, ncclRma_v14_t, ncclRma_v15_t => {
     name: 0, init: 8, devices: 16, getProperties: 24, listen: 32, connect: 40, createContext: 48,
     regMrSym: 56, regMrSymDmaBuf: 64, deregMrSym: 72, destroyContext: 80, closeColl: 88,
     closeListen: 96, iput: 104, iputSignal: 112,
 });
-offsets!(ncclGin_v11_t => { test: 120, ginProgress: 128, queryLastError: 136, finalize: 144 });
+offsets!(ncclGin_v11_t, ncclGin_v12_t => { test: 120, ginProgress: 128, queryLastError: 136, finalize: 144 });
 offsets!(ncclGin_v13_t, ncclRma_v14_t, ncclRma_v15_t => {
     iget: 120, iflush: 128, test: 136, queryLastError: 152, finalize: 160,
 });
@@ -110,6 +110,21 @@ size!(20: ncclGinConfig_v13_t);
 offsets!(ncclGinConfig_v13_t => {
     nSignals: 0, nCounters: 4, nContexts: 8, queueDepth: 12, trafficClass: 16,
 });
+size!(136: ncclGin_v14_t, ncclGin_v15_t);
+offsets!(ncclGin_v14_t, ncclGin_v15_t => {
+    name: 0, init: 8, devices: 16, getGinProperties: 24, getProperties: 32, listen: 40, connect: 48,
+    createContext: 56, regMrSym: 64, regMrSymDmaBuf: 72, deregMrSym: 80, destroyContext: 88,
+    closeColl: 96, closeListen: 104, ginProgress: 112, queryLastError: 120, finalize: 128,
+});
+size!(28: ncclGinConfig_v14_t);
+size!(40: ncclGinConfig_v15_t);
+offsets!(ncclGinConfig_v14_t, ncclGinConfig_v15_t => {
+    nSignals: 0, nCounters: 4, nContexts: 8, queueDepth: 12, trafficClass: 16, backendVersion: 20,
+});
+offsets!(ncclGinConfig_v15_t => { peerArray: 24, peerArrayCount: 32 });
+size!(2: ncclGinProperties_v14_t);
+size!(8: ncclGinProperties_v15_t);
+offsets!(ncclGinProperties_v15_t => { supportsStrongSignals: 0, supportsVASignals: 1, barrierOptions: 4 });
 size!(12: ncclRmaConfig_v14_t, ncclRmaConfig_v15_t);
 offsets!(ncclRmaConfig_v14_t => { nContexts: 0, trafficClass: 4, rankStride: 8 });
 

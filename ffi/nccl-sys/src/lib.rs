@@ -1,4 +1,4 @@
-//! Raw declarations of NCCL's plugin tables: net v6 to v12, tuner v2 to v7, Gin v11 and v13, and
+//! Raw declarations of NCCL's plugin tables: net v6 to v12, tuner v2 to v7, Gin v11 to v15, and
 //! Rma v14 and v15; and of the events that a net plugin gives a profiler.
 //!
 //! They are generated from `nccl-headers/`, where the comments are. C enums are plain integers,

@@ -2,10 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use nccl_sys::{ncclDebugLogger_t, ncclResult_t, ncclSuccess};
 use weft_runtime::gin::{Listener, MAX_RANKS};
-use weft_runtime::{Error, HandleBytes};
+use weft_runtime::{Error, HandleBytes, Network, Result};
 
 use crate::boundary::{self, Any, Out, array, guard, null, out};
 use crate::{handles, log, session};
@@ -33,12 +34,22 @@ pub unsafe extern "C" fn listen(
     handle: Any,
     listen_comm: Out,
 ) -> ncclResult_t {
+    // SAFETY: NCCL's promises about the arguments are passed on with them.
+    unsafe { listen_by(Listener::open, dev, handle, listen_comm) }
+}
+
+pub unsafe fn listen_by(
+    open: fn(Arc<Network>, i32) -> Result<(Listener, HandleBytes)>,
+    dev: c_int,
+    handle: Any,
+    listen_comm: Out,
+) -> ncclResult_t {
     guard("GIN listen", || {
         // SAFETY: both are NCCL's out-parameters, and an array of bytes needs no alignment.
         let (listen_comm, handle) = unsafe {
             (out("listenComm", listen_comm, null_mut())?, out("handle", handle.cast(), [0; _])?)
         };
-        let (listener, bytes) = Listener::open(session::network_for_gin()?, dev)?;
+        let (listener, bytes) = open(session::network_for_gin()?, dev)?;
         (*listen_comm, *handle) = (session::keep_gin_listener(listener), bytes);
         Ok(())
     })
@@ -55,22 +66,32 @@ pub unsafe extern "C" fn connect(
     guard("GIN connect", || {
         // SAFETY: it is NCCL's out-parameter.
         let coll_comm = unsafe { out("collComm", coll_comm, null_mut()) }?;
-        if !(0..nranks).contains(&rank) || nranks as usize > MAX_RANKS {
-            return Err(Error::argument(format_args!(
-                "there is no rank {rank} of {nranks}; a group has 1 to {MAX_RANKS}"
-            )));
-        }
-        // SAFETY: there is a pointer for each rank, to a handle's bytes, which need no alignment.
-        let all = unsafe {
-            array("handles", handles, nranks as usize)?
-                .iter()
-                .map(|handle| handle.cast::<HandleBytes>().as_ref())
-        };
-        let all: Vec<_> = all.collect::<Option<_>>().ok_or_else(|| null("a handle"))?;
+        // SAFETY: NCCL has a handle for each rank.
+        let all = unsafe { all_handles(handles, nranks, rank) }?;
         *coll_comm =
             handles::give_group(session::gin_listener(listen_comm)?.connect(&all, rank as usize)?);
         Ok(())
     })
+}
+
+/// The handles that `connect` is given, if `rank` is one of theirs.
+pub unsafe fn all_handles<'a>(
+    handles: Out,
+    nranks: c_int,
+    rank: c_int,
+) -> Result<Vec<&'a HandleBytes>> {
+    if !(0..nranks).contains(&rank) || nranks as usize > MAX_RANKS {
+        return Err(Error::argument(format_args!(
+            "there is no rank {rank} of {nranks}; a group has 1 to {MAX_RANKS}"
+        )));
+    }
+    // SAFETY: there is a pointer for each rank, to a handle's bytes, which need no alignment.
+    let all = unsafe {
+        array("handles", handles, nranks as usize)?
+            .iter()
+            .map(|handle| handle.cast::<HandleBytes>().as_ref())
+    };
+    all.collect::<Option<_>>().ok_or_else(|| null("a handle"))
 }
 
 pub unsafe extern "C" fn close_listen(listen_comm: Any) -> ncclResult_t {

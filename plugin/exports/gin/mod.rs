@@ -1,10 +1,10 @@
-//! `ncclGinPlugin_v11` and `v13`, `ncclRmaPlugin_v14` and `v15`: one implementation, and what each
+//! `ncclGinPlugin_v11` to `v13`, `ncclRmaPlugin_v14` and `v15`: one implementation, and what each
 //! version does differently.
 //!
 //! A collComm is its own context, whatever the number of streams: every signal waits for all that
 //! its rank sent before. `ctx` is never followed, since some releases pass null or the net plugin's.
 
-mod connect;
+pub mod connect;
 mod data;
 
 use std::ffi::c_int;
@@ -30,7 +30,6 @@ macro_rules! table {
             devices: Some(devices::<NCCL_NET_DEVICE_GIN_PROXY>),
             getProperties: Some(get_properties::<_, NCCL_NET_DEVICE_GIN_PROXY>),
             listen: Some(listen),
-            connect: Some(connect),
             deregMrSym: Some(dereg_mr),
             closeColl: Some(close_coll),
             closeListen: Some(close_listen),
@@ -45,21 +44,30 @@ macro_rules! table {
 // NCCL 2.30.3 would put the result of v11's `createContext` in the place of the collComm, and gives
 // `queryLastError` an object of its own.
 table!(ncclGinPlugin_v11: ncclGin_v11_t {
+    connect: connect,
     regMrSym: reg_mr_v11, regMrSymDmaBuf: reg_dmabuf_v11,
     iput: iput_v11, iputSignal: signal_v11, ginProgress: progress,
 } without createContext, destroyContext, queryLastError);
+table!(ncclGinPlugin_v12: ncclGin_v12_t {
+    connect: connect_v12,
+    regMrSym: reg_mr_v11, regMrSymDmaBuf: reg_dmabuf_v11,
+    iput: iput_v12, iputSignal: signal_v12, ginProgress: progress,
+} without createContext, destroyContext, queryLastError);
 table!(ncclGinPlugin_v13: ncclGin_v13_t {
+    connect: connect,
     createContext: create_context_v13, destroyContext: destroy_context,
     regMrSym: reg_mr_v11, regMrSymDmaBuf: reg_dmabuf_v11,
     iput: iput_v13, iputSignal: signal_v13, iget: iget_v13, iflush: iflush, ginProgress: progress,
 } without queryLastError);
 table!(ncclRmaPlugin_v14: ncclRma_v14_t {
+    connect: connect,
     createContext: create_context_v14, destroyContext: destroy_context,
     regMrSym: reg_mr_v14, regMrSymDmaBuf: reg_dmabuf_v14,
     iput: iput_v13, iputSignal: signal_v14, iget: iget_v13, iflush: iflush,
     rmaProgress: progress, queryLastError: query_last_error,
 });
 table!(ncclRmaPlugin_v15: ncclRma_v15_t {
+    connect: connect,
     createContext: create_context_v14, destroyContext: destroy_context,
     regMrSym: reg_mr_v14, regMrSymDmaBuf: reg_dmabuf_v14,
     iput: iput_v15, iputSignal: signal_v15, iget: iget_v15, iflush: iflush,
@@ -67,6 +75,9 @@ table!(ncclRmaPlugin_v15: ncclRma_v15_t {
 });
 
 adapters! {
+    // Operations queue without limit, so any depth is served.
+    connect_v12(ctx: Any, handles: Out, ranks: c_int, rank: c_int, _streams: c_int, _depth: c_int, listener: Any, out: Out)
+        => connect(ctx, handles, ranks, rank, listener, out);
     create_context_v13(comm: Any, _: *mut ncclGinConfig_v13_t, out: Out, _: *mut *mut ncclNetDeviceHandle_v11_t)
         => create_context(comm, out);
     create_context_v14(comm: Any, _: *mut ncclRmaConfig_v14_t, out: Out) => create_context(comm, out);
@@ -97,13 +108,15 @@ macro_rules! operations {
     };
 }
 
-// The `int` before is the stream. The `bool` asks for a strong signal, and the last `u32` has hints.
+// The `int` is the stream. The `bool` asks for a strong signal, and the last `u32` has hints.
 operations! {
     iput_v11[][] => iput((None, 0));
+    iput_v12[][_: c_int] => iput((None, 0));
     iput_v13[c_int][] => iput((None, 0));
     iput_v15[c_int][hints: u32] => iput((None, hints));
 
     signal_v11[][at: u64, word: Any, value: u64, op: u32] => iput((Some(((word, at), value, op)), 0));
+    signal_v12[][at: u64, word: Any, value: u64, op: u32, _: c_int] => iput((Some(((word, at), value, op)), 0));
     signal_v13[c_int][at: u64, word: Any, value: u64, op: u32] => iput((Some(((word, at), value, op)), 0));
     signal_v14[c_int][at: u64, word: Any, value: u64, op: u32, _: bool] => iput((Some(((word, at), value, op)), 0));
     signal_v15[c_int][at: u64, word: Any, value: u64, op: u32, _: bool, hints: u32] => iput((Some(((word, at), value, op)), hints));

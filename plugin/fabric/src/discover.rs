@@ -8,8 +8,8 @@ use std::ptr;
 use libfabric_sys as sys;
 
 use crate::info::Info;
-use crate::library::text;
-use crate::{Error, Libfabric, NicInfo};
+use crate::library::{NEWEST_API, text};
+use crate::{Error, Libfabric, NicInfo, Version};
 
 /// The providers that can serve where there is no EFA, best first. Any other comes after them.
 /// In libfabric 1.17, `net` is what later became `tcp`, and `tcp` needs the slower `ofi_rxm`.
@@ -41,6 +41,9 @@ struct Query {
     fabric: Option<&'static CStr>,
     caps: u64,
     mode: u64,
+    api: Version,
+    /// How many bytes a work request must be able to hold. With 0, the provider chooses.
+    inject_size: usize,
 }
 
 impl Libfabric {
@@ -53,6 +56,8 @@ impl Libfabric {
             fabric: Some(c"efa-direct"),
             caps: everywhere,
             mode,
+            api: NEWEST_API,
+            inject_size: 0,
         };
         // To offer `FI_RX_CQ_DATA` turns EFA's unsolicited write receive off, so it comes second.
         let efa =
@@ -62,7 +67,7 @@ impl Libfabric {
             .iter()
             .map(|&query| Query { caps: everywhere | sys::FI_HMEM, ..query })
             .filter(|_| hints.gpu_memory);
-        let others = Query { provider: None, fabric: None, caps: 0, mode: sys::FI_RX_CQ_DATA };
+        let others = Query { provider: None, fabric: None, caps: 0, ..direct(sys::FI_RX_CQ_DATA) };
 
         for query in with_gpu.chain(efa.iter().copied()).chain([others]) {
             let offers = best(self.query(query)?, hints);
@@ -73,10 +78,33 @@ impl Libfabric {
         Ok(Vec::new())
     }
 
+    /// A `nic` of `efa-direct` again, under another `api` and with work requests that hold `inject_size` bytes.
+    pub(crate) fn rediscover(
+        &self,
+        nic: &NicInfo,
+        api: Version,
+        inject_size: usize,
+    ) -> Result<Option<NicInfo>, Error> {
+        let when = |condition, bits| if condition { bits } else { 0 };
+        let offers = self.query(Query {
+            provider: Some(c"efa"),
+            fabric: Some(c"efa-direct"),
+            caps: sys::FI_LOCAL_COMM
+                | sys::FI_REMOTE_COMM
+                | when(nic.profile.gpu_memory, sys::FI_HMEM),
+            mode: when(nic.profile.writes_use_receives, sys::FI_RX_CQ_DATA),
+            api,
+            inject_size,
+        })?;
+        Ok(offers.into_iter().find(|offer| offer.domain == nic.domain))
+    }
+
     /// Each NIC of a fast fabric other than EFA, whether or not it could serve: its provider and name.
     pub fn fast_nics(&self) -> Vec<(String, String)> {
         // SAFETY: with no hints, libfabric lists all that it has.
-        let Ok(Some(list)) = (unsafe { self.list(ptr::null()) }) else { return Vec::new() };
+        let Ok(Some(list)) = (unsafe { self.list(NEWEST_API, ptr::null()) }) else {
+            return Vec::new();
+        };
         let (mut nics, mut entry) = (BTreeSet::new(), list.as_ptr());
         while !entry.is_null() {
             // SAFETY: `entry` is in the list, which is alive, and has its attributes.
@@ -95,8 +123,8 @@ impl Libfabric {
     ///
     /// # Safety
     /// They are null or valid.
-    unsafe fn list(&self, hints: *const sys::fi_info) -> Result<Option<Info>, Error> {
-        let (version, mut head) = (self.api_version(), ptr::null_mut());
+    unsafe fn list(&self, api: Version, hints: *const sys::fi_info) -> Result<Option<Info>, Error> {
+        let (version, mut head) = (self.api_version(api), ptr::null_mut());
         // SAFETY: by the caller's promise, and `head` has room for the answer.
         let status = unsafe {
             (self.sys.fi_getinfo)(version, ptr::null(), ptr::null(), 0, hints, &raw mut head)
@@ -112,7 +140,9 @@ impl Libfabric {
     fn query(&self, query: Query) -> Result<Vec<NicInfo>, Error> {
         let hints = self.hints(query)?;
         // SAFETY: the hints are valid.
-        let Some(list) = unsafe { self.list(hints.as_ptr()) }? else { return Ok(Vec::new()) };
+        let Some(list) = unsafe { self.list(query.api, hints.as_ptr()) }? else {
+            return Ok(Vec::new());
+        };
         let (mut offers, mut entry) = (Vec::new(), list.as_ptr());
         while !entry.is_null() {
             // SAFETY: `entry` is in the list, which is alive.
@@ -133,6 +163,7 @@ impl Libfabric {
             (*info).caps = sys::FI_MSG | sys::FI_RMA | sys::FI_SOURCE | query.caps;
             (*info).mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | query.mode;
             (*(*info).ep_attr).type_ = sys::FI_EP_RDM;
+            (*(*info).tx_attr).inject_size = query.inject_size;
             let domain = (*info).domain_attr;
             (*domain).threading = sys::FI_THREAD_DOMAIN;
             (*domain).data_progress = sys::FI_PROGRESS_MANUAL;

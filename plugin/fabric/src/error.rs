@@ -77,6 +77,11 @@ impl Error {
         self.call == FORBIDDING_CUDA && self.code == sys::FI_EOPNOTSUPP
     }
 
+    /// Whether libfabric was built without what was asked of it, or is too old for it.
+    pub fn is_unimplemented(&self) -> bool {
+        self.code == sys::FI_ENOSYS
+    }
+
     /// Whether the NIC or the process has run out of something.
     pub fn is_exhaustion(&self) -> bool {
         matches!(self.code, sys::FI_ENOMEM | sys::FI_ENOSPC | sys::FI_EMFILE)

@@ -8,6 +8,7 @@ mod arena;
 mod discover;
 mod error;
 mod fid;
+pub mod gda;
 mod hazard;
 mod info;
 mod library;

@@ -16,7 +16,7 @@ const PLACES: [&str; 3] = [
 ];
 const OLDEST: Version = Version(1, 17);
 /// The API that the bindings describe. Newer libraries serve it too.
-const NEWEST_API: Version = Version(1, 22);
+pub(crate) const NEWEST_API: Version = Version(1, 22);
 
 /// A libfabric version: major and minor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,8 +86,9 @@ impl Libfabric {
         }
     }
 
-    pub(crate) fn api_version(&self) -> u32 {
-        let Version(major, minor) = self.version.min(NEWEST_API);
+    /// The API to ask for: the one that is `wanted`, unless the library is older.
+    pub(crate) fn api_version(&self, wanted: Version) -> u32 {
+        let Version(major, minor) = self.version.min(wanted);
         sys::fi_version(major, minor)
     }
 

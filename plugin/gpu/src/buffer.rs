@@ -3,7 +3,8 @@
 use cuda_sys::*;
 
 use crate::driver::call;
-use crate::{Context, Driver, Result};
+use crate::mover::Stream;
+use crate::{Context, Direction, Driver, Result, Transfer};
 
 /// A small allocation that a NIC can reach, such as the one that probes GPUDirect.
 ///
@@ -46,6 +47,25 @@ impl DeviceBuffer {
     /// The size in bytes, which is what was asked for or more.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// Returns once `bytes` are at `offset`. It waits for nothing else. Panics if they do not fit.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.copy(Direction::Up, offset, bytes.as_ptr() as u64, bytes.len())
+    }
+
+    /// Fills `bytes` from `offset`, in the same way.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.copy(Direction::Down, offset, bytes.as_mut_ptr() as u64, bytes.len())
+    }
+
+    fn copy(&self, direction: Direction, offset: usize, host: u64, len: usize) -> Result<()> {
+        assert!(offset + len <= self.size, "the bytes run past their buffer");
+        self.context.within(|| {
+            let mut stream = Stream::new(&self.context, 1)?;
+            stream.copy(Transfer { direction, host, device: self.address + offset as u64, len })?;
+            stream.wait()
+        })
     }
 
     fn permanent(context: &Context, len: usize) -> Result<Self> {

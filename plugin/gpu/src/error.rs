@@ -39,11 +39,17 @@ pub enum Error {
     Unaligned { address: u64 },
     #[error("cannot allocate {len} bytes of host memory to pin: {reason}")]
     HostMemory { len: usize, reason: String },
+    #[error("a NIC could not copy within its own host: {0}")]
+    Loopback(String),
     #[error("the GIN progress thread {0}")]
     Thread(String),
 }
 
 impl Error {
+    /// Whether the driver has refused for want of a right.
+    pub fn is_not_permitted(&self) -> bool {
+        matches!(self, Self::Call { code: cuda_sys::CUDA_ERROR_NOT_PERMITTED, .. })
+    }
     /// Whether the driver or the system failed, rather than the caller passing unusable memory.
     pub fn is_system(&self) -> bool {
         matches!(
@@ -52,6 +58,7 @@ impl Error {
                 | Self::MissingEntryPoint(_)
                 | Self::Call { .. }
                 | Self::HostMemory { .. }
+                | Self::Loopback(_)
                 | Self::Thread(_)
         )
     }

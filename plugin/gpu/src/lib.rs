@@ -1,8 +1,8 @@
 //! Safe wrappers over the CUDA driver: contexts, kinds of memory, and DMA-BUF export.
 //!
 //! Everything starts from a [`Driver`]. The application's CUDA state stays as it was found: no
-//! call here creates a context, leaves another one current or waits for the device. Only a
-//! [`Mover`], the thread that does GIN's copies and signals, uses a stream, which is its own.
+//! call here creates a context, leaves another one current or waits for the device. The one
+//! exception is the end of an [`IoMapping`]. Copies go by streams of this crate's own.
 //!
 //! A registration cache calls [`Driver::classify`] on each request, looks for an entry whose
 //! [`Identity`] [contains](Identity::contains) the new one, and on a miss registers what
@@ -14,6 +14,7 @@ mod device;
 mod driver;
 mod error;
 mod export;
+mod io;
 mod memory;
 mod mover;
 
@@ -23,5 +24,8 @@ pub use device::Capabilities;
 pub use driver::{Driver, Version};
 pub use error::{Error, NoDmaBuf, Result};
 pub use export::{Access, DmaBuf, Prepared};
+pub use io::IoMapping;
 pub use memory::{DeviceMemory, Identity, Memory};
-pub use mover::{Fence, Job, Mover, MoverOptions, Pinned};
+pub use mover::{
+    Direction, Fence, Job, Loopback, Mover, MoverOptions, Pinned, Stopwatch, Transfer,
+};

@@ -8,12 +8,14 @@
 //!   which it has to itself while the NIC has plenty of queue pairs.
 //! - A [`Listener`] or a [`Comm`] is one end of a connection on a port.
 //!
-//! A [`gin::Comm`] is one rank of a GIN group, and has a port to itself.
+//! A [`gin::Comm`] is one rank of a GIN group, and has a port to itself. A [`gda::Comm`] is one rank of
+//! GPU-driven GIN, and has such a comm for its set-up.
 
 mod background;
 mod environment;
 mod error;
 mod fork;
+pub mod gda;
 pub mod gin;
 mod memory;
 mod nccl;
@@ -29,7 +31,7 @@ pub mod tuning;
 /// `tests/loom` puts loom's types in its place, for the files that it checks.
 use std::sync::atomic;
 
-pub use background::{Source, on_error};
+pub use background::on_error;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{DmaBuf, MemoryHandle, MemoryKind, Message};
 pub use nccl::identify_nccl;

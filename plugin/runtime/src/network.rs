@@ -105,6 +105,10 @@ pub struct Network {
     pub(crate) obstacle: Option<String>,
     /// Loaded when GIN first needs it, unless GPUDirect has.
     pub(crate) driver: OnceLock<weft_gpu::Result<Driver>>,
+    /// The NCCL that has loaded the plugin.
+    pub(crate) nccl: weft_tuner::Nccl,
+    /// Whether the host has passed the probe of GPU-driven GIN, once that has been asked for.
+    pub(crate) has_gda: OnceLock<bool>,
     pub(crate) _topology_file: Option<TopologyFile>,
 }
 
@@ -124,6 +128,8 @@ impl Network {
             required_settings: String::new(),
             obstacle: Some(cause.to_owned()),
             driver: OnceLock::new(),
+            nccl: Default::default(),
+            has_gda: OnceLock::new(),
             _topology_file: None,
         }
     }
@@ -178,6 +184,11 @@ impl Network {
             GinWrites::OnHost => self.driver().is_ok(),
             GinWrites::Nowhere => true,
         }
+    }
+
+    /// Whether what a NIC has written to a GPU needs a flush before a signal may show.
+    pub(crate) fn flushes_gin(&self) -> bool {
+        !self.writes_visible && !self.settings.gdr_flush_disable
     }
 
     /// How many of its rails a new port on `device` gets. One with a thread costs descriptors and megabytes

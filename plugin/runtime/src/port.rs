@@ -31,6 +31,8 @@ pub(crate) trait Machine: Send + 'static {
 
     /// Drives it, and does a slice of its timed work. Returns whether anything happened.
     fn tick(&mut self, rails: &mut Rails) -> bool;
+    /// Does what is too rare for a tick. Only the background thread calls it.
+    fn look_round(&mut self) {}
     /// Whether it has more timed work to do now.
     fn is_watching(&self) -> bool;
     /// Begins to close, or with `abort` to fail, and tells the peers.
@@ -184,6 +186,7 @@ impl<M: Machine> Pollable for Port<M> {
         // A thread that spins on `test` holds the lock nearly always, and only we keep the time.
         let is_overdue = self.missed.fetch_add(1, Ordering::Relaxed) >= 4;
         let turn = self.visit(if is_overdue { PATIENCE } else { Duration::ZERO }, |open| {
+            open.machine.look_round();
             let has_backlog = open.rails.check_events();
             let has_events = open.machine.tick(&mut open.rails);
             let is_busy = (!std::mem::take(&mut open.is_attended) && has_events) || has_backlog;

@@ -39,6 +39,17 @@ pub(crate) fn most_ports(network: &Network, plan: &Plan<'_>) -> usize {
     }
 }
 
+/// How many more queue pairs this process may open on `nic`, if no other has any, and why no more.
+pub(crate) fn room(network: &Network, nic: &NicInfo) -> (usize, String) {
+    let (open, count) = (nic.open_endpoints(), nic.profile.max_endpoints.unwrap_or(usize::MAX));
+    let (limit, whose) = match network.settings.max_queue_pairs.filter(|&cap| cap < count) {
+        Some(cap) => (cap, "that WEFT_MAX_QUEUE_PAIRS allows"),
+        None => (count, "of the NIC"),
+    };
+    let why = format!("this process already has {open} of the {limit} queue pairs {whose}");
+    (limit.saturating_sub(open), why)
+}
+
 /// Opens rails, unless they would pass the user's cap. The caller holds the device's `opening` lock.
 pub(crate) fn open(network: &Network, plan: &Plan<'_>) -> Result<Rails, Refusal> {
     for nic in plan.nics.iter().filter(|nic| nic.profile.max_endpoints.is_some()) {

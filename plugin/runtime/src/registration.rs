@@ -52,6 +52,27 @@ pub(crate) unsafe fn register<M: Machine>(
     }
 }
 
+/// Gives `register` each way in which a NIC may take GPU memory until one works: the `dmabuf` if there
+/// is one, and otherwise a DMA-BUF of our own and then the address. The memory's context is current.
+pub(crate) fn by_any_way<T>(
+    gpu: &GpuDirect,
+    (address, len): (u64, usize),
+    dmabuf: Option<DmaBuf<'_>>,
+    mut register: impl FnMut(&Memory<'_>) -> Result<T>,
+) -> Result<T> {
+    let mut register = |source: Source<'_>| register(&Memory { address, len, source });
+    if let Some(DmaBuf { fd, offset }) = dmabuf {
+        let ordinal = gpu.driver.current_context()?.map(|context| context.ordinal()).transpose()?;
+        return register(Source::DmaBuf { ordinal, fd, offset });
+    }
+    let weft_gpu::Prepared { memory, access } = gpu.driver.prepare(address, len, gpu.dmabuf)?;
+    let by_address = Source::Gpu { ordinal: memory.ordinal };
+    let weft_gpu::Access::DmaBuf(ours) = access else { return register(by_address) };
+    let (ordinal, fd) = (Some(memory.ordinal), ours.fd.as_fd());
+    register(Source::DmaBuf { ordinal, fd, offset: ours.offset })
+        .or_else(|refusal| register(by_address).or(Err(refusal)))
+}
+
 /// A call of [`register`], whose caller has vouched for the memory.
 struct Registration<'a, M> {
     port: &'a Port<M>,
@@ -165,7 +186,7 @@ impl<M: Machine> Registration<'_, M> {
                             rails.set.name(index),
                             len,
                             source,
-                            rails.registry.registered_bytes,
+                            Some(rails.registry.registered_bytes),
                             &error,
                         );
                         // SAFETY: nothing has been able to name it.
@@ -179,11 +200,12 @@ impl<M: Machine> Registration<'_, M> {
     }
 }
 
-fn failure(
+/// The error of a registration, beside which the communicator has a `total` of bytes registered.
+pub(crate) fn failure(
     nic: &str,
     len: usize,
     source: Source<'_>,
-    total: u64,
+    total: Option<u64>,
     error: &weft_fabric::Error,
 ) -> Error {
     let kind = match source {
@@ -198,11 +220,13 @@ fn failure(
         ""
     };
     let limit = limit.map_or("unlimited".to_owned(), |bytes| format!("{bytes} bytes"));
+    let total =
+        total.map(|total| format!("the communicator has {total} bytes registered in total, and "));
+    let total = total.unwrap_or_default();
     Error::new(
         ErrorKind::System,
         format_args!(
-            "cannot register {len} bytes of {kind} on {nic}: {error}; the communicator has \
-             {total} bytes registered in total, and the memlock limit is {limit}{hint}"
+            "cannot register {len} bytes of {kind} on {nic}: {error}; {total}the memlock limit is {limit}{hint}"
         ),
     )
 }

@@ -212,8 +212,19 @@ settings! {
     /// too. With `auto` it is `libgdrapi.so.2`, where there is one.
     gdrcopy: Option<PathBuf> = None, Optional(Path, Sentinel::AUTO);
 
-    /// Never use GDRCopy. GIN's signals then go through the CUDA driver.
+    /// Never use GDRCopy. GIN's signals then go through a NIC, or else through the CUDA driver.
     disable_gdrcopy: bool = false, Flag;
+
+    /// Where the NICs reach GPU memory, have one of them apply GIN's signals and staged copies, by reads
+    /// within its own host. Otherwise those go through the CUDA driver, where they can hang a job.
+    gin_loopback: bool = true, Flag;
+
+    /// Do not warn when GIN's signals or data go through the CUDA driver.
+    disable_gin_hang_warning: bool = false, Flag;
+
+    /// Whether to offer NCCL GPU-driven GIN (EFA-GDA). With `auto` it is offered if `NCCL_GIN_TYPE` is 5.
+    /// Turn it on for an application that chooses the type of each device communicator itself.
+    gda: Option<bool> = None, Optional(Flag, Sentinel::AUTO);
 
     /// The most signals and staged copies that GIN applies to GPU memory in one batch. With 1, each
     /// waits for the one before.

@@ -17,6 +17,8 @@ pub struct Platform {
     /// Whether the GPU sees what a NIC has written as soon as the CPU sees the completion: so it is
     /// from Hopper on, unless the two reach the GPU by different links. If not, signals wait for a flush.
     pub writes_visible: bool,
+    /// Whether NCCL's kernels can drive its NICs, as EFA-GDA does.
+    pub gda: bool,
     /// Whether NVLink joins its hosts. Ranks of different hosts may then never meet on the network,
     /// and so never compare their settings.
     pub nvlink_spans_hosts: bool,
@@ -58,6 +60,7 @@ const UNKNOWN: Platform = Platform {
     writes_in_order: false,
     writes_visible: false,
     nvlink_spans_hosts: false,
+    gda: false,
     nccl_defaults: &[],
     full_nics: 1,
     nic_mbps: None,
@@ -68,6 +71,7 @@ const UNKNOWN: Platform = Platform {
 const LATER_P: Platform = Platform {
     latency_us: 35.0,
     gpudirect: true,
+    gda: true,
     nccl_defaults: &[BUFFSIZE, P2P_CHUNK, NVLS_CHUNK, NVLS_TREE_CHUNK, NO_FORCED_FLUSH],
     ..UNKNOWN
 };
@@ -103,7 +107,14 @@ const TABLE: &[(&[&str], Platform)] = &[
     (&["p5.4xlarge"], Platform { name: "p5.4xlarge", writes_visible: true, ..UNKNOWN }),
     (
         &["p5", "p5e"],
-        Platform { name: "p5", writes_visible: true, latency_us: 75.0, full_nics: 32, ..LATER_P },
+        Platform {
+            name: "p5",
+            gda: false,
+            writes_visible: true,
+            latency_us: 75.0,
+            full_nics: 32,
+            ..LATER_P
+        },
     ),
     (
         &["p5en"],
@@ -122,6 +133,7 @@ const TABLE: &[(&[&str], Platform)] = &[
         Platform {
             name: "p6e-gb200",
             nvlink_spans_hosts: true,
+            gda: false,
             full_nics: 4,
             quirk: Some(Quirk::SharedCards),
             ..LATER_P

@@ -34,6 +34,11 @@ impl Release {
         self.minor >= 28
     }
 
+    /// Whether it has the device code of EFA-GDA.
+    pub fn has_gda(self) -> bool {
+        self.minor >= 31
+    }
+
     /// The newest net table that it knows.
     pub fn net_table(self) -> u8 {
         match self.minor {

@@ -30,14 +30,21 @@ pub fn version() -> (u32, u32) {
 
 /// Whether it was built with CUDA, which shows in the names of the driver's functions in its file.
 pub fn has_cuda() -> bool {
-    static HAS_CUDA: LazyLock<bool> = LazyLock::new(|| {
-        // SAFETY: zeros are a valid `Dl_info`. The address is in a library, whose name is a C string.
-        let path = unsafe {
-            let mut found = std::mem::zeroed::<libc::Dl_info>();
-            assert_ne!(libc::dladdr(*FI_VERSION as *const _, &mut found), 0);
-            OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes())
-        };
-        String::from_utf8_lossy(&fs::read(path).unwrap()).contains("cuPointerGetAttribute")
-    });
+    static HAS_CUDA: LazyLock<bool> = LazyLock::new(|| names("cuPointerGetAttribute"));
     *HAS_CUDA
+}
+
+/// Whether it was built with the NIC's counters, which GPU-driven GIN needs.
+pub fn has_gda() -> bool {
+    names("ibv_qp_attach_comp_cntr")
+}
+
+fn names(function: &str) -> bool {
+    // SAFETY: zeros are a valid `Dl_info`. The address is in a library, whose name is a C string.
+    let path = unsafe {
+        let mut found = std::mem::zeroed::<libc::Dl_info>();
+        assert_ne!(libc::dladdr(*FI_VERSION as *const _, &mut found), 0);
+        OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes())
+    };
+    String::from_utf8_lossy(&fs::read(path).unwrap()).contains(function)
 }

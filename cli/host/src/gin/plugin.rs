@@ -48,11 +48,11 @@ impl Plugin {
         };
         let is_later = self.0.has_had_a_communicator.swap(true, Ordering::Relaxed);
         let version = self.table().version();
-        let first = if version == Version::Gin11 && is_later { Token(null_mut()) } else { init()? };
+        let first = if version <= Version::Gin12 && is_later { Token(null_mut()) } else { init()? };
         let (for_listen, to_finalize) = match version {
             Version::Gin11 => init().map(|second| (second, vec![second, first]))?,
             Version::Rma14 => (first, vec![first, init()?]),
-            Version::Gin13 | Version::Rma15 => (first, vec![first]),
+            Version::Gin12 | Version::Gin13 | Version::Rma15 => (first, vec![first]),
         };
         let plugin = self.clone();
         Ok(Context(Arc::new(Communicator { plugin, for_listen, for_connect: first, to_finalize })))

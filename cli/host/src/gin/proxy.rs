@@ -26,7 +26,7 @@ impl Proxy {
     /// Creates a context of that many `streams`.
     pub fn new(comm: &CollComm, streams: c_int) -> Result<Self> {
         let mut raw = comm.raw();
-        if comm.table().version() > Version::Gin11 {
+        if comm.table().version() > Version::Gin12 {
             raw = STALE;
             // SAFETY: the collComm is open, and the pointer is to a local.
             unsafe { comm.table().create_context(comm.raw(), streams, &mut raw) }?;
@@ -130,7 +130,7 @@ impl Proxy {
         let table = self.comm.table();
         let context = match table.version() {
             _ if !table.optional_members().contains(&"queryLastError") => return Ok(None),
-            Version::Gin11 => return Ok(None),
+            Version::Gin11 | Version::Gin12 => return Ok(None),
             Version::Gin13 => STALE,
             Version::Rma14 | Version::Rma15 => self.raw(),
         };
@@ -146,7 +146,7 @@ impl Proxy {
 
     fn release(&mut self) -> Result<()> {
         let table = self.comm.table();
-        let created = self.raw.take().filter(|_| table.version() > Version::Gin11);
+        let created = self.raw.take().filter(|_| table.version() > Version::Gin12);
         // SAFETY: the context came from `createContext`, and this runs once.
         created.map_or(Ok(()), |raw| unsafe { table.destroy_context(raw.0) })
     }

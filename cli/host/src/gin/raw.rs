@@ -1,7 +1,7 @@
 //! A Gin or Rma table, whatever its version, behind one set of signatures.
 //!
 //! Arguments that a version lacks are dropped; nothing else is checked. Where a method takes a
-//! `context`, Gin v11 takes the collComm.
+//! `context`, Gin v11 and v12 take the collComm.
 //!
 //! # Safety
 //! As for the [net table](crate::raw).
@@ -27,28 +27,29 @@ use crate::{Error, Result};
 #[expect(missing_docs, reason = "the names say it all")]
 pub enum Version {
     Gin11 = 11,
-    Gin13 = 13,
+    Gin12,
+    Gin13,
     Rma14,
     Rma15,
 }
 
 impl Version {
     /// Every table, oldest first.
-    pub const ALL: [Self; 4] = [Self::Gin11, Self::Gin13, Self::Rma14, Self::Rma15];
+    pub const ALL: [Self; 5] = [Self::Gin11, Self::Gin12, Self::Gin13, Self::Rma14, Self::Rma15];
 
     /// The name under which a plugin exports this table.
     pub fn symbol(self) -> String {
         format!("nccl{}Plugin_v{}", self.family(), self as u8)
     }
 
-    /// Whether it has `iget`, `iflush`, and more than one stream.
+    /// Whether it has `iget`, `iflush`, and contexts that are not the collComm.
     pub fn has_get(self) -> bool {
-        self > Self::Gin11
+        self > Self::Gin12
     }
 
     /// The net table whose struct of properties this one fills.
     pub fn properties_layout(self) -> crate::Version {
-        if self == Self::Gin11 { crate::Version::V11 } else { crate::Version::V12 }
+        if self <= Self::Gin12 { crate::Version::V11 } else { crate::Version::V12 }
     }
 
     fn family(self) -> &'static str {
@@ -69,13 +70,14 @@ impl FromStr for Version {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let number = text.strip_prefix('v').unwrap_or(text).parse();
         let found = Self::ALL.into_iter().find(|version| number == Ok(*version as u8));
-        found.ok_or("the tables are 11 and 13 (Gin), and 14 and 15 (Rma)")
+        found.ok_or("the tables are 11 to 13 (Gin), and 14 and 15 (Rma)")
     }
 }
 
 #[derive(Clone, Copy)]
 enum Members {
     Gin11(*const ncclGin_v11_t),
+    Gin12(*const ncclGin_v12_t),
     Gin13(*const ncclGin_v13_t),
     Rma14(*const ncclRma_v14_t),
     Rma15(*const ncclRma_v15_t),
@@ -84,7 +86,7 @@ enum Members {
 /// Gives [`member`] and [`call`] the list of all versions.
 macro_rules! in_every_version {
     ($macro:ident($($before:tt)*) $($after:tt)*) => {
-        $macro!($($before)* Gin11 Gin13 Rma14 Rma15 => $($after)*)
+        $macro!($($before)* Gin11 Gin12 Gin13 Rma14 Rma15 => $($after)*)
     };
 }
 
@@ -125,6 +127,7 @@ impl Table {
         let (library, address) = unsafe { dispatch::open(path, version.symbol()) }?;
         let members = match version {
             Version::Gin11 => Members::Gin11(address.cast()),
+            Version::Gin12 => Members::Gin12(address.cast()),
             Version::Gin13 => Members::Gin13(address.cast()),
             Version::Rma14 => Members::Rma14(address.cast()),
             Version::Rma15 => Members::Rma15(address.cast()),
@@ -195,10 +198,14 @@ impl Table {
         listener: Opaque,
         comm: *mut Opaque,
     ) -> Result<()> {
-        call!(self.connect(ctx, handles, ranks, rank, listener, comm))
+        const STREAMS: c_int = 4;
+        const QUEUE_DEPTH: c_int = 1024;
+        call!(self.connect,
+            Gin11 Gin13 Rma14 Rma15 => (ctx, handles, ranks, rank, listener, comm),
+            Gin12 => (ctx, handles, ranks, rank, STREAMS, QUEUE_DEPTH, listener, comm))
     }
 
-    /// `createContext`, with nothing else configured. Gin v11's is not for proxy mode.
+    /// `createContext`, with nothing else configured. That of Gin v11 and v12 is not for proxy mode.
     pub unsafe fn create_context(
         &self,
         comm: Opaque,
@@ -228,10 +235,10 @@ impl Table {
         let Offer { data, size, kind, flags, fd } = offer;
         match fd {
             None => call!(self.regMrSym,
-                Gin11 Gin13 => (comm, data, size, kind, flags, mhandle, gin_handle),
+                Gin11 Gin12 Gin13 => (comm, data, size, kind, flags, mhandle, gin_handle),
                 Rma14 Rma15 => (comm, data, size, kind, flags, mhandle)),
             Some(fd) => call!(self.regMrSymDmaBuf,
-                Gin11 Gin13 => (comm, data, size, kind, 0, fd, flags, mhandle, gin_handle),
+                Gin11 Gin12 Gin13 => (comm, data, size, kind, 0, fd, flags, mhandle, gin_handle),
                 Rma14 Rma15 => (comm, data, size, kind, 0, fd, flags, mhandle)),
         }
     }
@@ -252,6 +259,8 @@ impl Table {
         let Transfer { local: from, remote: to, size, rank, .. } = put;
         call!(self.iput,
             Gin11 => (context, from.offset, from.handle, size, to.offset, to.handle, rank, request),
+            Gin12 => (context, from.offset, from.handle, size, to.offset, to.handle, rank, stream,
+                request),
             Gin13 Rma14 => (context, stream, from.offset, from.handle, size, to.offset, to.handle,
                 rank, request),
             Rma15 => (context, stream, from.offset, from.handle, size, to.offset, to.handle, rank,
@@ -272,6 +281,8 @@ impl Table {
         call!(self.iputSignal,
             Gin11 => (context, from.offset, from.handle, size, to.offset, to.handle, rank,
                 word.offset, word.handle, value, op, request),
+            Gin12 => (context, from.offset, from.handle, size, to.offset, to.handle, rank,
+                word.offset, word.handle, value, op, stream, request),
             Gin13 => (context, stream, from.offset, from.handle, size, to.offset, to.handle, rank,
                 word.offset, word.handle, value, op, request),
             Rma14 => (context, stream, from.offset, from.handle, size, to.offset, to.handle, rank,
@@ -317,7 +328,7 @@ impl Table {
 
     /// `ginProgress` or `rmaProgress`.
     pub unsafe fn progress(&self, context: Opaque) -> Result<()> {
-        call!(self.ginProgress, Gin11 Gin13 => (context);
+        call!(self.ginProgress, Gin11 Gin12 Gin13 => (context);
             else call!(self.rmaProgress, Rma14 Rma15 => (context); else Ok(())))
     }
 

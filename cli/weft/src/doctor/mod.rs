@@ -55,6 +55,8 @@ enum Feature {
     Gpudirect,
     /// GPU-initiated networking can run
     Gin,
+    /// The GPU can drive the NICs itself (EFA-GDA)
+    Gda,
 }
 
 /// What is known before any library is loaded.
@@ -74,7 +76,8 @@ impl Case<'_> {
     }
 
     fn requires(&self, feature: Feature) -> bool {
-        self.options.require.contains(&feature)
+        let require = &self.options.require;
+        require.contains(&feature) || (feature == Feature::Gin && require.contains(&Feature::Gda))
     }
 
     /// How bad it is to lack `feature`.
@@ -122,6 +125,7 @@ fn examine(case: &Case<'_>, nccl: &checks::FoundNccl, patience: Duration) -> Rep
     checks::network(case, network.as_ref(), &mut report);
     let working = network.map(|network| network.found).filter(probe::Network::works);
     checks::gin(case, working.as_ref(), &gpus.found, &mut report);
+    checks::gda(case, &prober, plugin.as_ref(), &mut report);
     report.set_tree(tree::devices(case, working.as_ref(), layout.as_ref(), &fabric.found));
     report.gpus = tree::gpus(case, &gpus.found);
     checks::gpudirect(case, layout.as_ref(), &mut report);

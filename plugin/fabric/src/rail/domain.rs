@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::ManuallyDrop;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use libfabric_sys as sys;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::fid::{ControlLock, Fid, call};
+use crate::info::Info;
 use crate::{Error, Libfabric, NicInfo, Profile};
 
 /// How many closed rails' address vectors are kept for one NIC. Each can hold megabytes.
@@ -28,6 +29,8 @@ pub(crate) struct Nic {
     /// The domains that rails share. There are several only if rails differ in their profiles, as
     /// when one takes GPU memory and another does not.
     shared: Mutex<Vec<Weak<Domain>>>,
+    /// The domain of GPU-driven GIN, which needs a newer API than the rails ask for.
+    for_gda: Mutex<Weak<Domain>>,
     /// The address vectors of closed rails, oldest first, where domains interfere.
     kept: Mutex<VecDeque<Objects>>,
     /// How many addresses use each address handle, by protection domain and peer.
@@ -48,12 +51,20 @@ impl Nic {
                 endpoints: AtomicUsize::new(0),
                 opening: Mutex::default(),
                 shared: Mutex::default(),
+                for_gda: Mutex::default(),
                 kept: Mutex::default(),
                 handles: Mutex::default(),
             });
             nics.push((process, name.to_owned(), Arc::downgrade(&nic)));
             nic
         })
+    }
+
+    pub fn gda_domain(&self, info: &NicInfo) -> Result<Arc<Domain>, Error> {
+        let mut shared = self.for_gda.lock();
+        let domain = shared.upgrade().map_or_else(|| Domain::open(info).map(Arc::new), Ok)?;
+        *shared = Arc::downgrade(&domain);
+        Ok(domain)
     }
 
     fn shared_domain(&self, info: &NicInfo) -> Result<Arc<Domain>, Error> {
@@ -77,7 +88,7 @@ impl Drop for Nic {
 }
 
 /// A fabric and a domain on it. The fields are in the order in which they must be closed.
-pub(super) struct Domain {
+pub(crate) struct Domain {
     pub fid: Fid<sys::fid_domain>,
     pub fabric: Fid<sys::fid_fabric>,
     pub control: ControlLock,
@@ -105,6 +116,53 @@ impl Domain {
             })?;
             let control = ControlLock::new(profile.shares_domains);
             Ok(Self { fid, fabric, control, library, profile })
+        }
+    }
+
+    pub fn open_av(&self) -> Result<Fid<sys::fid_av>, Error> {
+        let mut attr = sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..Default::default() };
+        // SAFETY: the domain is open, and the call stores an address vector.
+        unsafe {
+            self.open_object("fi_av_open", |out| {
+                call!(self.fid, ops.av_open(&raw mut attr, out, ptr::null_mut()))
+            })
+        }
+    }
+
+    pub fn open_cq(
+        &self,
+        size: usize,
+        wait_obj: sys::fi_wait_obj,
+    ) -> Result<Fid<sys::fid_cq>, Error> {
+        let format = sys::FI_CQ_FORMAT_DATA;
+        let mut attr = sys::fi_cq_attr { size, format, wait_obj, ..Default::default() };
+        // SAFETY: the domain is open, and the call stores a completion queue.
+        unsafe {
+            self.open_object("fi_cq_open", |out| {
+                call!(self.fid, ops.cq_open(&raw mut attr, out, ptr::null_mut()))
+            })
+        }
+    }
+
+    /// Opens an endpoint from an entry like the domain's own, and binds objects to it, each with its flags.
+    ///
+    /// # Safety
+    /// Those are open objects of this domain or its fabric, which are closed after the endpoint.
+    pub unsafe fn open_endpoint(
+        &self,
+        info: &Info,
+        bindings: impl IntoIterator<Item = (NonNull<sys::fid>, u64)>,
+    ) -> Result<Fid<sys::fid_ep>, Error> {
+        // SAFETY: the domain is open, the call stores an endpoint, and the caller vouches for the rest.
+        unsafe {
+            let endpoint = self.open_object("fi_endpoint", |out| {
+                call!(self.fid, ops.endpoint(info.as_ptr(), out, ptr::null_mut()))
+            })?;
+            for (object, flags) in bindings {
+                self.library
+                    .check("fi_ep_bind", call!(endpoint.fid(), ops.bind(object.as_ptr(), flags)))?;
+            }
+            Ok(endpoint)
         }
     }
 
@@ -167,13 +225,7 @@ impl DomainLease {
             true => nic.shared_domain(info)?,
             false => Arc::new(Domain::open(info)?),
         };
-        let mut attr = sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..Default::default() };
-        // SAFETY: the domain is open, and the call stores an address vector.
-        let av = unsafe {
-            domain.open_object("fi_av_open", |out| {
-                call!(domain.fid, ops.av_open(&raw mut attr, out, ptr::null_mut()))
-            })
-        }?;
+        let av = domain.open_av()?;
         Ok(Self { objects: ManuallyDrop::new(Objects { av, domain }), nic: Arc::clone(nic) })
     }
 

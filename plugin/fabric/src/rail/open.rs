@@ -64,16 +64,9 @@ struct Bindings<'a> {
 }
 
 /// An endpoint, which is counted against its NIC while it is open.
-pub(super) struct Endpoint {
+pub(crate) struct Endpoint {
     fid: Fid<sys::fid_ep>,
     nic: Arc<Nic>,
-}
-
-impl Endpoint {
-    fn new(fid: Fid<sys::fid_ep>, nic: &Arc<Nic>) -> Self {
-        nic.endpoints.fetch_add(1, Ordering::Relaxed);
-        Self { fid, nic: Arc::clone(nic) }
-    }
 }
 
 impl std::ops::Deref for Endpoint {
@@ -196,7 +189,7 @@ fn check_data_path(
 }
 
 /// Without an event queue, EFA aborts the process on an internal error.
-fn open_eq(domain: &Domain) -> Result<Fid<sys::fid_eq>, Error> {
+pub(crate) fn open_eq(domain: &Domain) -> Result<Fid<sys::fid_eq>, Error> {
     let mut attr = sys::fi_eq_attr { size: 16, wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
     // SAFETY: the fabric is open, and the call stores an event queue.
     unsafe {
@@ -214,19 +207,7 @@ fn open_cq(
     waitable: bool,
 ) -> Result<(Fid<sys::fid_cq>, usize), Error> {
     loop {
-        let mut attr = sys::fi_cq_attr {
-            size,
-            format: sys::FI_CQ_FORMAT_DATA,
-            wait_obj: if waitable { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE },
-            ..Default::default()
-        };
-        // SAFETY: the domain is open, and the call stores a completion queue.
-        let opened = unsafe {
-            domain.open_object("fi_cq_open", |out| {
-                call!(domain.fid, ops.cq_open(&raw mut attr, out, ptr::null_mut()))
-            })
-        };
-        match opened {
+        match domain.open_cq(size, if waitable { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE }) {
             Err(error)
                 if offer.profile.cq_on_nic && size > LEAST_CQ_SIZE && !error.is_exhaustion() =>
             {
@@ -287,30 +268,30 @@ fn open_endpoint(
     to: &Bindings<'_>,
     for_writes: bool,
 ) -> Result<(Endpoint, Writes), Error> {
-    let library = &info.library;
-    // SAFETY: the domain was opened from an entry like `info`, and the call stores an endpoint.
-    let endpoint = unsafe {
-        to.domain.open_object("fi_endpoint", |out| {
-            call!(to.domain.fid, ops.endpoint(info.as_ptr(), out, ptr::null_mut()))
-        })
-    }?;
     let bindings = [(to.domain.av().fid(), 0), (to.cq.fid(), sys::FI_TRANSMIT | sys::FI_RECV)];
-    for (object, flags) in bindings.into_iter().chain(to.eq.map(|eq| (eq.fid(), 0))) {
-        // SAFETY: both are open, and the rail closes the endpoint first.
-        library.check("fi_ep_bind", unsafe {
-            call!(endpoint.fid(), ops.bind(object.as_ptr(), flags))
-        })?;
-    }
+    let bindings = bindings.into_iter().chain(to.eq.map(|eq| (eq.fid(), 0)));
+    // SAFETY: they are the rail's own, which closes its endpoints first.
+    let endpoint = unsafe { to.domain.open_endpoint(info, bindings) }?;
     let writes = if offer.profile.efa {
         set_efa_options(offer, &endpoint, for_writes)?
     } else {
         Writes::default()
     };
+    Ok((enable(&info.library, endpoint, &to.domain.nic)?, writes))
+}
+
+/// On EFA, this makes the queue pair.
+pub(crate) fn enable(
+    library: &Libfabric,
+    endpoint: Fid<sys::fid_ep>,
+    nic: &Arc<Nic>,
+) -> Result<Endpoint, Error> {
     // SAFETY: this command takes no argument.
     library.check("fi_enable", unsafe {
         call!(endpoint.fid(), ops.control(sys::FI_ENABLE as c_int, ptr::null_mut()))
     })?;
-    Ok((Endpoint::new(endpoint, &to.domain.nic), writes))
+    nic.endpoints.fetch_add(1, Ordering::Relaxed);
+    Ok(Endpoint { fid: endpoint, nic: Arc::clone(nic) })
 }
 
 fn set_efa_options(
@@ -357,7 +338,10 @@ fn set_efa_options(
     Ok(Writes { in_order, native })
 }
 
-fn address_of(library: &Libfabric, endpoint: &Fid<sys::fid_ep>) -> Result<Vec<u8>, Error> {
+pub(crate) fn address_of(
+    library: &Libfabric,
+    endpoint: &Fid<sys::fid_ep>,
+) -> Result<Vec<u8>, Error> {
     let mut address = vec![0; 256];
     let mut len = address.len();
     // SAFETY: there is room for as many bytes as `len` says.

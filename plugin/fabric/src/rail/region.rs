@@ -49,6 +49,8 @@ pub enum Access {
     Window,
     /// Peers read it, and our reads fill it.
     Pulled,
+    /// Our own reads copy to it and from it. Before libfabric 2.5, only a receive gives the right to write.
+    Looped,
     /// Our packets and reads use it.
     Own,
 }
@@ -66,8 +68,8 @@ unsafe impl Send for Descriptor {}
 // SAFETY: as above.
 unsafe impl Sync for Descriptor {}
 
-pub(super) struct Region {
-    mr: Fid<sys::fid_mr>,
+pub(crate) struct Region {
+    pub mr: Fid<sys::fid_mr>,
     address: u64,
 }
 
@@ -102,6 +104,7 @@ impl Region {
                     | sys::FI_RECV
             }
             Access::Pulled => sys::FI_READ | sys::FI_REMOTE_READ,
+            Access::Looped => sys::FI_READ | sys::FI_REMOTE_READ | sys::FI_RECV,
             Access::Own => sys::FI_SEND | sys::FI_RECV | sys::FI_READ,
         };
         let (iov, dmabuf);
@@ -164,7 +167,7 @@ impl Region {
         Ok(self)
     }
 
-    fn key(&self) -> u64 {
+    pub fn key(&self) -> u64 {
         // SAFETY: the region is open.
         unsafe { (*self.mr.as_ptr()).key }
     }

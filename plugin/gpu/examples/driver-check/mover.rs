@@ -29,7 +29,8 @@ pub fn feeds_segments(rig: &Rig) -> Result<String> {
 /// Lives a mover's whole life while the kernel spins. A second mover sends the last signal.
 fn feed(rig: &Rig, device: &Buffer) -> Result<String> {
     let kernel = Kernel::launch(rig, device, ROUNDS, PUT)?;
-    let (address, signal) = (device.address(), Job::Add { address: device.address(), value: 1 });
+    let (address, signal) =
+        (device.address(), Job::Add { address: device.address(), value: 1, sender: 0 });
     let mover = start(rig, &rig.gpu, 1024)?;
     let (mut out, mut back) = (mover.pin(SIZE)?, mover.pin(SIZE)?);
     for (index, word) in bytes(&mut out)[8..SIZE].as_chunks_mut().0.iter_mut().enumerate() {
@@ -100,7 +101,8 @@ fn rate(rig: &Rig, batch: usize, words: u64, signals: u64) -> Result<f64> {
     let device = rig.gpu.alloc(words as usize * 8)?;
     device.write(0, &vec![0; device.size()])?;
     let (mover, began) = (start(rig, &rig.gpu, batch)?, Instant::now());
-    let add = |index| Job::Add { address: device.address() + index % words * 8, value: 1 };
+    let add =
+        |index| Job::Add { address: device.address() + index % words * 8, value: 1, sender: 0 };
     run(&mover, (0..signals).map(add))?;
     let rate = signals as f64 / began.elapsed().as_secs_f64();
     for offset in (0..device.size()).step_by(8) {
@@ -117,7 +119,7 @@ fn start(rig: &Rig, context: &Context, batch: usize) -> Result<Mover> {
     let captured = rig.quiet.current_context()?.context("no current context")?;
     if had_context { rig.gpu.make_current() } else { rig.cuda.clear_current() }?;
     let gdrcopy = (!rig.stand_in).then(|| gdrcopy_sys::Api::SONAME.into());
-    Ok(Mover::start(&captured, MoverOptions { batch, gdrcopy })?)
+    Ok(Mover::start(&captured, MoverOptions { batch, gdrcopy, warns_of_hangs: false })?)
 }
 
 fn run(mover: &Mover, jobs: impl IntoIterator<Item = Job>) -> Result<()> {

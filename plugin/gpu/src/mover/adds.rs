@@ -1,21 +1,27 @@
 //! Adds to words in GPU memory, each of which is a read and a store.
+//!
+//! A batch reads each word once, and then stores in *waves*. The stores of one wave may show in any
+//! order, so a wave has at most one for each word, and one for each sender unless it adds to one word.
 
 use std::ops::Range;
 use std::path::Path;
 
 use parking_lot::Mutex;
 
+use super::copies::Copies;
 use super::gdrcopy::Mappings;
-use super::stream::{Direction, Stream, Transfer};
+use super::stream::{Direction, Transfer};
 use crate::{Driver, Error, Result};
 
 const WORD: u64 = size_of::<u64>() as u64;
 
-/// The most distinct words that wait at once.
-const MAX_WORDS: usize = 1024;
+/// The most stores, and the most senders, that wait at once.
+const MAX_STORES: usize = 1024;
 
 /// Allocations start at multiples of this, so one copy can read all the words in such a block.
 const BLOCK: u64 = 256;
+/// A block takes up scratch space from its first word to its last: at worst all, for two.
+const READ_BYTES: u64 = MAX_STORES as u64 * BLOCK / 2;
 
 /// Copies of more bytes than this are waited for before the lock is taken, not under it.
 const LONG_BACKLOG: usize = 256 << 10;
@@ -24,27 +30,36 @@ const LONG_BACKLOG: usize = 256 << 10;
 /// word can be mapped at several.
 static GPU_LOCKS: [Mutex<()>; 16] = [const { Mutex::new(()) }; 16];
 
-/// All the waiting adds to one word.
+/// A word that has adds waiting.
 struct Word {
     address: u64,
-    sum: u64,
-    /// The place of the last of them among all adds.
-    order: u64,
-    /// Where in the scratch space the word is read to.
+    /// The index of its latest store.
+    latest: usize,
+    /// Where in the scratch space its value is.
     slot: u64,
 }
 
+/// Adds to one word that show as one.
+#[derive(Clone, Copy)]
+struct Store {
+    wave: u32,
+    address: u64,
+    sum: u64,
+}
+
 pub(super) struct Adds {
-    /// Sorted by address, except during `apply`.
+    /// Sorted by address.
     words: Vec<Word>,
-    count: u64,
+    stores: Vec<Store>,
+    /// Sorted, each with the index of the store that has its latest add.
+    senders: Vec<(u32, usize)>,
     lock: &'static Mutex<()>,
     mappings: Option<Mappings>,
 }
 
 impl Adds {
-    /// A block takes up scratch space from its first word to its last: at worst all, for two.
-    pub const SCRATCH_LEN: usize = MAX_WORDS * BLOCK as usize / 2;
+    /// The words that are read, and then one for each store.
+    pub const SCRATCH_LEN: usize = READ_BYTES as usize + MAX_STORES * WORD as usize;
 
     pub fn new(driver: &Driver, ordinal: u32, gdrcopy: Option<&Path>) -> Self {
         let mappings = gdrcopy.and_then(|path| {
@@ -52,8 +67,13 @@ impl Adds {
                 .inspect_err(|reason| tracing::info!("GIN: no GDRCopy: {reason}"))
                 .ok()
         });
-        let lock = &GPU_LOCKS[ordinal as usize % GPU_LOCKS.len()];
-        Self { words: Vec::with_capacity(MAX_WORDS), count: 0, lock, mappings }
+        Self {
+            words: Vec::with_capacity(MAX_STORES),
+            stores: Vec::with_capacity(MAX_STORES),
+            senders: Vec::with_capacity(MAX_STORES),
+            lock: &GPU_LOCKS[ordinal as usize % GPU_LOCKS.len()],
+            mappings,
+        }
     }
 
     pub fn by_gdrcopy(&self) -> bool {
@@ -61,7 +81,7 @@ impl Adds {
     }
 
     pub fn is_full(&self) -> bool {
-        self.words.len() == MAX_WORDS
+        self.stores.len().max(self.senders.len()) == MAX_STORES
     }
 
     pub fn touches(&self, range: Range<u64>) -> bool {
@@ -69,35 +89,52 @@ impl Adds {
         self.words.get(first).is_some_and(|word| word.address < range.end)
     }
 
-    pub fn push(&mut self, address: u64, value: u64) -> Result<()> {
+    pub fn push(&mut self, address: u64, value: u64, sender: u32) -> Result<()> {
         if !address.is_multiple_of(WORD) {
             return Err(Error::Unaligned { address });
         }
-        let found = self.words.binary_search_by_key(&address, |word| word.address);
-        let index = found.unwrap_or_else(|index| {
-            self.words.insert(index, Word { address, sum: 0, order: 0, slot: 0 });
-            index
+        let Self { words, stores, senders, .. } = self;
+        let known_sender = senders.binary_search_by_key(&sender, |&(sender, _)| sender);
+        let earliest = known_sender.map_or(0, |index| {
+            let before = stores[senders[index].1];
+            before.wave + u32::from(before.address != address)
         });
-        self.count += 1;
-        let word = &mut self.words[index];
-        (word.sum, word.order) = (word.sum.wrapping_add(value), self.count);
+        let known_word = words.binary_search_by_key(&address, |word| word.address);
+        let joined = known_word.ok().map(|index| words[index].latest);
+        let latest = joined.filter(|&store| stores[store].wave >= earliest).unwrap_or_else(|| {
+            stores.push(Store { wave: earliest, address, sum: 0 });
+            stores.len() - 1
+        });
+        stores[latest].sum = stores[latest].sum.wrapping_add(value);
+        match known_word {
+            Ok(index) => words[index].latest = latest,
+            Err(index) => words.insert(index, Word { address, latest, slot: 0 }),
+        }
+        match known_sender {
+            Ok(index) => senders[index].1 = latest,
+            Err(index) => senders.insert(index, (sender, latest)),
+        }
         Ok(())
     }
 
-    /// Makes the adds show, after all that is queued on `stream`.
-    pub fn apply(&mut self, stream: &mut Stream) -> Result<()> {
-        if self.words.is_empty() {
+    /// Makes the adds show, after all that is queued in `copies`.
+    pub fn apply(&mut self, copies: &mut Copies) -> Result<()> {
+        if self.stores.is_empty() {
             return Ok(());
         }
-        if self.mappings.is_some() || stream.backlog() > LONG_BACKLOG {
-            stream.wait()?;
+        copies.barrier()?;
+        if self.mappings.is_some() || copies.stream.backlog() > LONG_BACKLOG {
+            copies.wait()?;
         }
+        self.stores.sort_unstable_by_key(|store| (store.wave, store.address));
         let _exclusive = self.lock.lock();
         self.apply_mapped();
-        let queued = self.read(stream).and_then(|()| self.store(stream));
+        let queued = self.read(copies).and_then(|()| self.store(copies));
         self.words.clear();
+        self.stores.clear();
+        self.senders.clear();
         // Also after a failure: a store that landed late would undo another mover's add.
-        queued.and(stream.wait())
+        queued.and(copies.wait())
     }
 
     pub fn forget(&mut self, range: &Range<u64>) {
@@ -106,38 +143,45 @@ impl Adds {
         }
     }
 
-    /// Stops at the first word that cannot be mapped, so that the driver keeps the rest in order.
+    /// Stops at the first word that cannot be mapped, so that the rest keep their order.
     fn apply_mapped(&mut self) {
-        let Some(mappings) = &mut self.mappings else { return };
-        self.words.sort_unstable_by_key(|word| word.order);
-        let done = mappings.add_all(self.words.iter().map(|word| (word.address, word.sum)));
-        self.words.drain(..done);
-        self.words.sort_unstable_by_key(|word| word.address);
+        let Self { mappings: Some(mappings), stores, words, .. } = self else { return };
+        let done = mappings.add_all(stores.iter().map(|store| (store.address, store.sum)));
+        stores.drain(..done);
+        words.retain(|word| stores.iter().any(|store| store.address == word.address));
     }
 
-    fn read(&mut self, stream: &mut Stream) -> Result<()> {
-        let mut host = stream.scratch();
-        for block in self.words.chunk_by_mut(|a, b| a.address / BLOCK == b.address / BLOCK) {
-            let device = block[0].address;
-            let len = block[block.len() - 1].address - device + WORD;
-            block.iter_mut().for_each(|word| word.slot = host + (word.address - device));
-            stream.copy(Transfer {
-                direction: Direction::Down,
-                host,
-                device,
-                len: len as usize,
-            })?;
-            host += len;
+    fn read(&mut self, copies: &mut Copies) -> Result<()> {
+        let (mut host, mut unread) = (copies.stream.scratch().address(), &mut self.words[..]);
+        while let Some(device) = unread.first().map(|word| word.address) {
+            let span = |word: &Word| (word.address - device + WORD) as usize;
+            let joins = |word: &&Word| {
+                word.address / BLOCK == device / BLOCK && copies.can_span(device, span(word))
+            };
+            let together;
+            (together, unread) =
+                unread.split_at_mut(1 + unread[1..].iter().take_while(joins).count());
+            together.iter_mut().for_each(|word| word.slot = host + (word.address - device));
+            let len = span(&together[together.len() - 1]);
+            copies.copy(Transfer { direction: Direction::Down, host, device, len })?;
+            host += len as u64;
         }
-        stream.wait()
+        copies.wait()
     }
 
-    fn store(&mut self, stream: &mut Stream) -> Result<()> {
-        self.words.sort_unstable_by_key(|word| word.order);
-        self.words.iter().try_for_each(|word| {
-            // SAFETY: the slot is an aligned word of the scratch space, and `read` has filled it.
-            let old = unsafe { (word.slot as *const u64).read() };
-            stream.store(word.address, old.wrapping_add(word.sum), word.slot)
-        })
+    fn store(&self, copies: &mut Copies) -> Result<()> {
+        let mut slot = copies.stream.scratch().address() + READ_BYTES;
+        for wave in self.stores.chunk_by(|a, b| a.wave == b.wave) {
+            for &Store { address, sum, .. } in wave {
+                let word = &self.words[self.words.partition_point(|word| word.address < address)];
+                // SAFETY: that is an aligned word of the scratch space, and `read` has filled it.
+                let value = unsafe { &mut *(word.slot as *mut u64) };
+                *value = value.wrapping_add(sum);
+                copies.store(address, *value, slot)?;
+                slot += WORD;
+            }
+            copies.barrier()?;
+        }
+        Ok(())
     }
 }

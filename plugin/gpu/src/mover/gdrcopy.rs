@@ -109,7 +109,7 @@ impl Mappings {
         {
             tracing::info!(
                 "GIN: GDRCopy cannot map the GPU page at {start:#x}: {error}; \
-                 signals in such pages go through the CUDA driver"
+                 signals in such pages go another way"
             );
         }
         Page { start, mapping: mapping.ok() }

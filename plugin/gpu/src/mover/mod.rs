@@ -1,12 +1,15 @@
 //! The GIN progress thread, which moves staged data and signals into GPU memory.
 //!
-//! A kernel may be spinning until these jobs are done, so nothing here waits for the device: the
-//! thread uses one non-blocking stream of its own, and pinned memory is never unpinned.
+//! A kernel may be spinning until these jobs are done, so nothing here waits for the device. The
+//! thread goes through a NIC where it can, and otherwise by one non-blocking stream of its own. Pinned
+//! memory is never unpinned.
 
 mod adds;
 mod batch;
+mod copies;
 mod gdrcopy;
 mod pinned;
+mod stopwatch;
 mod stream;
 mod tickets;
 mod worker;
@@ -22,7 +25,11 @@ use std::thread::JoinHandle;
 use crossbeam_channel::{Receiver, Sender};
 
 use self::batch::Batch;
+pub use self::copies::Loopback;
 pub use self::pinned::Pinned;
+pub use self::stopwatch::Stopwatch;
+pub(crate) use self::stream::Stream;
+pub use self::stream::{Direction, Transfer};
 use self::worker::{Message, Progress};
 use crate::{Context, Result};
 
@@ -33,18 +40,20 @@ pub struct MoverOptions {
     pub batch: usize,
     /// The GDRCopy library to try for signals, by path or by file name.
     pub gdrcopy: Option<PathBuf>,
+    /// Whether to warn, once in a process, when a job has to go through the driver.
+    pub warns_of_hangs: bool,
 }
 
 impl Default for MoverOptions {
     fn default() -> Self {
-        Self { batch: 1024, gdrcopy: None }
+        Self { batch: 1024, gdrcopy: None, warns_of_hangs: false }
     }
 }
 
 /// One piece of work for a [`Mover`].
 ///
 /// Jobs that touch the same bytes take effect in order, and an add shows only after every earlier
-/// copy has landed. Within a batch, the adds to one word show as one, in the place of the last.
+/// copy has landed. The adds of one sender show in order, though several to one word may show as one.
 #[allow(missing_docs)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
@@ -54,7 +63,7 @@ pub enum Job {
     Download { from: u64, to: u64, len: u32 },
     /// Adds to an aligned 64-bit word on the GPU, with wrapping. It is atomic among the movers of
     /// one GPU in this process, but not against a kernel's stores.
-    Add { address: u64, value: u64 },
+    Add { address: u64, value: u64, sender: u32 },
 }
 
 /// A point in a [`Mover`]'s queue. It does not borrow the mover, so a caller can release the lock
@@ -81,19 +90,40 @@ pub struct Mover {
     progress: Arc<Progress>,
     thread: Option<JoinHandle<()>>,
     by_gdrcopy: bool,
+    scratch: Range<u64>,
 }
 
 impl Mover {
     /// Starts the thread. If GDRCopy cannot be used, that is logged and the driver serves instead.
     pub fn start(context: &Context, options: MoverOptions) -> Result<Self> {
-        let batch = context.within(|| Batch::new(context, options.gdrcopy.as_deref()))?;
-        let by_gdrcopy = batch.by_gdrcopy();
+        Self::start_with(context, options, None)
+    }
+
+    /// As [`Self::start`], with a `nic` for the GPU memory that it reaches. That must reach the host
+    /// memory of the jobs too, and [`Self::scratch`].
+    pub fn start_with(
+        context: &Context,
+        options: MoverOptions,
+        nic: Option<Box<dyn Loopback>>,
+    ) -> Result<Self> {
+        let batch = context.within(|| Batch::new(context, &options, nic))?;
+        let (by_gdrcopy, scratch) = (batch.by_gdrcopy(), batch.scratch());
         let (queue, messages) = crossbeam_channel::unbounded();
         let progress = Arc::<Progress>::default();
         let thread =
             worker::spawn(context.clone(), batch, options.batch, messages, progress.clone())?;
         let (context, submitted, thread) = (context.clone(), Cell::new(0), Some(thread));
-        Ok(Self { context, queue, submitted, progress, thread, by_gdrcopy })
+        Ok(Self { context, queue, submitted, progress, thread, by_gdrcopy, scratch })
+    }
+
+    /// The host memory through which words pass. It is never unmapped.
+    pub fn scratch(&self) -> Range<u64> {
+        self.scratch.clone()
+    }
+
+    /// It runs while the thread is at a batch.
+    pub fn stopwatch(&self) -> Stopwatch {
+        self.progress.stopwatch.clone()
     }
 
     /// Whether adds go through GDRCopy, wherever it can map the word.

@@ -9,15 +9,19 @@ use super::Pinned;
 use crate::driver::call;
 use crate::{Context, Result};
 
+/// Which way a [`Transfer`] goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
+pub enum Direction {
+    /// To the GPU.
     Up,
+    /// From it.
     Down,
 }
 
-/// A copy between pinned host memory and the GPU.
+/// A copy between host memory and the GPU.
+#[allow(missing_docs)]
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Transfer {
+pub struct Transfer {
     pub direction: Direction,
     pub host: u64,
     pub device: u64,
@@ -25,7 +29,7 @@ pub(super) struct Transfer {
 }
 
 /// A non-blocking stream of the highest priority. Its context is current for all but `drop`.
-pub(super) struct Stream {
+pub(crate) struct Stream {
     context: Context,
     handle: usize,
     /// Where words stop on their way. It also shows whether the context has been destroyed.
@@ -48,8 +52,8 @@ impl Stream {
         Ok(Self { context, handle, scratch, backlog: 0, writes_values: true })
     }
 
-    pub fn scratch(&self) -> u64 {
-        self.scratch.address()
+    pub fn scratch(&self) -> &Pinned {
+        &self.scratch
     }
 
     pub fn backlog(&self) -> usize {

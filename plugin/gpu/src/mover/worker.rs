@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use tracing::dispatcher;
 
-use super::Job;
 use super::batch::Batch;
 use super::tickets::Tickets;
+use super::{Job, Stopwatch};
 use crate::{Context, Error, Result};
 
 /// How long the thread stays awake after a job, so that the answer to a signal needs no wake-up.
@@ -33,6 +33,7 @@ pub(super) enum Message {
 #[derive(Debug, Default)]
 pub(super) struct Progress {
     pub tickets: Tickets,
+    pub stopwatch: Stopwatch,
     pub error: OnceLock<Error>,
 }
 
@@ -76,12 +77,14 @@ fn serve(
     loop {
         let mut jobs = 0;
         *current = Some(wait(messages));
-        while let Some(Message::Job(job)) = *current {
-            batch.push(job)?;
-            jobs += 1;
-            *current = if jobs < limit { messages.try_recv().ok() } else { None };
-        }
-        batch.finish()?;
+        progress.stopwatch.time(|| {
+            while let Some(Message::Job(job)) = *current {
+                batch.push(job)?;
+                jobs += 1;
+                *current = if jobs < limit { messages.try_recv().ok() } else { None };
+            }
+            batch.finish()
+        })?;
         progress.tickets.complete(jobs as u64);
         match current.take() {
             Some(Message::Stop) => return Ok(()),

@@ -12,7 +12,7 @@ use super::member::{Acquaintance, Member};
 use super::memory::Memory;
 use super::outbound::Move;
 use super::ranks::{Phase, Ranks};
-use super::records::{Part, RankRecord};
+use super::records::{Part, RankRecord, Record};
 use super::requests::{Kind, Request};
 use crate::failure::{Failure, Result};
 use crate::limits::MAX_RANKS;
@@ -68,6 +68,7 @@ impl Group {
             is_direct: options.direct,
             pulls: options.pulls,
             max_landings: max_landings.try_into().unwrap_or(u32::MAX),
+            settings: RankRecord::hash_settings(&introduction.settings),
             introduction: Introduction { settings: String::new(), ..introduction },
         };
         Ok(Self { transport, ranks: Ranks::new(Local::new(rank, options), members, &record, now) })
@@ -78,7 +79,7 @@ impl Group {
         if let Phase::Failed(failure) = self.ranks.phase() { Err(failure.clone()) } else { Ok(()) }
     }
 
-    /// Whether the joining, or the last [`Self::add_window`], still waits for other ranks.
+    /// Whether the joining, or the last [`Self::add_window`] or [`Self::gather`], still waits for other ranks.
     pub fn is_gathering(&self) -> Result<bool> {
         self.check().map(|()| self.ranks.is_gathering())
     }
@@ -128,6 +129,26 @@ impl Group {
         self.ranks.gathering_since = self.transport.now;
         self.ranks.gather().begin(record.as_bytes());
         Ok(number)
+    }
+
+    /// Whether the ranks that have joined share the settings that they must. If not, this one should leave.
+    pub fn join_outcome(&self) -> Result {
+        self.ranks.disagreement.clone().map_or(Ok(()), Err)
+    }
+
+    /// Starts to gather a `record` from each rank.
+    pub fn gather(&mut self, record: &Record) -> Result {
+        if self.is_gathering()? {
+            return Err(Failure::Misuse("another collective is under way"));
+        }
+        (self.ranks.gathering_since, self.ranks.records) = (self.transport.now, Some(Vec::new()));
+        self.ranks.gather().begin(record);
+        Ok(())
+    }
+
+    /// By rank, the records of the [`Self::gather`] that has just ended.
+    pub fn take_records(&mut self) -> Vec<Record> {
+        self.ranks.records.take().unwrap_or_default()
     }
 
     /// Whether the last window was made. If not, the group goes on, and that window must be removed.
@@ -220,10 +241,11 @@ impl Group {
     }
 
     fn is_done(&self, request: &Request) -> bool {
-        let Member { connection, outbound, .. } = &self.ranks.members[request.rank];
+        let Member { connection, outbound, has_left, .. } = &self.ranks.members[request.rank];
         request.parts == 0
             && (connection.is_delivered(&self.transport, request.last_packet)
-                || outbound.is_acked(request.last_seq))
+                || outbound.is_acked(request.last_seq)
+                || (*has_left && request.is_signal_alone()))
     }
 
     /// Starts what is queued for `rank` now, and not at the next tick.
@@ -238,8 +260,8 @@ impl Group {
         self.transport.transmit(nic);
     }
 
-    /// Fails the group, since the NIC has not taken a write that it was thought to have.
-    pub fn on_refused(&mut self, error: NicError) {
+    /// Fails the group for an error that no completion tells of, and tells the other ranks.
+    pub fn fail(&mut self, error: NicError) {
         self.ranks.fail(&mut self.transport, error.into());
     }
 

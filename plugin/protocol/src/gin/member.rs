@@ -38,6 +38,8 @@ pub struct Member {
     pub acquaintance: Acquaintance,
     /// Whether it is on the list of members that have something to do.
     pub is_active: bool,
+    /// Whether it has closed in good order. Signals to it are then dropped, since nobody can await them.
+    pub has_left: bool,
     pub outbound: Outbound,
     pub inbound: Inbound,
     flush: Flush,
@@ -56,6 +58,7 @@ impl Member {
             connection,
             acquaintance: Acquaintance::Stranger,
             is_active: false,
+            has_left: false,
             outbound: Outbound::new(ours),
             inbound: Inbound::new(theirs),
             flush: Flush::Done(theirs),
@@ -141,6 +144,9 @@ impl Member {
         }
         self.inbound.retire(local.completed);
         self.outbound.collect_loans(local);
+        if self.has_left {
+            self.outbound.drop_signals(local);
+        }
 
         if (self.outbound.has_unsent() && self.is_absent())
             || (!self.outbound.is_idle() && self.has_nothing_more())
@@ -195,7 +201,9 @@ impl Member {
                 Some(word) if !word.address().is_multiple_of(8) => {
                     return Err(Failure::Violation("it signalled an unaligned word"));
                 }
-                Some(word) if !word.on_host() => return Ok(Some(memory.add_on_gpu(word, value))),
+                Some(word) if !word.on_host() => {
+                    return Ok(Some(memory.add_on_gpu(rank, word, value)));
+                }
                 Some(word) if is_ready => memory.add_on_host(word, value),
                 Some(_) => return Ok(None),
             },

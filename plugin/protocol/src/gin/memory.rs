@@ -20,8 +20,8 @@ pub trait Memory {
     fn slots(&mut self, first: usize, len: u64) -> Buffer;
     /// Starts to copy bytes `from` those slots to GPU memory of their size.
     fn upload(&mut self, from: Buffer, to: Buffer) -> u64;
-    /// Starts to add to an aligned word of GPU memory.
-    fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64;
+    /// Starts to add to an aligned word of GPU memory. Only the adds of one `sender` must show in order.
+    fn add_on_gpu(&mut self, sender: usize, word: Buffer, value: u64) -> u64;
     /// Adds to an aligned word of host memory, atomically and after all earlier stores.
     fn add_on_host(&mut self, word: Buffer, value: u64);
     /// The last ticket whose work has taken effect.

@@ -24,5 +24,6 @@ mod windows;
 pub use group::{Group, Signal};
 pub use local::Options;
 pub use memory::{BLOCK_BYTES, BLOCKS, Memory};
+pub use records::Record;
 
 pub use crate::wire::Place;

@@ -133,6 +133,18 @@ impl Outbound {
         self.loans.collect(local, self.acked);
     }
 
+    /// Ends the queued signals that have no data.
+    #[cold]
+    pub fn drop_signals(&mut self, local: &mut Local) {
+        self.queue.retain(|piece| {
+            let is_dropped = local.requests.0[piece.request].is_signal_alone();
+            if is_dropped {
+                local.requests.end_part(piece.request);
+            }
+            !is_dropped
+        });
+    }
+
     /// Queues a put to `rank`, and gives its request.
     pub fn put(
         &mut self,

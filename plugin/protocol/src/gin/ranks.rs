@@ -13,7 +13,7 @@ use super::local::{Local, Mode};
 use super::member::{Acquaintance, Member};
 use super::memory::{BLOCKS, Memory};
 use super::pulls;
-use super::records::{Part, RankRecord};
+use super::records::{Part, RankRecord, Record};
 use crate::failure::{Failure, Result};
 use crate::gather::{Chunk, Gather};
 use crate::nic::{Fault, Nic, NicError};
@@ -40,9 +40,13 @@ pub struct Ranks {
     /// The members that may have something to do.
     active: VecDeque<usize>,
     /// The all-gather under way or about to be, and the next, which a faster rank may have begun.
-    /// Number 0 introduces the ranks, and each later one makes the window of its number.
+    /// Number 0 introduces the ranks, and each later one makes the window of its number, or `records`.
     gathers: [Gather; 2],
     pub gathering_since: Instant,
+    /// Set while the all-gather is for the group's user. It is filled when that ends.
+    pub records: Option<Vec<Record>>,
+    /// Names a rank whose settings differ from ours, if any do.
+    pub disagreement: Option<Failure>,
     /// The rank that could not register the last window, if one could not.
     pub unregistered_rank: Option<usize>,
     /// How many ranks after this one are absent, or were at the last look, and how many after those
@@ -63,6 +67,8 @@ impl Ranks {
             phase: Phase::Running,
             active: VecDeque::new(),
             gathering_since: now,
+            records: None,
+            disagreement: None,
             unregistered_rank: None,
             absent_successors: 0,
             watched_successors: 1,
@@ -214,6 +220,10 @@ impl Ranks {
             let records = records.ok_or(Failure::Violation("an introduction is malformed"))?;
             return self.meet(io, &records);
         }
+        if let Some(wanted) = &mut self.records {
+            wanted.extend(records.filter_map(|record| Record::try_from(record).ok()));
+            return Ok(());
+        }
         let parts: Vec<_> =
             records.filter_map(|record| Part::read_from_bytes(record).ok()).collect();
         self.unregistered_rank = parts.iter().position(|part| part.is_registered == 0);
@@ -226,6 +236,15 @@ impl Ranks {
     }
 
     fn meet(&mut self, io: &mut Io<impl Nic>, records: &[RankRecord]) -> Result {
+        // Every rank comes to this verdict by itself, so the group goes on until all have the records.
+        self.disagreement = records.iter().enumerate().find_map(|(rank, record)| {
+            let cause = record.check_settings(&io.transport.config.introduction.settings).err()?;
+            Some(Failure::Rank {
+                rank,
+                host: record.introduction.host.clone(),
+                cause: cause.into(),
+            })
+        });
         let mode = Mode::agree(records, io.transport.config.fails_over);
         for (rank, RankRecord { introduction, .. }) in records.iter().enumerate() {
             io.meet(rank, introduction, mode.is_direct || mode.pulls)?;
@@ -320,7 +339,7 @@ impl Ranks {
         let is_other = |other| other != self.local.rank && other < self.members.len();
         match close.reason {
             _ if self.phase != Phase::Running => {}
-            Reason::Done => {}
+            Reason::Done => self.members[rank].has_left = true,
             Reason::RankFailed(other) if is_other(other as usize) => {
                 let failure = self.blame(transport, other as usize, Failure::ReportedBy(rank));
                 self.fail(transport, failure);

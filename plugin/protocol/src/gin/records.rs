@@ -1,11 +1,18 @@
 //! What each rank tells all others in the group's all-gathers.
 
+use arrayvec::ArrayVec;
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::failure::{Failure, Result};
 use crate::limits::MAX_RAILS;
 use crate::wire::{Introduction, Place};
+
+const MOST_SETTINGS: usize = 24;
+
+/// What a rank gives to each all-gather after the first: a [`Part`], or bytes of the group's user.
+pub type Record = [u8; size_of::<Part>()];
 
 /// A rank, in the first all-gather.
 #[derive(Debug, Serialize, Deserialize)]
@@ -16,14 +23,34 @@ pub struct RankRecord {
     pub pulls: bool,
     /// How many remote writes one of its completion queues has room for.
     pub max_landings: u32,
+    /// A hash of each line of the settings that the ranks must share, which its introduction leaves out.
+    pub settings: ArrayVec<u32, MOST_SETTINGS>,
     pub introduction: Introduction,
 }
 
 impl RankRecord {
     /// A size that holds the record of any rank whose addresses are as long as those of `us`.
     pub fn bytes(us: &Introduction) -> usize {
-        const NUMBERS: usize = 64;
+        const NUMBERS: usize = 64 + 5 * MOST_SETTINGS;
         NUMBERS + Introduction::MAX_HOST_BYTES + 2 * MAX_RAILS * (us.rails[0].as_bytes().len() + 1)
+    }
+
+    pub fn hash_settings(settings: &str) -> ArrayVec<u32, MOST_SETTINGS> {
+        settings.lines().take(MOST_SETTINGS).map(|line| crc32fast::hash(line.as_bytes())).collect()
+    }
+
+    /// Fails unless its rank has `our` settings. Each rank can name only its own.
+    pub fn check_settings(&self, ours: &str) -> Result {
+        let hashes = Self::hash_settings(ours);
+        if hashes == self.settings {
+            return Ok(());
+        }
+        let shared = ours.lines().zip(hashes).filter(|(_, hash)| self.settings.contains(hash));
+        let mut theirs: Vec<_> = shared.map(|(line, _)| line).collect();
+        if theirs.len() < self.settings.len() {
+            theirs.push("a value that its own log names");
+        }
+        Err(Failure::disagreement(ours, &theirs.join("\n")))
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -39,6 +39,10 @@ impl Request {
         let (parts, last_packet, last_seq) = (1, Mark::default(), Seq::default());
         Self { kind, rank, len, since, parts, windows, last_packet, last_seq }
     }
+
+    pub fn is_signal_alone(&self) -> bool {
+        self.kind == Kind::Put && self.len == 0
+    }
 }
 
 #[derive(Debug, Default)]

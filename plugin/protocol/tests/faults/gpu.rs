@@ -15,6 +15,8 @@ pub struct Delivery {
 }
 
 impl Delivery {
+    /// That of a signal alone.
+    pub const NOTHING: Self = Self { target: Buffer::EMPTY, bytes: &[] };
     /// Checks them, and then uses their place for something else.
     pub fn consume(self, network: &mut Network, rank: usize, complaint: &str) {
         let (Self { target, bytes }, memory) = (self, &mut network.hosts[rank].memory);
@@ -114,7 +116,7 @@ impl gin::Memory for Gpu {
         self.submit(Job::Copy { from, to })
     }
 
-    fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64 {
+    fn add_on_gpu(&mut self, _: usize, word: Buffer, value: u64) -> u64 {
         self.submit(Job::Add { word, value })
     }
 

@@ -40,6 +40,8 @@ pub(crate) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
     let wanted = [
         ("FI_EFA_FORK_SAFE", "1", has_efa && fork_safe),
         ("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0", has_efa && solicited),
+        // libfabric 2.6 keeps the NIC's counters off unless it is asked.
+        ("FI_EFA_USE_HW_CNTR", "1", has_efa && settings.gda.unwrap_or_else(variables::selects_gda)),
         // From libfabric 2.5, EFA would itself make a DMA-BUF of memory that is given by address.
         ("FI_HMEM_CUDA_USE_DMABUF", "0", has_efa && settings.disable_dmabuf),
         // Each tcp domain fills 1,024 buffers of this size, 16 KiB by default, for tagged messages that

@@ -119,6 +119,12 @@ impl Kept {
     }
 }
 
+/// Whether the user has told NCCL to use EFA-GDA and no other backend of GIN.
+pub(crate) fn selects_gda() -> bool {
+    user_value("NCCL_GIN_TYPE")
+        .is_some_and(|value| value.trim().trim_start_matches(['+', '0', 'x', 'X']) == "5")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,9 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use weft_protocol::gin::{Place, Signal};
+use weft_protocol::gin::{Place, Record, Signal};
 
-use super::rank::Rank;
+use super::rank::{Lookout, Rank};
 use super::windows::Windows;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{DmaBuf, MemoryKind};
@@ -15,6 +15,9 @@ use crate::rails::Rails;
 
 /// NCCL tests every unfinished request on each turn, and its host API may call nothing else.
 const TESTS_PER_TICK: u8 = 8;
+
+/// The most bytes that a rank may give to [`Comm::all_gather`].
+const MAX_GATHERED: usize = 1 << 16;
 
 /// One rank of a group. Any thread may call it. Dropping it closes it, and joins its GPU thread.
 pub struct Comm {
@@ -26,12 +29,23 @@ pub struct Comm {
 }
 
 impl Comm {
-    /// Returns when all ranks of the group that runs on that port have joined it.
-    pub(super) fn join(network: &Arc<Network>, owner: PortOwner<Rank>) -> Result<Self> {
-        let windows = Mutex::new(Windows::new(network, Arc::clone(&owner.port)));
+    /// Returns when all ranks of the group that runs on that port have joined it, or `is_aborted`.
+    pub(super) fn join(
+        network: &Arc<Network>,
+        device: usize,
+        owner: PortOwner<Rank>,
+        is_aborted: impl Fn() -> bool,
+    ) -> Result<Self> {
+        let windows = Mutex::new(Windows::new(network, device, Arc::clone(&owner.port)));
         let comm = Self { owner, windows, failure: OnceLock::new() };
-        let joined = comm.owner.port.wait(|rank, _| Ok(!rank.group.is_gathering()?));
+        let joined = comm.owner.port.wait(|rank, _| match is_aborted() {
+            true => {
+                Err(Error::new(ErrorKind::Usage, "the communicator was aborted as it connected"))
+            }
+            false => Ok(!rank.group.is_gathering()?),
+        });
         joined.map_err(|error| comm.explain(error))?;
+        comm.call(|rank, _| Ok(rank.group.join_outcome()?))?;
         if comm.call(|rank, _| Ok(rank.group.has_overflowed()))? {
             tracing::info!(
                 "GIN: the group has more ranks than the completion queues have room for, so each put takes one more trip"
@@ -65,6 +79,36 @@ impl Comm {
     /// It waits for the copies that the GPU has been given, but not under the port's lock.
     pub fn deregister(&self, number: u32) -> Result<()> {
         self.windows.lock().deregister(number)
+    }
+
+    /// Gives every rank's `bytes`, by rank, once all have called it. Their lengths may differ.
+    pub(crate) fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        // Each rank's length goes first, so that all make as many rounds as the longest needs.
+        let ours = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
+        let unframe = |framed: &Vec<u8>| {
+            let (len, rest) = framed.split_first_chunk()?;
+            rest.get(..u32::from_le_bytes(*len) as usize).map(<[u8]>::to_vec)
+        };
+        let mut all: Vec<Vec<u8>> = Vec::new();
+        for start in (0..=MAX_GATHERED).step_by(size_of::<Record>()) {
+            let record: Record =
+                std::array::from_fn(|at| ours.get(start + at).copied().unwrap_or(0));
+            self.call(|rank, _| Ok(rank.group.gather(&record)?))?;
+            let gathered = self.owner.port.wait(|rank, _| Ok(!rank.group.is_gathering()?));
+            gathered.map_err(|error| self.explain(error))?;
+            let records = self.call(|rank, _| Ok(rank.group.take_records()))?;
+            all.resize(records.len(), Vec::new());
+            all.iter_mut().zip(records).for_each(|(framed, record)| framed.extend(record));
+            if let Some(whole) = all.iter().map(unframe).collect() {
+                return Ok(whole);
+            }
+        }
+        Err(Error::new(ErrorKind::Remote, "a rank has too much to tell"))
+    }
+
+    /// Has the background thread ask `lookout` from now on whether the group must fail.
+    pub(crate) fn post(&self, lookout: Lookout) {
+        self.owner.port.tidy(|rank, _| rank.lookout = Some(lookout));
     }
 
     /// Puts `len` bytes `from` our window `to` that of `rank`, and then gives the `signal`. It

@@ -23,23 +23,38 @@ const LARGE_CQ_SIZE: usize = 1 << 17;
 pub struct Listener {
     network: Arc<Network>,
     device: usize,
+    /// Whether the group carries data. That of GPU-driven GIN only gathers, and watches its ranks.
+    has_data: bool,
     unused: Mutex<Option<Rails>>,
 }
 
 impl Listener {
     /// Opens rails on `device`, and gives the handle by which the other ranks reach them.
     pub fn open(network: Arc<Network>, device: i32) -> Result<(Self, HandleBytes)> {
+        Self::open_for(network, device, true)
+    }
+
+    /// As [`Self::open`], for a [`gda::Comm`](crate::gda::Comm).
+    pub fn open_for_gda(network: Arc<Network>, device: i32) -> Result<(Self, HandleBytes)> {
+        Self::open_for(network, device, false)
+    }
+
+    fn open_for(network: Arc<Network>, device: i32, has_data: bool) -> Result<(Self, HandleBytes)> {
         let index = network.index(device)?;
         network.check()?;
         let (device, usual) = (&network.devices[index], network.settings.cq_size);
         let profile = device.rails[0].profile;
         let opening = device.opening.lock();
         // Packets use the first rail alone, unless another can stand in for it.
-        let has_packets_only =
-            network.stages_gin() && !profile.fails_over && !pulls(&network, &profile);
+        let has_packets_only = !has_data
+            || (network.stages_gin() && !profile.fails_over && !pulls(&network, &profile));
         let count = if has_packets_only { 1 } else { network.rails_for_new_port(device) };
         // Any rank may write at any time, so a large group needs the largest queues that the NIC has.
-        let cq_size = if profile.writes_complete_on_nic { usual.max(LARGE_CQ_SIZE) } else { usual };
+        let cq_size = if has_data && profile.writes_complete_on_nic {
+            usual.max(LARGE_CQ_SIZE)
+        } else {
+            usual
+        };
         let plan = Plan { nics: &device.rails[..count], has_bounce_buffers: false, cq_size };
         let rails = queue_pairs::open(&network, &plan).map_err(|refusal| refusal.error)?;
         drop(opening);
@@ -59,11 +74,28 @@ impl Listener {
             contact: rails.config.introduction.contact(),
             listener: Link::new(0, weft_fabric::random() as u32),
         };
-        Ok((Self { network, device: index, unused: Mutex::new(Some(rails)) }, handle.encode()))
+        Ok((
+            Self { network, device: index, has_data, unused: Mutex::new(Some(rails)) },
+            handle.encode(),
+        ))
     }
 
     /// Joins the group whose ranks have these `handles`. It returns when all have called it.
     pub fn connect(&self, handles: &[&HandleBytes], rank: usize) -> Result<Comm> {
+        self.connect_unless(handles, rank, || false)
+    }
+
+    pub(crate) fn place(&self) -> (&Arc<Network>, usize) {
+        (&self.network, self.device)
+    }
+
+    /// As [`Self::connect`], which it gives up once `is_aborted`.
+    pub(crate) fn connect_unless(
+        &self,
+        handles: &[&HandleBytes],
+        rank: usize,
+        is_aborted: impl Fn() -> bool,
+    ) -> Result<Comm> {
         let handles: Result<Vec<_>, _> =
             handles.iter().map(|bytes| Handle::decode(bytes)).collect();
         let (handles, network) = (handles.map_err(Error::argument)?, &self.network);
@@ -74,8 +106,8 @@ impl Listener {
         let is_offloaded = device.rails[0].profile.is_offloaded;
         let options = Options {
             // `init` tried only the first NIC, so these rails must confirm that they write.
-            direct: !network.stages_gin() && rails.writes_natively(),
-            flushes: !network.writes_visible && !settings.gdr_flush_disable,
+            direct: self.has_data && !network.stages_gin() && rails.writes_natively(),
+            flushes: network.flushes_gin(),
             reads: is_offloaded && settings.gin_get_by_read,
             pulls: pulls(network, &device.rails[0].profile),
         };
@@ -83,7 +115,8 @@ impl Listener {
         let group = Group::new(rails, config, options, (&handles, rank), Instant::now())?;
         let batch = if is_offloaded { settings.gin_doorbell_batch } else { 1 };
         let rails = unused.take().ok_or_else(used)?;
-        Comm::join(network, PortOwner::new(network, device, Rank::new(group, batch), rails)?)
+        let owner = PortOwner::new(network, device, Rank::new(group, batch), rails)?;
+        Comm::join(network, self.device, owner, is_aborted)
     }
 }
 

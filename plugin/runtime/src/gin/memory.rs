@@ -3,18 +3,21 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use weft_gpu::{Context, Fence, Job, Mover, MoverOptions, Pinned};
+use weft_fabric::NicInfo;
+use weft_gpu::{Context, Fence, Job, Mover, MoverOptions, Pinned, Stopwatch};
 use weft_protocol::gin::{BLOCK_BYTES, BLOCKS, Memory};
 use weft_protocol::{Buffer, Fault, MAX_EAGER_BYTES, NicError};
-use weft_settings::Settings;
 
+use super::loopback::Loopback;
 use crate::error::Result;
+use crate::network::Network;
 use crate::rails::order_stores;
 
-/// How many hardware queues a context's streams share.
-const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+/// A batch that has taken this long is reported.
+const STUCK_AFTER: Duration = Duration::from_secs(3);
 const BLOCKS_BYTES: usize = BLOCKS as usize * BLOCK_BYTES;
 
 /// The unsafe calls below rest on the protocol's promises. It names only bytes of a live window,
@@ -23,6 +26,8 @@ const BLOCKS_BYTES: usize = BLOCKS as usize * BLOCK_BYTES;
 pub(super) struct Copier {
     gpu: Option<GpuSide>,
     retired: Retired,
+    /// Whether the present batch has been reported as stuck.
+    is_stuck: bool,
 }
 
 /// Where a [`Copier`] leaves its GPU side when the port closes. To drop that waits for the GPU,
@@ -52,38 +57,46 @@ pub(super) struct GpuSide {
     staging: Option<(Pinned, usize)>,
     /// The number of the staging memory's registration, if large puts are pulled.
     pub region: u32,
+    pub stopwatch: Stopwatch,
 }
 
 impl GpuSide {
-    /// With `staging_slots`, data is staged too. Without, only signals need the GPU thread.
+    /// With `staging_slots`, data is staged too. Without, only signals need the GPU thread. If the `nics`
+    /// can do its work, `loopback` is opened on them.
     pub fn start(
+        network: &Network,
         context: &Context,
-        settings: &Settings,
         staging_slots: Option<usize>,
+        (loopback, nics): (&Loopback, &[Arc<NicInfo>]),
     ) -> Result<Self> {
+        let settings = &network.settings;
         let gdrcopy = settings.gdrcopy.clone().unwrap_or_else(|| "libgdrapi.so.2".into());
         let options = MoverOptions {
             batch: settings.gin_signal_batch,
             gdrcopy: (!settings.disable_gdrcopy).then_some(gdrcopy),
+            warns_of_hangs: !settings.disable_gin_hang_warning,
         };
-        let mover = Mover::start(context, options)?;
+        let mover = Mover::start_with(context, options, Some(Box::new(loopback.clone())))?;
         let staging = staging_slots
             .map(|slots| BLOCKS_BYTES + slots * MAX_EAGER_BYTES)
             .map(|len| mover.pin(len).map(|pinned| (pinned, len)))
             .transpose()?;
-        tracing::info!(
-            "GIN: GPU windows are {}; signals go through {}",
-            if staging.is_some() { "staged through host memory" } else { "written by the NICs" },
-            if mover.signals_by_gdrcopy() { "GDRCopy" } else { "the CUDA driver" },
-        );
-        let needs_stream = staging.is_some() || !mover.signals_by_gdrcopy();
-        if needs_stream && std::env::var(QUEUES).is_ok_and(|count| count.trim() == "1") {
-            tracing::warn!(
-                "GIN: with {QUEUES}=1, ncclWaitSignal blocks the GPU's only queue, which its signal needs, \
-                 and hangs. Raise it, or avoid that call; kernels that wait for signals are not affected."
-            );
+        // It also stands in for GDRCopy, on a page that this cannot map.
+        if settings.gin_loopback && network.gpudirect.is_some() {
+            let staged = staging.as_ref().map(|(it, len)| it.address()..it.address() + *len as u64);
+            // SAFETY: pinned memory is never unmapped.
+            if let Err(error) = unsafe { loopback.open(network, nics, mover.scratch(), staged) } {
+                tracing::info!("GIN: no NIC can copy for the GPU thread: {error}");
+            }
         }
-        Ok(Self { mover, staging, region: 0 })
+        let copier = if loopback.is_open() { "a NIC" } else { "the CUDA driver" };
+        let data = match staging {
+            Some(_) => format!("staged through host memory by {copier}"),
+            None => "written by the NICs".to_owned(),
+        };
+        let signals = if mover.signals_by_gdrcopy() { "GDRCopy" } else { copier };
+        tracing::info!("GIN: GPU windows are {data}; signals go through {signals}");
+        Ok(Self { stopwatch: mover.stopwatch(), mover, staging, region: 0 })
     }
 
     pub fn staging(&self) -> Buffer {
@@ -101,6 +114,22 @@ impl Copier {
     /// Once the fence has been waited for, no work that was given before touches `range` again.
     pub fn forget(&self, range: Range<u64>) -> Option<Fence> {
         self.gpu.as_ref().map(|gpu| gpu.mover.forget(range))
+    }
+
+    /// Says once that a batch is stuck, and once that it has ended after all.
+    pub fn watch(&mut self) {
+        let waited = self.gpu.as_ref().and_then(|gpu| gpu.stopwatch.elapsed());
+        let is_stuck = waited.is_some_and(|waited| waited >= STUCK_AFTER);
+        match (std::mem::replace(&mut self.is_stuck, is_stuck), is_stuck) {
+            (false, true) => tracing::warn!(
+                "GIN: a batch of signals and copies has been stuck for {STUCK_AFTER:?}. If it goes through the \
+                 CUDA driver, it is probably behind the kernel that waits for it, and the job has hung. The usual \
+                 causes are a kernel's first launch (set CUDA_MODULE_LOADING=EAGER), freeing GPU memory, and \
+                 CUDA_DEVICE_MAX_CONNECTIONS=1"
+            ),
+            (true, false) => tracing::info!("GIN: the batch that was stuck has ended"),
+            _ => {}
+        }
     }
 
     fn gpu(&self) -> &GpuSide {
@@ -136,8 +165,8 @@ impl Memory for Copier {
         self.submit(Job::Upload { from: from.address(), to, len: len as u32 })
     }
 
-    fn add_on_gpu(&mut self, word: Buffer, value: u64) -> u64 {
-        self.submit(Job::Add { address: word.slice(0, 8).address(), value })
+    fn add_on_gpu(&mut self, sender: usize, word: Buffer, value: u64) -> u64 {
+        self.submit(Job::Add { address: word.slice(0, 8).address(), value, sender: sender as u32 })
     }
 
     fn add_on_host(&mut self, word: Buffer, value: u64) {

@@ -4,6 +4,7 @@
 
 mod comm;
 mod listener;
+mod loopback;
 mod memory;
 mod rank;
 mod windows;

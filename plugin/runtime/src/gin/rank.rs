@@ -2,17 +2,21 @@
 
 use std::time::Instant;
 
-use weft_protocol::ReportSlice;
 use weft_protocol::gin::Group;
+use weft_protocol::{NicError, ReportSlice};
 use weft_status::Kind;
 
 use super::memory::Copier;
 use crate::port::Machine;
 use crate::rails::Rails;
 
+/// Looks for a failure that the group cannot see. It is told the group's own, if it has one.
+pub(crate) type Lookout = Box<dyn FnMut(Option<String>) -> Option<NicError> + Send>;
+
 pub(super) struct Rank {
     pub group: Group,
     pub copier: Copier,
+    pub lookout: Option<Lookout>,
     /// The unfinished tests since the last tick.
     pub tests: u8,
     /// How many puts may share a doorbell, and how many are waiting to.
@@ -22,7 +26,7 @@ pub(super) struct Rank {
 
 impl Rank {
     pub fn new(group: Group, batch: usize) -> Self {
-        Self { group, copier: Copier::default(), tests: 0, batch, waiting: 0 }
+        Self { group, copier: Copier::default(), lookout: None, tests: 0, batch, waiting: 0 }
     }
 
     /// Starts a put that has been queued for `rank`, unless it can wait because another `follows`.
@@ -43,7 +47,7 @@ impl Rank {
         let Self { group, copier, waiting, .. } = self;
         *waiting = 0;
         let posted = rails.with_one_doorbell(|rails| group.transmit_all(rails, copier));
-        posted.unwrap_or_else(|error| group.on_refused(error));
+        posted.unwrap_or_else(|error| group.fail(error));
     }
 }
 
@@ -56,6 +60,14 @@ impl Machine for Rank {
             self.start_waiting(rails);
         }
         self.group.tick(rails, &mut self.copier, Instant::now())
+    }
+
+    fn look_round(&mut self) {
+        self.copier.watch();
+        let failure = self.failure();
+        if let Some(error) = self.lookout.as_mut().and_then(|lookout| lookout(failure)) {
+            self.group.fail(error);
+        }
     }
 
     fn is_watching(&self) -> bool {

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weft_fabric::Access;
+use weft_fabric::{Access, Memory};
 use weft_gpu::{Context, Driver, Fence};
 use weft_protocol::{Buffer, Failure};
 
+use super::loopback::Loopback;
 use super::memory::{GpuSide, Retired};
 use super::rank::Rank;
+use crate::background::Source;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{DmaBuf, MemoryKind};
 use crate::network::Network;
@@ -25,14 +27,17 @@ pub(super) struct Windows {
     port: Arc<Port<Rank>>,
     /// The application's, since NCCL's GIN threads have none; or why there is none.
     context: Result<Context, String>,
-    has_gpu_side: bool,
+    device: usize,
+    /// Set once the GPU thread runs, and shows in `weft status` when that is stuck.
+    gpu_side: Option<Source>,
     retired: Retired,
+    loopback: Loopback,
     by_number: BTreeMap<u32, Buffer>,
 }
 
 impl Windows {
     /// Captures the CUDA context of the calling thread.
-    pub fn new(network: &Arc<Network>, port: Arc<Port<Rank>>) -> Self {
+    pub fn new(network: &Arc<Network>, device: usize, port: Arc<Port<Rank>>) -> Self {
         let context =
             network.driver().and_then(Driver::current_context).map_err(|error| error.to_string());
         let context =
@@ -41,7 +46,9 @@ impl Windows {
             network: Arc::clone(network),
             port,
             context,
-            has_gpu_side: false,
+            device,
+            gpu_side: None,
+            loopback: Loopback::default(),
             retired: Retired::default(),
             by_number: BTreeMap::new(),
         }
@@ -100,6 +107,9 @@ impl Windows {
         }
         fence.into_iter().for_each(Fence::wait);
         self.retired.join();
+        if !own.on_host() {
+            self.loopback.remove(&(own.address()..own.address() + own.len()));
+        }
     }
 
     /// Gets this rank's part of a window ready.
@@ -128,9 +138,10 @@ impl Windows {
             if !direct {
                 check_gpu_memory(self.network.driver()?, address, len)?;
             }
-            if !self.has_gpu_side {
+            if self.gpu_side.is_none() {
+                let nics = (&self.loopback, &self.network.devices[self.device].rails[..]);
                 let mut gpu =
-                    GpuSide::start(context, &self.network.settings, (!direct).then_some(slots))?;
+                    GpuSide::start(&self.network, context, (!direct).then_some(slots), nics)?;
                 if pulls {
                     // SAFETY: the staging memory outlasts the rails.
                     gpu.region = unsafe {
@@ -140,8 +151,9 @@ impl Windows {
                         )
                     }?;
                 }
+                let stopwatch = gpu.stopwatch.clone();
                 self.port.tidy(|rank, _| rank.copier.install(gpu, self.retired.clone()));
-                self.has_gpu_side = true;
+                self.gpu_side = Some(Source::signals(&self.network, move || stopwatch.elapsed()));
             }
         }
         if direct {
@@ -151,6 +163,14 @@ impl Windows {
         } else if pulls && on_host {
             // SAFETY: by the caller's promise.
             region = unsafe { self.register_for_pulls(address, len) }?;
+        }
+        if let Some(gpu) = self.network.gpudirect().filter(|_| !on_host && self.loopback.is_open())
+        {
+            // SAFETY: by the caller's promise.
+            let add = |memory: &Memory<'_>| unsafe { self.loopback.add(memory) };
+            if let Err(error) = registration::by_any_way(gpu, (address, len), dmabuf, add) {
+                tracing::info!("GIN: no NIC can copy to a window of {len} bytes: {error}");
+            }
         }
         // SAFETY: by the caller's promise. The protocol drops it when the window is removed.
         Ok(unsafe { Buffer::new(region, address, len as u64, on_host) })

@@ -293,10 +293,11 @@ fn assemble(
 
     let topology_file = xml.and_then(|xml| TopologyFile::new(&xml));
     let gin_writes = GinWrites::choose(writes_natively, gpudirect.is_ok(), &settings);
-    // Where GIN's data would be staged, NCCL's collectives are faster by send and receive.
-    let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")]
-        .into_iter()
-        .filter(|_| gin_writes != GinWrites::Everywhere);
+    // NCCL's own collectives stay off GIN where staging makes that slower than send and receive, where
+    // their signals could hang in the CUDA driver, and where EFA-GDA has none of the kind that they need.
+    let suits_collectives =
+        gin_writes == GinWrites::Everywhere && settings.gin_loopback && !variables::selects_gda();
+    let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")].into_iter().filter(|_| !suits_collectives);
     let site = Site {
         nccl,
         settings: &settings,
@@ -333,6 +334,8 @@ fn assemble(
         required_settings,
         obstacle: None,
         driver: Default::default(),
+        nccl,
+        has_gda: Default::default(),
         _topology_file: topology_file,
     }
 }

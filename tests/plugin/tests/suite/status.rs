@@ -21,7 +21,7 @@ use crate::stdout;
 /// Spares each rank a call of cargo.
 const WEFT_VARIABLE: &str = "PLUGIN_TEST_WEFT";
 
-fn prepare(test: Test) -> Test {
+pub fn prepare(test: Test) -> Test {
     let built = || artifacts::weft().to_str().unwrap().to_owned();
     let weft = env::var(WEFT_VARIABLE).unwrap_or_else(|_| built());
     test.tables(&[Version::V12]).env(WEFT_VARIABLE, &weft)
@@ -40,7 +40,7 @@ fn show(pid: u32, flags: &[&str]) -> String {
 }
 
 #[track_caller]
-fn json(pid: u32) -> Value {
+pub fn json(pid: u32) -> Value {
     serde_json::from_str(&show(pid, &["--json"])).unwrap()
 }
 

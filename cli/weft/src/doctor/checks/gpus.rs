@@ -3,6 +3,7 @@
 use weft_topology::list;
 use weft_tuner::protocols::integer;
 
+use super::gda::{GDA, TYPE};
 use super::{NO_GPUDIRECT, grouped};
 use crate::doctor::probe::{Gpu, Gpus, Network, Outcome};
 use crate::doctor::report::{Check, Report, Severity, counted};
@@ -18,9 +19,9 @@ type Obstacle = (&'static str, fn(i64) -> bool, &'static str);
 const GIN_OBSTACLES: [Obstacle; 5] = [
     ("NCCL_GIN_ENABLE", |it| it == 0, "turns GIN off"),
     (
-        "NCCL_GIN_TYPE",
-        |it| it != -1 && it != 2,
-        "asks for another kind of GIN than Weft's proxy, which is 2",
+        TYPE,
+        |it| !matches!(it, -1 | 2 | GDA),
+        "asks for another kind of GIN than Weft's proxy, which is 2, or EFA-GDA, which is 5",
     ),
     ("NCCL_CUMEM_ENABLE", |it| it == 0, "turns off the symmetric memory that GIN needs"),
     ("NCCL_WIN_ENABLE", |it| it == 0, "turns off the windows that GIN needs"),
@@ -125,10 +126,12 @@ pub fn gin(case: &Case<'_>, network: Option<&Network>, gpus: &Gpus, report: &mut
         () if gpus.gpus.is_empty() => Some(("there is no GPU", "run on a host with one")),
         () => None,
     };
-    let signals = gpus
-        .no_gdrcopy
-        .as_ref()
-        .map_or("GDRCopy".to_owned(), |why| format!("the CUDA driver (no GDRCopy: {why})"));
+    let nic_copies = case.settings.gin_loopback && network.is_some_and(|it| it.takes_gpu_memory);
+    let signals = match &gpus.no_gdrcopy {
+        None => "GDRCopy".to_owned(),
+        Some(_) if nic_copies => "a NIC".to_owned(),
+        Some(why) => format!("the CUDA driver (no GDRCopy: {why})"),
+    };
     match (unmet, network) {
         (Some((why, fix)), _) => {
             report.skip(Check::Gin, why);
@@ -150,12 +153,10 @@ pub fn gin(case: &Case<'_>, network: Option<&Network>, gpus: &Gpus, report: &mut
         report.add(severity, (Check::Gin, "gin-unavailable"), what, fix);
     }
 
-    // Weft says so when it stages GIN's data, which needs a stream whatever the signals do.
-    let stages = network.is_some_and(|it| {
-        it.notes.iter().any(|note| note.contains("NCCL_SYM_GIN_KERNELS_ENABLE=0"))
-    });
+    // Staged data needs a stream whatever the signals do.
+    let stages = network.is_some_and(|it| !it.takes_gpu_memory);
     let has_one_queue = environment.users(QUEUES).is_some_and(|count| count.trim() == "1");
-    if unmet.is_none() && has_one_queue && (stages || gpus.no_gdrcopy.is_some()) {
+    if unmet.is_none() && has_one_queue && !nic_copies && (stages || gpus.no_gdrcopy.is_some()) {
         let what = format!("with {}, ncclWaitSignal hangs", environment.describe(QUEUES));
         let fix = if stages {
             "raise it, or avoid that call"

@@ -2,6 +2,7 @@
 
 mod crashes;
 mod fabric;
+mod gda;
 mod gpudirect;
 mod gpus;
 mod nccl;
@@ -11,6 +12,7 @@ mod variables;
 
 pub(super) use self::crashes::probe_fabric;
 pub(super) use self::fabric::{fabric, memlock};
+pub(super) use self::gda::gda;
 pub(super) use self::gpudirect::gpudirect;
 pub(super) use self::gpus::{gin, gpus};
 pub(super) use self::nccl::{Found as FoundNccl, find as find_nccl, nccl};

@@ -5,6 +5,7 @@
 //! could be held open by whatever the library has started.
 
 mod fabric;
+mod gda;
 mod gpus;
 mod library;
 mod loopback;
@@ -27,6 +28,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::fabric::Fabric;
+pub use self::gda::Gda;
 pub use self::gpus::{Gpu, Gpus};
 pub use self::library::Library;
 pub use self::loopback::Loopback;
@@ -55,6 +57,7 @@ enum Job {
     Fabric,
     Gpus,
     Network(Target),
+    Gda(Target),
     Loopback { target: Target, gpus: Vec<Option<u32>>, patience: Duration },
 }
 
@@ -105,6 +108,10 @@ impl Prober<'_> {
         self.run(&Job::Network(target.clone()))
     }
 
+    pub fn gda(&self, target: &Target) -> Outcome<Gda> {
+        self.run(&Job::Gda(target.clone()))
+    }
+
     /// `gpus` has for each device the GPU whose memory it should carry too, if any.
     pub fn loopback(&self, target: &Target, gpus: Vec<Option<u32>>) -> Outcome<Loopback> {
         // A device that carries nothing is given up on before the probe is, so the rest get a turn.
@@ -131,6 +138,9 @@ impl Prober<'_> {
         }
         for name in &self.unset {
             command.env_remove(name);
+        }
+        if matches!(job, Job::Gda(_)) {
+            command.env("WEFT_GDA", "on");
         }
 
         let mut child = command.spawn()?;
@@ -227,6 +237,7 @@ pub fn serve(arguments: &Arguments) -> Result<()> {
         Job::Fabric => Probe::serve(|probe| fabric::run(probe, &settings)),
         Job::Gpus => Probe::serve(|probe| gpus::run(probe, &settings)),
         Job::Network(target) => Probe::serve(|probe| network::run(probe, &target, &settings)),
+        Job::Gda(target) => Probe::serve(|probe| gda::run(probe, &target, &settings)),
         Job::Loopback { target, gpus, patience } => {
             Probe::serve(|probe| loopback::run(probe, &target, &gpus, patience, &settings))
         }

@@ -17,7 +17,7 @@ fn a_batch_of_one_reads_and_stores_each_signal_by_itself() {
     let rig = Rig::new(&[]);
     let device = rig.gpu.alloc(8).unwrap();
     for batch in [0, 1] {
-        let mover = rig.start(MoverOptions { batch, gdrcopy: None });
+        let mover = rig.start(MoverOptions { batch, ..MoverOptions::default() });
         let calls = rig.run_together(&mover, [add(&device, 0, 1); 50]);
         assert_eq!(calls, Calls { uploads: 0, downloads: 50, stores: 50, waits: 100 });
     }
@@ -37,7 +37,8 @@ fn adds_to_one_word_are_coalesced_up_to_the_size_of_a_batch() {
 fn neighbouring_words_are_read_together() {
     let rig = Rig::new(&[]);
     let device = rig.gpu.alloc(512).unwrap();
-    let calls = rig.run_together(&rig.mover(), (0..640).map(|i| add(&device, i % 64 * 8, 1)));
+    let calls =
+        rig.run_together(&rig.mover(), (0..640).map(|i| add_from(i % 64, &device, i % 64 * 8, 1)));
     assert_eq!(calls, Calls { uploads: 0, downloads: 2, stores: 64, waits: 2 });
     assert!((0..64).all(|i| word(&device, i * 8) == 10));
 }
@@ -47,7 +48,7 @@ fn a_huge_batch_of_scattered_words_is_applied_in_parts() {
     let rig = Rig::new(&[]);
     let device = rig.gpu.alloc(1500 * 256).unwrap();
     let offsets = || (0..1500).flat_map(|block| [block * 256, block * 256 + 248]);
-    let mover = rig.start(MoverOptions { batch: usize::MAX, gdrcopy: None });
+    let mover = rig.start(MoverOptions { batch: usize::MAX, ..MoverOptions::default() });
     let calls = rig.run_together(&mover, offsets().map(|at| add(&device, at, at as u64 + 1)));
     assert_eq!(calls, Calls { uploads: 0, downloads: 1500, stores: 3000, waits: 6 });
     assert!(offsets().all(|at| word(&device, at) == at as u64 + 1));

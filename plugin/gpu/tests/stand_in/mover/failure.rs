@@ -50,7 +50,7 @@ fn a_bad_job_is_an_error_and_no_later_signal_shows() {
     for (job, words) in [
         (add(&device, 4, 1), "not aligned"),
         (add(&device, 64, 1), "CUDA_ERROR_INVALID_VALUE"),
-        (Job::Add { address: u64::MAX - 7, value: 1 }, "CUDA_ERROR_INVALID_VALUE"),
+        (Job::Add { address: u64::MAX - 7, value: 1, sender: 0 }, "CUDA_ERROR_INVALID_VALUE"),
         (upload(&host, 0, &device, 8, 57), "CUDA_ERROR_INVALID_VALUE"),
         (Job::Download { from: u64::MAX, to: host.address(), len: 2 }, "past the end"),
     ] {

@@ -34,7 +34,7 @@ fn nothing_waits_for_the_device_or_disturbs_the_caller() {
 fn forget_and_drop_wait_for_the_jobs_before_them() {
     let rig = Rig::new(&[("FAKE_CUDA_WAIT_US", "2000")]);
     let device = rig.gpu.alloc(8).unwrap();
-    let mover = rig.start(MoverOptions { batch: 2, gdrcopy: None });
+    let mover = rig.start(MoverOptions { batch: 2, ..MoverOptions::default() });
     submit(&mover, [add(&device, 0, 1); 9]);
     mover.forget(0..0).wait();
     assert_eq!((mover.completed(), word(&device, 0)), (Ok(9), 9));

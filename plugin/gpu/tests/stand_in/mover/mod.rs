@@ -4,6 +4,7 @@ mod batching;
 mod failure;
 mod gdrcopy;
 mod lifetime;
+mod loopback;
 mod order;
 mod pinning;
 
@@ -92,7 +93,11 @@ fn download(device: &Buffer, from: usize, host: &Pinned, to: usize, len: usize) 
 }
 
 fn add(device: &Buffer, offset: usize, value: u64) -> Job {
-    Job::Add { address: device.address() + offset as u64, value }
+    add_from(0, device, offset, value)
+}
+
+fn add_from(sender: usize, device: &Buffer, offset: usize, value: u64) -> Job {
+    Job::Add { address: device.address() + offset as u64, value, sender: sender as u32 }
 }
 
 /// Returns the last ticket.

@@ -59,7 +59,7 @@ fn an_add_wraps_and_starts_from_what_the_gpu_left() {
 }
 
 #[test]
-fn words_are_stored_after_the_data_and_in_the_order_of_their_last_adds() {
+fn words_are_stored_after_the_data_and_in_the_order_of_their_sender() {
     let rig = Rig::traced();
     let device = rig.gpu.alloc(64).unwrap();
     let (_, lines) = with_log(|| {
@@ -73,7 +73,7 @@ fn words_are_stored_after_the_data_and_in_the_order_of_their_last_adds() {
         let is_write = line.starts_with("cuMemcpyHtoD") || line.starts_with("cuStreamWrite");
         (0..64).find(names).filter(|_| is_write)
     };
-    assert_eq!(lines.iter().filter_map(writes).collect::<Vec<_>>(), [32, 16, 0, 8]);
+    assert_eq!(lines.iter().filter_map(writes).collect::<Vec<_>>(), [32, 8, 16, 0, 8]);
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn any_mix_of_jobs_ends_as_if_they_ran_one_by_one() {
         let rig = Rig::new(&[("FAKE_CUDA_MISSING", missing)]);
         let gdrcopy = (seed % 4 == 2).then(|| rig.stand_in.gdrcopy(&[]));
         let (batch, gdrcopy) = ([1024, 7, 1][seed % 3], gdrcopy.as_ref().map(|g| g.path().into()));
-        let mover = rig.start(MoverOptions { batch, gdrcopy });
+        let mover = rig.start(MoverOptions { batch, gdrcopy, warns_of_hangs: false });
         let (mut out, mut back) = (patterned(&mover, SIZE), mover.pin(JOBS * 40).unwrap());
         let device = rig.gpu.alloc(SIZE).unwrap();
 
@@ -109,7 +109,7 @@ fn any_mix_of_jobs_ends_as_if_they_ran_one_by_one() {
                 _ => {
                     let (word, value) = (&mut model.as_chunks_mut().0[at / 8], rng.random());
                     *word = u64::from_ne_bytes(*word).wrapping_add(value).to_ne_bytes();
-                    jobs.push(add(&device, at / 8 * 8, value));
+                    jobs.push(add_from(rng.random_range(0..3), &device, at / 8 * 8, value));
                 }
             }
             at += len;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weft_protocol::gin::{Group, Options, Place, Signal};
+use weft_protocol::gin::{Group, Options, Place, Record, Signal};
 use weft_protocol::wire::{Action, Control};
 use weft_status::Awaited;
 
@@ -290,6 +290,50 @@ fn a_pull_from_a_stopped_rank_is_waited_for_and_holds_its_window_but_later_ones_
     }
     assert!(rig.nodes[1].group.try_remove_window(place.window));
     assert!(rig.read(1, parts[1]) == [[7; LEN], [0; LEN]].concat());
+}
+
+/// NCCL's reduce-scatter returns credits that nobody awaits, to ranks that may have finished.
+#[test]
+fn a_signal_alone_to_a_rank_that_has_left_is_dropped_and_a_put_is_an_error() {
+    for (keepalive, steps, has_gone) in [false, true]
+        .into_iter()
+        .flat_map(|tcp| [(tcp, 0, false), (tcp, 2, false), (tcp, 1000, false), (tcp, 1000, true)])
+    {
+        let mut rig = Rig::join(1, Scenario { keepalive, ..calm(2) }, !keepalive);
+        let (at, _) = rig.window(64, true);
+        rig.settle();
+        rig.nodes[1].group.leave();
+        (0..steps).for_each(|_| rig.step());
+        rig.host(1).gone = has_gone;
+        rig.nodes[1].gpu.promises[0].extend([(Delivery::NOTHING, Some(1)); 3]);
+        let mut signal = || rig.nodes[0].group.put(1, at, at, 0, Some(Signal { at, value: 1 }));
+        let signals = [(); 3].map(|()| signal().unwrap());
+        rig.settle();
+        rig.host(1).gone = true;
+        rig.pass(2 * PEER_TIMEOUT);
+        assert_eq!(signals.map(|signal| rig.nodes[0].group.test(signal)), [const { Ok(true) }; 3]);
+
+        rig.nodes[0].group.put(1, at, at, 8, None).unwrap();
+        rig.pass(SECOND);
+        assert!(matches!(rig.nodes[0].group.check(), Err(Failure::Rank { rank: 1, .. })));
+    }
+}
+
+#[test]
+fn records_are_gathered_between_windows() {
+    for ranks in [1, 2, 5, 8] {
+        let mut rig = Rig::join(1, calm(ranks), false);
+        for round in 0..3 {
+            let records: Vec<Record> =
+                (0..ranks).map(|rank| [round * 16 + rank as u8; _]).collect();
+            rig.nodes.iter_mut().zip(&records).for_each(|(it, own)| it.group.gather(own).unwrap());
+            rig.gather();
+            assert!(rig.nodes.iter_mut().all(|it| it.group.take_records() == records));
+            (0..ranks).for_each(|rank| _ = rig.add_window(rank, Some(Buffer::EMPTY)));
+            rig.gather();
+            assert!(rig.nodes.iter().all(|it| it.group.window_outcome().is_ok()));
+        }
+    }
 }
 
 /// A rank that leaves tells only those that it knows of, and a read tells it nothing.

@@ -3,7 +3,6 @@
 mod advice;
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::{env, fs, thread};
 
@@ -12,19 +11,23 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use weft_host::{MemoryKind, Version, log};
 use weft_profiles::Profile;
-use weft_tests::{Message, Test, libfabric, receive_all, send_all};
+use weft_tests::{Message, Test, libfabric, receive_all, say_skipped, send_all};
 
 use super::{Diagnosis, Site, applied};
 use crate::assert_contains;
 
 /// Whether libfabric is too old for the simulator to offer GPU memory as EFA does today.
 fn is_skipped() -> bool {
-    let is_old = libfabric::version() < (1, 20);
+    is_older_than((1, 20))
+}
+
+fn is_older_than((major, minor): (u32, u32)) -> bool {
+    let is_old = libfabric::version() < (major, minor);
     if is_old {
-        // Not by `eprintln`, which the test runner would capture.
-        let name = thread::current().name().unwrap_or_default().to_owned();
-        let line = format!("\nskipped: {name}, which needs libfabric 1.20\n");
-        io::stderr().write_all(line.as_bytes()).unwrap();
+        say_skipped(
+            thread::current().name().unwrap_or_default(),
+            &format!("libfabric {major}.{minor}"),
+        );
     }
     is_old
 }
@@ -162,6 +165,54 @@ fn what_gin_lacks_is_named() {
         .assert_names("gin-unavailable", "cuMemCreate")
         .assert_names("gin-one-queue", "ncclWaitSignal hangs")
         .assert_names("gdrcopy-unusable", "/nowhere/libgdrapi.so.2");
+}
+
+#[test]
+fn gpu_driven_gin_passes_only_where_nccl_would_run_it_and_all_that_it_lacks_is_named() {
+    if is_older_than((2, 6)) {
+        return;
+    }
+    let (asked, required) =
+        (|profile| Site::on(profile).selecting().with("NCCL_GIN_TYPE", "5"), ["--require=gda"]);
+    let diagnosis = asked("p5en").doctor(&required);
+    assert_eq!(diagnosis.assert_errors(&[]).problems().count(), 0);
+    assert_contains(&diagnosis.0["checks"]["gin"].to_string(), "driven by the GPU");
+    Site::on("p5en")
+        .selecting()
+        .doctor(&required)
+        .assert_errors(&[("gda-unavailable", "set NCCL_GIN_TYPE=5")]);
+
+    let old = asked("p5")
+        .with("EFA_SIM_FAULTS", "call cntr_open_ext 1+ ENOSYS")
+        .with("WEFT_MAX_QUEUE_PAIRS", "4");
+    let diagnosis = old.doctor(&["--require=gda", "--nccl-version=2.30.7"]);
+    diagnosis.assert_names("gda-unavailable", "the job has 2.30.7");
+    assert_eq!(diagnosis.assert_names("gin-unavailable", "unset NCCL_GIN_TYPE").0["ok"], false);
+    for what in ["the instance type", "EFA's kernel driver", "libfabric", "queue pairs"] {
+        diagnosis.assert_names("gda-unavailable", &format!("for want of {what}"));
+    }
+    let unmapped = asked("p6-b200").with("FAKE_CUDA_MAPS_IO", "0").doctor(&[]);
+    unmapped.assert_errors(&[]).assert_names("gda-unavailable", "PeerMappingOverride=1");
+}
+
+#[test]
+fn one_queue_is_no_danger_where_a_nic_applies_signals() {
+    if is_skipped() {
+        return;
+    }
+    let site = || {
+        Site::on("p5")
+            .selecting()
+            .with("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+            .with("WEFT_DISABLE_GDRCOPY", "1")
+    };
+    let diagnosis = site().doctor(&[]);
+    assert_eq!(diagnosis.problems().count(), 0);
+    assert_contains(&diagnosis.0["checks"]["gin"].to_string(), "signals go through a NIC");
+    site()
+        .with("WEFT_GIN_LOOPBACK", "0")
+        .doctor(&[])
+        .assert_names("gin-one-queue", "ncclWaitSignal hangs");
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod defaults;
 mod devices;
 mod fabrics;
 mod flushing;
+mod gda;
 mod gpu_memory;
 mod limits;
 mod nccl_faults;

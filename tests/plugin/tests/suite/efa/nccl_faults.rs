@@ -34,10 +34,14 @@ fn under(test: Test, code: u32, variables: Variables) -> Test {
         28 | 29 => Version::V11,
         _ => Version::V12,
     };
-    let others = env::var("LD_PRELOAD").unwrap_or_default();
-    let test = test.on("p5", Host).tables(&[table]).env("FAKE_NCCL_VERSION", &code.to_string());
-    let test = test.env("LD_PRELOAD", &format!("{}:{others}", NCCL.display()));
+    let test = with_nccl(test.on("p5", Host).tables(&[table]), code);
     variables.iter().fold(test, |test, (name, value)| test.env(name, value))
+}
+
+pub fn with_nccl(test: Test, code: u32) -> Test {
+    let others = env::var("LD_PRELOAD").unwrap_or_default();
+    test.env("FAKE_NCCL_VERSION", &code.to_string())
+        .env("LD_PRELOAD", &format!("{}:{others}", NCCL.display()))
 }
 
 fn value(name: &str) -> Option<String> {

@@ -48,6 +48,7 @@ fn objects(rank: &Rank) -> Vec<(&'static str, u64)> {
             ("queue pairs", total(|it| it.qps)),
             ("completion queues", total(|it| it.cqs)),
             ("registrations", total(|it| it.mrs)),
+            ("counters", total(|it| it.counters)),
             ("protection domains", total(|it| it.pds)),
             ("address handles", total(|it| it.ahs)),
         ]);

@@ -30,7 +30,7 @@ mod deaths;
 mod departures;
 mod fencing;
 mod first_contact;
-mod holdings;
+pub mod holdings;
 pub mod hosts;
 mod keepalive;
 mod limits;

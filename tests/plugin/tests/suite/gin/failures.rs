@@ -93,6 +93,20 @@ fn registering_fails_on_every_rank_when_one_is_killed() {
     );
 }
 
+/// NCCL picks a collective's kernel on each rank by itself, so ranks that differ in this would hang.
+#[test]
+fn ranks_that_differ_in_a_setting_that_they_must_share_do_not_connect() {
+    pair().env_of(1, "NCCL_BUFFSIZE", "1048576").run(|rank| {
+        let (listener, handle) =
+            Team::new(Version::Rma15, MemoryKind::Host, 1).context.listen(0).unwrap();
+        let handles = rank.gather("handles", &handle).concat().as_chunks().0.to_vec();
+        assert!(listener.connect(&handles, rank.index).is_err());
+        let warnings = log::take_warnings().join("\n");
+        assert_contains(&warnings, ["must agree", "NCCL_BUFFSIZE=1048576"][rank.index]);
+        rank.barrier();
+    });
+}
+
 #[test]
 fn a_failing_gpu_fails_its_collcomm_on_every_rank_and_nothing_else() {
     solo().run(|rank| {

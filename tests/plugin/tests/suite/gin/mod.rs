@@ -7,6 +7,7 @@ mod bad_input;
 mod command;
 mod failures;
 mod gpu;
+mod loopback;
 mod operations;
 mod signals;
 mod tables;
@@ -25,7 +26,8 @@ use weft_tests::Test;
 pub fn for_gin(test: Test) -> Test {
     let folder = stand_in_dir().to_str().unwrap();
     let test = test.tables(&[Version::V12]).env("TEST_FAKE_CUDA_DIR", folder);
-    test.env("LD_LIBRARY_PATH", &library_path()).env("WEFT_DISABLE_GDRCOPY", "1")
+    let test = test.env("LD_LIBRARY_PATH", &library_path()).env("WEFT_DISABLE_GDRCOPY", "1");
+    test.env("WEFT_DISABLE_GIN_HANG_WARNING", "1")
 }
 
 fn solo() -> Test {
@@ -56,7 +58,7 @@ impl Controls {
         Self::of("libcuda.so.1", "fakeCuda")
     }
 
-    fn set(&self, knob: &CStr, value: &CStr) {
+    pub fn set(&self, knob: &CStr, value: &CStr) {
         type Set = unsafe extern "C" fn(*const c_char, *const c_char) -> c_int;
         // SAFETY: this is its signature, and both are C strings.
         assert_eq!(unsafe { self.function::<Set>("Set")(knob.as_ptr(), value.as_ptr()) }, 0);

@@ -42,23 +42,13 @@ fn every_table_has_the_net_tables_name_and_devices() {
 fn members_that_some_release_would_misuse_are_null() {
     solo().run(|_| {
         let members = |table| load(table).table().optional_members().join(" ");
-        assert_eq!(members(Version::Gin11), "");
+        for table in [Version::Gin11, Version::Gin12] {
+            assert_eq!(members(table), "");
+        }
         assert_eq!(members(Version::Gin13), "createContext destroyContext");
         for table in [Version::Rma14, Version::Rma15] {
             assert_eq!(members(table), "createContext destroyContext queryLastError");
         }
-    });
-}
-
-#[test]
-fn there_is_no_table_for_gpu_driven_modes() {
-    solo().run(|_| {
-        // SAFETY: it is the library under test.
-        let library =
-            unsafe { libloading::Library::new(weft_tests::artifacts::library()) }.unwrap();
-        // SAFETY: only the symbol's presence is used.
-        let has = |symbol: &str| unsafe { library.get::<*const ()>(symbol.as_bytes()) }.is_ok();
-        assert!(has("ncclGinPlugin_v13") && !has("ncclGinPlugin_v14"));
     });
 }
 

@@ -1,0 +1,105 @@
+//! The mover's two ways to GPU memory: a NIC where one reaches it, and otherwise the driver.
+//!
+//! The driver can hold a copy behind the very kernel that waits for it. A NIC cannot be held so.
+
+use std::sync::Once;
+
+use super::stream::{Direction, Stream, Transfer};
+use crate::{Error, Result};
+
+/// The most copies that a NIC is given at once.
+const MAX_PENDING: usize = 64;
+
+/// A NIC that copies between host memory and the GPU, with no call to CUDA.
+pub trait Loopback: Send {
+    /// Whether it can copy to and from `len` bytes of GPU memory at `address`.
+    fn reaches(&self, address: u64, len: usize) -> bool;
+    /// Carries out up to 64 `transfers` in any order. On success the GPU sees them all, and after a failure
+    /// none is under way.
+    fn copy(&mut self, transfers: &[Transfer]) -> Result<(), String>;
+}
+
+/// Copies that touch the same bytes take effect in order. Others do only across a [`Self::barrier`].
+pub(super) struct Copies {
+    pub stream: Stream,
+    nic: Option<Box<dyn Loopback>>,
+    /// What the NIC has yet to be given.
+    pending: Vec<Transfer>,
+    pub warns_of_hangs: bool,
+}
+
+impl Copies {
+    pub fn new(stream: Stream, nic: Option<Box<dyn Loopback>>) -> Self {
+        Self { stream, nic, pending: Vec::with_capacity(MAX_PENDING), warns_of_hangs: false }
+    }
+
+    /// Whether one copy may span `len` bytes at `address`, and still go the way that its parts would.
+    pub fn can_span(&self, address: u64, len: usize) -> bool {
+        self.nic.as_ref().is_none_or(|nic| nic.reaches(address, len) || !nic.reaches(address, 1))
+    }
+
+    pub fn copy(&mut self, transfer: Transfer) -> Result<()> {
+        let Transfer { device, len, .. } = transfer;
+        if !self.choose_nic(device, len)? {
+            return self.stream.copy(transfer);
+        }
+        let overlaps = |other: &Transfer| {
+            other.device < device + len as u64 && device < other.device + other.len as u64
+        };
+        if self.pending.len() == MAX_PENDING || self.pending.iter().any(overlaps) {
+            self.barrier()?;
+        }
+        self.pending.push(transfer);
+        Ok(())
+    }
+
+    /// Stores a whole word. If that takes a copy, it goes through the scratch space at `slot`.
+    pub fn store(&mut self, address: u64, value: u64, slot: u64) -> Result<()> {
+        let len = size_of::<u64>();
+        if !self.choose_nic(address, len)? {
+            return self.stream.store(address, value, slot);
+        }
+        // SAFETY: the slot is an aligned word of the scratch space that no queued copy uses.
+        unsafe { (slot as *mut u64).write(value) };
+        self.copy(Transfer { direction: Direction::Up, host: slot, device: address, len })
+    }
+
+    /// Makes later copies take effect after the earlier ones. A stream keeps that order by itself.
+    pub fn barrier(&mut self) -> Result<()> {
+        let Some(nic) = self.nic.as_mut().filter(|_| !self.pending.is_empty()) else {
+            return Ok(());
+        };
+        let copied = nic.copy(&self.pending).map_err(Error::Loopback);
+        self.pending.clear();
+        copied
+    }
+
+    /// Returns when every copy has taken effect.
+    pub fn wait(&mut self) -> Result<()> {
+        self.barrier().and(self.stream.wait())
+    }
+
+    /// Whether the next copy goes by the NIC. What went the other way is finished first.
+    fn choose_nic(&mut self, address: u64, len: usize) -> Result<bool> {
+        if self.nic.as_ref().is_some_and(|nic| nic.reaches(address, len)) {
+            return self.stream.wait().map(|()| true);
+        }
+        if std::mem::take(&mut self.warns_of_hangs) {
+            warn_of_hangs();
+        }
+        self.barrier().map(|()| false)
+    }
+}
+
+#[cold]
+fn warn_of_hangs() {
+    static SAID: Once = Once::new();
+    SAID.call_once(|| {
+        tracing::warn!(
+            "GIN: signals or data go through the CUDA driver, which can hold them behind the kernel that \
+             waits for them. The job hangs if, during such a wait, it launches a kernel for the first time or \
+             frees GPU memory, or if CUDA_DEVICE_MAX_CONNECTIONS=1. Use NICs with GPUDirect, or GDRCopy for \
+             signals; or else set CUDA_MODULE_LOADING=EAGER, and synchronise before freeing"
+        )
+    });
+}

@@ -45,6 +45,9 @@ def every(
     for profile in (P5, P4D):
         for case in on_profile(suite, programs, profile, job(suite, profile, prebuilt, libfabric)):
             yield with_gpudirect(case, profile)
+    on_p5 = job(suite, P5, prebuilt, libfabric)
+    if programs and on_p5.nccl.release >= gin_cases.FIRST_WITH_HOST_API:
+        yield from gin_cases.late_peer("device-p5-gin", programs, on_p5)
 
 
 def on_profile(

@@ -81,10 +81,10 @@ def windows_use_weft(log: str, nccl: tuple[int, ...], nics_reach_gpu: bool) -> I
     """NCCL took the right table from Weft and none from elsewhere, and registered GPU memory
     through it. NCCL has tables of its own to fall back on, one of them over sockets."""
     if nccl < (2, 30, 7):
-        table = rf"Loaded gin plugin Weft \(v{11 if nccl < (2, 30) else 13}\)"
+        table = rf"Loaded gin plugin Weft \(v{11 if nccl < (2, 29, 7) else 12 if nccl < (2, 30) else 13}\)"
     else:
         table = rf"Loaded rma plugin Weft \(v{14 if nccl < (2, 31) else 15}\)"
-    path = "written by the NICs" if nics_reach_gpu else "staged through host memory"
+    path = "written by the NICs" if nics_reach_gpu else "staged through host memory by .*"
     yield from has_lines(log, [table, rf"NET/Weft GIN: GPU windows are {path}; signals go "])
     choice = r"Assigned GIN plugin|(?:GIN|RMA)/Plugin: Assigned plugin|GIN: backend"
     assigned = set(re.findall(rf"(?:{choice}) (\S+)", log))

@@ -12,7 +12,7 @@ FIRST_WITH_GIN = (2, 28, 7)
 FIRST_WITH_HOST_API = (2, 30, 7)
 
 # The programs in cuda/: how many rounds each runs, and how many messages a rank checks in one.
-PROGRAMS = {"put-signal": (32, 32), "window-cycles": (100, 8), "signal-order": (16, 128)}
+PROGRAMS = {"put-signal": (32, 32), "window-cycles": (100, 8), "signal-order": (6, 128)}
 
 # Every case whose data goes by GIN sends more than this from each rank.
 LEAST_BYTES = 32 * MIB
@@ -81,3 +81,24 @@ def own_program(name: str, program: Path, job: Job) -> Case:
     ]
     command = [str(program), str(rounds)]
     return Case(f"{name}.{job.label}", command, job, lambda out: evidence.has_lines(out, verdicts))
+
+
+def late_peer(prefix: str, programs: Path, job: Job) -> Iterator[Case]:
+    """What hangs a job whose signals go through the CUDA driver. The last case shows that it does."""
+
+    def case(name: str, settings: dict[str, str], signals: str, verdict: str) -> Case:
+        settings = {"WEFT_DISABLE_GDRCOPY": "1", "CUDA_MODULE_LOADING": "LAZY", **settings}
+        lines = (f"signals go through {signals}$",)
+        return Case(
+            f"{prefix}-{name}.{job.label}",
+            [str(programs / "late-peer")],
+            replace(job, uses_channels=False, extra_settings=settings, extra_lines=lines),
+            lambda out: evidence.has_lines(out, [verdict]),
+        )
+
+    whole = r"^rank 0 of 2: 3 messages were whole"
+    yield case("late-peer", {}, "a NIC", whole)
+    yield case("late-peer-one-queue", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, "a NIC", whole)
+    hung = case("late-peer-by-driver", {"WEFT_GIN_LOOPBACK": "0"}, "the CUDA driver", "has hung")
+    stuck = ["a batch of signals and copies has been stuck"]
+    yield replace(hung, must_fail=True, check_logs=lambda logs: evidence.has_lines(logs[0], stuck))

@@ -48,8 +48,8 @@ void exchange(const Rank& rank, int round, const Window& outbox, const Window& i
 int main(int argc, char** argv) {
   const int rounds = rounds_from(argc, argv);
   const Rank rank;
-  // Loading a kernel at its first launch waits for the stream, and holds up the plugin's copies,
-  // which the stream waits for. Asking for its attributes loads it now.
+  // On tcp the plugin's copies are CUDA calls, which a kernel's first launch would hold up while
+  // it waits for the stream. Asking for its attributes loads the kernel now.
   cudaFuncAttributes attributes;
   CHECK(cudaFuncGetAttributes(&attributes, consume_all));
   {

@@ -6,6 +6,7 @@
 #include <nccl.h>
 #include <nccl_device.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -41,6 +42,20 @@ inline int rounds_from(int argc, char** argv) {
   return static_cast<int>(rounds);
 }
 
+inline ncclDevCommRequirements requirements(int signals) {
+  ncclDevCommRequirements needs = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+  needs.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
+  needs.ginSignalCount = signals;
+  return needs;
+}
+
+// NCCL passes GPU-driven GIN over unless the application says that weak signals will do.
+inline ncclDevCommRequirements weak_requirements(int signals) {
+  ncclDevCommRequirements needs = requirements(signals);
+  needs.ginStrongSignalsRequired = needs.ginVaSignalsRequired = false;
+  return needs;
+}
+
 // One process of the job, on GPU 0. MPI ends the job by itself if one of its calls fails.
 class Rank {
  public:
@@ -66,10 +81,7 @@ class Rank {
     CHECK(ncclCommInitRank(&comm, ring.size, id, ring.self));
   }
 
-  ncclDevComm create_device_comm(int signals) const {
-    ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
-    requirements.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
-    requirements.ginSignalCount = signals;
+  ncclDevComm create_device_comm(const ncclDevCommRequirements& requirements) const {
     ncclDevComm device_comm;
     CHECK(ncclDevCommCreate(comm, &requirements, &device_comm));
     return device_comm;

@@ -108,7 +108,7 @@ int main(int argc, char** argv) {
   {
     const Window outbox(rank, SLOTS * SLOT_BYTES), inbox(rank, SLOTS * SLOT_BYTES);
     const Window words(rank, NCCL_WIN_REQUIRED_ALIGNMENT, NCCL_WIN_STRICT_ORDERING);
-    const ncclDevComm comm = rank.create_device_comm(2 * SLOTS);
+    const ncclDevComm comm = rank.create_device_comm(requirements(2 * SLOTS));
     const Windows windows{outbox.handle, inbox.handle, words.handle};
     exchange<<<SLOTS, THREADS, 0, rank.stream>>>(comm, rank.ring, windows, rounds, rank.tally);
     rank.wait();

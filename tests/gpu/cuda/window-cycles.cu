@@ -37,7 +37,7 @@ long open_files() {
 int main(int argc, char** argv) {
   const int rounds = rounds_from(argc, argv);
   const Rank rank;
-  const ncclDevComm comm = rank.create_device_comm(SLOTS);
+  const ncclDevComm comm = rank.create_device_comm(requirements(SLOTS));
   long files_at_first = 0;
   for (int round = 0; round < rounds; round++) {
     if (round == 1) files_at_first = open_files();

@@ -16,10 +16,13 @@ use crate::check::order::{Effort, Outcome};
 use crate::ranks::Watcher;
 
 const FIRST_BURST_BYTES: usize = 64 << 10;
-/// A burst that takes this long grows only while the rate does, which shows that delay still
-/// counts for more than size. It does so until it takes ten times as long.
+/// A burst that takes this long counts as timed.
 const LONG_ENOUGH: Duration = Duration::from_millis(6);
-const GAIN: f64 = 1.2;
+/// Bursts grow until two sizes give the same rate to within this factor. Until then, delays or a
+/// busy CPU count for too much beside the NIC.
+const AGREEMENT: f64 = 1.1;
+/// A burst that takes this long grows no further all the same.
+const TOO_LONG: Duration = Duration::from_millis(60);
 
 /// It is answered with the same. Any other notice is the driver's size, or the server's time in µs.
 const GREETING: u32 = 0;
@@ -78,7 +81,7 @@ fn greet(lanes: &mut [Option<Lane>]) {
 
 fn measure(lane: &mut Lane, effort: Effort, watcher: &mut Watcher) -> Result<Outcome> {
     let (mut size, mut bytes, mut turns) = (FIRST_BURST_BYTES, 0, 0);
-    let mut best_mbps = [0.0_f64; 2];
+    let (mut best_mbps, mut last_mbps, mut is_grown) = ([0.0_f64; 2], 0.0, false);
     loop {
         watcher.progress()?;
         let there = lane.send_burst(size)?;
@@ -91,19 +94,19 @@ fn measure(lane: &mut Lane, effort: Effort, watcher: &mut Watcher) -> Result<Out
             return Ok(Outcome::Corrupt);
         }
         bytes += 2 * size as u64;
-        let before = best_mbps[0].min(best_mbps[1]);
-        for (best, time) in best_mbps.iter_mut().zip([there, back]) {
-            *best = best.max(8.0 * size as f64 / time.as_micros().max(1) as f64);
-        }
-
+        let rate = |time: Duration| 8.0 * size as f64 / time.as_micros().max(1) as f64;
+        best_mbps = [best_mbps[0].max(rate(there)), best_mbps[1].max(rate(back))];
         let (mbps, shorter) = (best_mbps[0].min(best_mbps[1]), there.min(back));
-        let limit = if mbps > GAIN * before { 10 * LONG_ENOUGH } else { LONG_ENOUGH };
-        if shorter < limit && size < buffers::BYTES {
+
+        let is_timed = shorter >= LONG_ENOUGH;
+        let agrees = (1.0 / AGREEMENT..AGREEMENT).contains(&(rate(there.max(back)) / last_mbps));
+        last_mbps = rate(there.max(back));
+        is_grown |= is_timed && agrees || shorter >= TOO_LONG || size == buffers::BYTES;
+        turns += u32::from(is_timed || is_grown);
+        if !is_grown {
             size = buffers::BYTES.min(size * if shorter < LONG_ENOUGH / 4 { 4 } else { 2 });
-        } else {
-            turns += 1;
         }
-        if turns >= effort.turns || effort.goal_mbps.is_some_and(|goal| mbps >= goal) {
+        if is_grown && turns >= effort.turns || effort.goal_mbps.is_some_and(|goal| mbps >= goal) {
             return Ok(Outcome::Intact { mbps, bytes });
         }
     }

@@ -272,6 +272,13 @@ fn peaks_below(pid: &str, peaks: &mut Vec<(String, u64)>) {
     children.split_whitespace().for_each(|child| peaks_below(child, peaks));
 }
 
+/// What the processes that this one has waited for have used. Linux counts it in hundredths.
+fn cpu_seconds_of_children() -> u64 {
+    let stat = fs::read_to_string("/proc/self/stat").unwrap();
+    let fields = stat.rsplit(") ").next().unwrap().split(' ');
+    fields.skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>() / 100
+}
+
 #[test]
 #[ignore = "it takes minutes"]
 fn the_rounds_stay_few_from_16_to_160_hosts() {
@@ -282,7 +289,7 @@ fn the_rounds_stay_few_from_16_to_160_hosts() {
         let job = command.args(["--timeout", "300"]).spawn().unwrap();
         let pid = job.id().to_string();
         let waiter = thread::spawn(|| job.wait_with_output().unwrap());
-        let (start, mut peaks) = (Instant::now(), Vec::new());
+        let (start, cpu, mut peaks) = (Instant::now(), cpu_seconds_of_children(), Vec::new());
         while !waiter.is_finished() {
             peaks_below(&pid, &mut peaks);
             thread::sleep(Duration::from_millis(500));
@@ -293,9 +300,10 @@ fn the_rounds_stay_few_from_16_to_160_hosts() {
         assert!(report["rounds"].as_u64().unwrap() <= 6);
         let mib = |name| peaks.iter().filter(|it| it.0 == name).map(|it| it.1).max().unwrap() >> 10;
         println!(
-            "{}{hosts} hosts: {:.0?}; MiB of rank 0: {}, of another: {}, of a worker: {}",
+            "{}{hosts} hosts: {:.0?}, {} s of CPU; MiB of rank 0: {}, of another: {}, of a worker: {}",
             String::from_utf8_lossy(&output.stderr),
             start.elapsed(),
+            cpu_seconds_of_children() - cpu,
             mib("host0"),
             mib("host1"),
             mib("worker"),

@@ -247,3 +247,8 @@ extern "C" fn ncclCommGetAsyncError(_communicator: &Communicator, error: &mut c_
 extern "C" fn ncclCommDestroy(_communicator: Box<Communicator>) -> c_int {
     0
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommAbort(_communicator: Box<Communicator>) -> c_int {
+    0
+}

@@ -139,7 +139,7 @@ fn complete(run: &Run<'_>, plugin: Plugin, logs: &Path, attempt: usize) -> Resul
     }
     ensure!(output.has_wrong_values != Some(true), "wrong values");
     if !status.success() {
-        let cause = output.first_error.or(output.first_warning);
+        let cause = output.error.or(output.first_warning);
         let cause = cause.unwrap_or_else(|| format!("see {}", stderr.display()));
         let how = status.code().map_or(status.to_string(), |code| format!("status {code}"));
         bail!("the launcher ended with {how}: {cause}");

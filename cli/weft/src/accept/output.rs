@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use regex_lite::Regex;
 
 use super::patterns::patterns;
+use super::trials::WRONG_VALUES;
 
 const MAX_LINE_BYTES: u64 = 4096;
 /// Of each kind of thing that is kept. A sweep has at most 64 sizes.
@@ -69,8 +70,8 @@ pub struct Output {
     /// Of the best host, to which a lesser one is held.
     pub devices: Option<Devices>,
     pub first_warning: Option<String>,
-    /// The first complaint of a rank of our own.
-    pub first_error: Option<String>,
+    /// The complaint of a rank of our own.
+    pub error: Option<String>,
     pub failed_rail: Option<String>,
 }
 
@@ -90,12 +91,16 @@ impl Output {
     }
 
     fn add(&mut self, line: &str) {
+        self.add_log(line);
         if line.contains("NCCL INFO") || line.contains("NCCL WARN") {
-            return self.add_log(line);
+            return;
         }
         let line = TAG.replace_all(line, "");
         if let Some((_, error)) = line.split_once("weft: ") {
-            self.first_error.get_or_insert_with(|| error.into());
+            // The other ranks may be quicker to complain that this one has gone.
+            if self.error.is_none() || error.ends_with(WRONG_VALUES) {
+                self.error = Some(error.into());
+            }
         } else if let Some(verdict) = VERDICT.captures(&line) {
             *self.has_wrong_values.get_or_insert(false) |= verdict[1].bytes().any(|it| it != b'0');
         } else if let Some(row) = ROW.captures(&line) {

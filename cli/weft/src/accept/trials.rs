@@ -19,6 +19,8 @@ use crate::size::Size;
 
 /// The hidden command that runs a rank.
 pub const COMMAND: &str = "accept-rank";
+/// Ends the error of a rank whose sum is wrong.
+pub const WRONG_VALUES: &str = "wrong values";
 
 /// For each of NCCL's protocols, with one that nothing divides evenly. `--max-bytes` caps them.
 const SIZES: [usize; 5] = [8, 16 << 10, 400_004, 4 << 20, 64 << 20];
@@ -155,7 +157,7 @@ impl<'a> Rank<'a> {
             let wrong =
                 bases.zip(values).filter(|(base, sum)| base.wrapping_mul(all_factors) != *sum);
             let (wrong, size) = (wrong.count(), Size(count * size_of::<u32>()));
-            ensure!(wrong == 0, "all-reduce {} of {size} gave {wrong} wrong values", self.sums);
+            ensure!(wrong == 0, "all-reduce {} of {size} gave {wrong} {WRONG_VALUES}", self.sums);
         }
         Ok(())
     }

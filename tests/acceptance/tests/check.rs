@@ -121,9 +121,12 @@ impl Cluster {
         let sound = (0..self.hosts).find(|host| faults.iter().all(|fault| fault.0 != *host));
         let nics = report["hosts"][sound.unwrap()]["nics"].as_array().unwrap();
         assert!(nics.len() == self.nics() && nics.iter().all(|nic| nic["status"] == "ok"));
+        // The rigs number NICs in the order of their buses, which need not be that of the rails.
+        let names = nics.iter().map(|nic| nic["name"].as_str().unwrap());
+        let last = names.max_by_key(|name| (name.len(), *name)).unwrap();
         for finding in report["findings"].as_array().unwrap() {
             if finding["id"].as_str().unwrap().starts_with("nic-") {
-                assert_eq!(finding["nics"], Value::from([nics[self.nics() - 1]["name"].clone()]));
+                assert_eq!(finding["nics"], Value::from([last]));
             }
         }
         report
@@ -228,19 +231,25 @@ fn a_host_that_never_arrives_is_a_finding_even_if_it_was_to_lead() {
 #[ignore = "it takes minutes"]
 fn each_fault_is_found_singly_and_three_at_once_on_both_rigs() {
     let _turn = take_turn();
-    for (rig, profile) in
-        [("on-sim", "p4d"), ("on-device", "p4d"), ("on-sim", "p5"), ("on-device", "p5")]
-    {
-        let (cluster, start) = (Cluster { rig, profile, ..SIMULATED }, Instant::now());
-        if profile == "p4d" {
-            Fault::ALL
-                .into_iter()
-                .for_each(|fault| _ = cluster.expect(&[(3 * fault as usize, fault)]));
+    for rig in ["on-sim", "on-device"] {
+        let cluster = Cluster { rig, ..SIMULATED };
+        for fault in Fault::ALL {
+            cluster.expect(&[(3 * fault as usize, fault)]);
         }
         for faults in Fault::ALL.chunks(3) {
             cluster.expect(&Vec::from_iter([4, 5, 11].into_iter().zip(faults.iter().copied())));
         }
-        println!("{rig} {profile}: all found in {:.0?}", start.elapsed());
+    }
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn six_faults_are_found_among_the_32_nics_of_p5_on_both_rigs() {
+    let _turn = take_turn();
+    for (rig, hosts) in [("on-sim", 16), ("on-device", 8)] {
+        let faults = Vec::from_iter([0, 1, 3, 4, 6, 7].into_iter().zip(Fault::ALL));
+        Cluster { rig, hosts, profile: "p5", rate: Some(RATE) }.expect(&faults);
+        println!("{rig}: all found");
     }
 }
 

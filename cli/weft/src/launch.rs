@@ -155,7 +155,9 @@ fn holds_only_plugins(folder: &Path) -> bool {
 /// replaces them where it knows better: on another host, or under an NCCL that does not need them.
 fn defaults(environment: &Environment, selected: Option<&PathBuf>) -> Variables {
     let settings = environment.settings().settings;
-    let platform = Host::scan(&settings.sysfs_root).platform().nccl_defaults;
+    let host = Host::scan(&settings.sysfs_root);
+    let applies = !host.efa_devices().is_empty() || host.platform().nvlink_spans_hosts;
+    let platform = if applies { host.platform().nccl_defaults } else { &[] };
     let keeps_gin = !settings.disable_guard.contains(&FORGETS_GIN.name)
         && search::copies(DEFAULT_GIN.as_ref()).is_empty();
     let for_gin = FORGETS_GIN.variables(selected.filter(|_| keeps_gin).and_then(|it| it.to_str()));

@@ -98,6 +98,18 @@ impl Guard {
             if circumstances.has_wefts_tuner {
                 return Standing::by_tuner();
             }
+            // Without PAT, such a collective would have no algorithm left.
+            let is_only_pat = |list: &str| {
+                list.rsplit(':').next().is_some_and(|it| it.trim().eq_ignore_ascii_case("pat"))
+            };
+            if let Some(lists) =
+                (circumstances.user)("NCCL_ALGO").filter(|it| it.split(';').any(is_only_pat))
+            {
+                return Standing::Open {
+                    cause: format!("NCCL_ALGO={lists} needs PAT"),
+                    fix: "allow another algorithm too, or use Weft's tuner".to_owned(),
+                };
+            }
         }
         self.publish(fault, circumstances)
     }

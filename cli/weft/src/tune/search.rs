@@ -5,7 +5,7 @@
 //! chunks for the best of each span; and a fresh proof of each rule, under the whole file.
 
 use anyhow::Result;
-use weft_tuner::{Algorithm, Choice};
+use weft_tuner::{Algorithm, Choice, Collective};
 
 use super::findings::Findings;
 use super::plan::{Plan, Progress};
@@ -149,9 +149,9 @@ fn refine(
     mut choice: Choice,
     allowance: Allowance,
 ) -> Result<Choice> {
-    // NCCL does not cut CollNet's channels to those that it has.
-    let has_channels =
-        !matches!(choice.pair.algorithm, Algorithm::CollNetDirect | Algorithm::CollNetChain);
+    // NCCL does not cut CollNet's channels to those that it has, nor always those of an all-gather.
+    let has_channels = ends[0].point.collective != Collective::AllGather
+        && !matches!(choice.pair.algorithm, Algorithm::CollNetDirect | Algorithm::CollNetChain);
     let has_chunks = choice.pair.takes_a_chunk() && ends.iter().all(|end| end.survey.has_chunks);
     let bytes = ends[0].point.bytes;
     let mut improve = |base: Choice, variants: Vec<Choice>| -> Result<Choice> {

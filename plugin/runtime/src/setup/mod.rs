@@ -66,6 +66,17 @@ pub fn discover(nccl: Nccl) -> Result<Network> {
     for warning in &reading.warnings {
         tracing::warn!("{warning}");
     }
+    let host = Host::scan(&settings.sysfs_root);
+    // NCCL lays out its NVLink buffers by each rank's own sizes, and may never come to use the network.
+    let keep_buffer_sizes = || {
+        if host.platform().nvlink_spans_hosts {
+            defaults::publish(host.platform().nccl_defaults, None);
+        }
+    };
+    let stop = |settings, cause: &str| {
+        keep_buffer_sizes();
+        stop(settings, cause)
+    };
     if !reading.errors.is_empty() {
         let errors: Vec<_> = reading.errors.iter().map(ToString::to_string).collect();
         return Ok(stop(settings, &errors.join("; ")));
@@ -74,7 +85,6 @@ pub fn discover(nccl: Nccl) -> Result<Network> {
         Ok(file) => file,
         Err(why) => return Ok(stop(settings, &why)),
     };
-    let host = Host::scan(&settings.sysfs_root);
     let before = defaults::before_libfabric(!host.efa_devices().is_empty(), &settings);
     // A libfabric that has CUDA calls `cudaMalloc` as it starts, or as it opens a domain.
     let tried = weft_gpu::keeping_current_context(|| {
@@ -86,10 +96,7 @@ pub fn discover(nccl: Nccl) -> Result<Network> {
     match found.inspect_err(|_| variables::publish(&before)) {
         Ok(provider) => Ok(assemble(provider, &host, settings, nccl, tuner_file)),
         Err(Setback::NoFabric(why)) if !settings.strict => {
-            // NCCL lays out its NVLink buffers by each rank's own sizes.
-            if host.platform().nvlink_spans_hosts {
-                defaults::publish(host.platform().nccl_defaults, None);
-            }
+            keep_buffer_sizes();
             let error =
                 format!("{why}. NCCL will do without Weft; WEFT_STRICT=1 makes that an error");
             Err(Error::new(ErrorKind::System, error))
@@ -298,11 +305,16 @@ fn assemble(
     let suits_collectives =
         gin_writes == GinWrites::Everywhere && settings.gin_loopback && !variables::selects_gda();
     let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")].into_iter().filter(|_| !suits_collectives);
+    // Over tcp a peer may be of any instance type. But the hosts of an NVLink domain must stay alike.
+    let mut platform = host.platform();
+    if !profile.uses_platform_nics && !platform.nvlink_spans_hosts {
+        platform.nccl_defaults = &[];
+    }
     let site = Site {
         nccl,
         settings: &settings,
         instance_type: host.instance_type(),
-        platform: host.platform(),
+        platform,
         provider: &provider_name,
         is_on_efa: profile.uses_platform_nics,
         rails: fewest,

@@ -5,7 +5,8 @@ use weft_topology::Platform;
 use weft_tuner::faults::{FORGETS_PLUGIN, PAT_AVERAGES};
 use weft_tuner::protocols::{self, Order, integer};
 use weft_tuner::{
-    Circumstances, Condition, Conditions, Guard, Nccl, Policy, Rule, Standing, TunerFile,
+    Circumstances, Collective, Condition, Conditions, Guard, Nccl, Policy, Release, Rule, Standing,
+    TunerFile,
 };
 
 use super::{file, report};
@@ -49,8 +50,9 @@ impl Tuning {
     pub(crate) fn new(site: &Site<'_>, file: Option<TunerFile>) -> Self {
         let &Site { nccl, settings, order, .. } = site;
         let has_tuner = nccl::comes_here_for("tuner", user_value(TUNER_PLUGIN).as_deref(), nccl);
-        let conditions = conditions(site);
-        let rules = file.map_or(Vec::new(), |file| admit(file, settings, &conditions, has_tuner));
+        let conditions = conditions(site, true);
+        let mut rules = file.map_or(Vec::new(), |file| admit(file, site, has_tuner));
+        drop_unsafe_channels(&mut rules, nccl);
         let steps_aside = has_tuner && steps_aside(site, &rules);
         let guard = guard(nccl, settings, site.is_on_efa, has_tuner && !steps_aside);
 
@@ -127,7 +129,7 @@ fn value_in_force(name: &str, defaults: &[(&str, impl AsRef<str>)]) -> Option<St
     user_value(name).or_else(|| default().map(|(_, value)| value.as_ref().to_owned()))
 }
 
-fn conditions(site: &Site<'_>) -> Conditions {
+fn conditions(site: &Site<'_>, has_network: bool) -> Conditions {
     let buffer_size = value_in_force(BUFFER_SIZE, site.platform.nccl_defaults);
     let buffer_size = buffer_size.map(|it| integer(&it)).filter(|&bytes| bytes > 0);
     let mut conditions = Conditions::default();
@@ -138,14 +140,18 @@ fn conditions(site: &Site<'_>) -> Conditions {
         (Condition::Nccl, site.nccl.release().map_or(String::new(), |it| it.to_string())),
         (Condition::BufferSize, buffer_size.unwrap_or(DEFAULT_BUFFER_SIZE).to_string()),
     ] {
-        // What has no value, as with an NCCL that hides its version, is not compared.
-        let _ = conditions.set(condition, &value);
+        if has_network || !matches!(condition, Condition::Provider | Condition::Rails) {
+            // What has no value, as with an NCCL that hides its version, is not compared.
+            let _ = conditions.set(condition, &value);
+        }
     }
     conditions
 }
 
 /// The file's rules, if they hold here.
-fn admit(file: TunerFile, settings: &Settings, here: &Conditions, has_tuner: bool) -> Vec<Rule> {
+fn admit(file: TunerFile, site: &Site<'_>, has_tuner: bool) -> Vec<Rule> {
+    // A host of an NVLink domain that has lost a NIC must still choose as the others do.
+    let (here, settings) = (&conditions(site, !site.platform.nvlink_spans_hosts), site.settings);
     let displaced = || format!("NCCL does not take Weft's tuner; see {TUNER_PLUGIN}");
     let Some(why) = file.conditions.difference(here).or_else(|| (!has_tuner).then(displaced))
     else {
@@ -156,18 +162,38 @@ fn admit(file: TunerFile, settings: &Settings, here: &Conditions, has_tuner: boo
     Vec::new()
 }
 
+/// From 2.29.2 NCCL asks about a group of broadcasts as if it were an all-gather. It then takes more channels
+/// than the communicator has, if a rule names more, and crashes.
+fn drop_unsafe_channels(rules: &mut [Rule], nccl: Nccl) {
+    if nccl.release().is_some_and(|release| release < Release::new(29, 2)) {
+        return;
+    }
+    let gathers = rules.iter_mut().filter(|rule| rule.collective == Collective::AllGather);
+    if gathers.filter_map(|rule| rule.choice.channels.take()).count() > 0 {
+        report::inform(
+            "WEFT_TUNER_FILE: the channels of allgather rules are left to NCCL, which can crash on them",
+        );
+    }
+}
+
 /// Whether to have NCCL load no tuner. With any, it ignores the policy that saves CTAs.
 fn steps_aside(site: &Site<'_>, rules: &[Rule]) -> bool {
     let asks =
         |policy: &String| integer(policy) & 1 == 1 || policy.to_lowercase().contains("efficiency");
-    // Where the order rules out a protocol, NCCL_PROTO is set, and that turns the policy off too.
-    let Some(policy) =
-        user_value("NCCL_CTA_POLICY").filter(|it| asks(it) && site.order == Order::Lines)
-    else {
+    // Either variable turns the policy off too. Where the order rules out a protocol, Weft sets the second.
+    let is_moot = site.order != Order::Lines
+        || ["NCCL_ALGO", "NCCL_PROTO"].into_iter().any(|it| user_value(it).is_some());
+    let needs_the_tuner = PAT_AVERAGES.affects(site.nccl)
+        && !site.settings.disable_guard.contains(&PAT_AVERAGES.name)
+        && user_value("NCCL_PAT_ENABLE").is_some_and(|it| integer(&it) != 0);
+    let Some(policy) = user_value("NCCL_CTA_POLICY").filter(|it| asks(it) && !is_moot) else {
         return false;
     };
     let obstacle = match site.nccl.release() {
         _ if !rules.is_empty() => "WEFT_TUNER_FILE needs one".to_owned(),
+        _ if needs_the_tuner => {
+            "only that keeps reduce-scatter off PAT while NCCL_PAT_ENABLE is set".to_owned()
+        }
         _ if user_value(TUNER_PLUGIN).is_some() => format!("{TUNER_PLUGIN} is set"),
         Some(release) if release.minor < FIRST_WITHOUT_TUNER => {
             format!("NCCL {release} cannot be told to load none")

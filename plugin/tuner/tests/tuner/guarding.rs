@@ -70,3 +70,14 @@ fn the_setting_and_the_manual_know_every_fault() {
     let manual = include_str!("../../../../docs/tuning.md");
     faults::ALL.iter().for_each(|fault| assert!(manual.contains(&format!("| `{}` |", fault.name))));
 }
+
+#[test]
+fn beside_another_tuner_pat_stays_where_a_collective_may_use_nothing_else() {
+    for (algorithms, stays) in
+        [("PAT", true), ("ring;allgather: pat", true), ("ring,pat", false), ("^pat", false)]
+    {
+        let guard = guard(known("2.32.7"), "/weft.so", &[("NCCL_ALGO", algorithms)]);
+        let is_open = matches!(guard.standings[0].1, Standing::Open { .. });
+        assert_eq!([is_open, guard.nccl_defaults.is_empty()], [stays; 2], "{algorithms}");
+    }
+}

@@ -136,6 +136,10 @@ fn the_tuner_makes_way_for_the_policy_that_saves_ctas_and_the_guard_still_holds(
             );
         });
     }
+    under(Test::solo(), 23207, &[("NCCL_CTA_POLICY", "1"), ("NCCL_PAT_ENABLE", "2")]).run(|rank| {
+        let _start = Start::warning_of(rank, &["ignores NCCL_CTA_POLICY=1", "off PAT"]);
+        assert_eq!(value("NCCL_TUNER_PLUGIN"), None);
+    });
     under(Test::solo(), 22707, &[("NCCL_CTA_POLICY", "1")]).run(|rank| {
         let _start = Start::warning_of(rank, &["ignores NCCL_CTA_POLICY=1", "2.27.7"]);
         assert_eq!(value("NCCL_TUNER_PLUGIN"), None);

@@ -136,4 +136,24 @@ fn a_host_of_an_nvlink_domain_that_has_lost_efa_keeps_the_others_buffers_and_pro
         assert_fails(Code::SystemError, rank.load().init(1));
         assert_eq!(env::var("NCCL_BUFFSIZE").unwrap(), "8388608");
     });
+    for stopping in [&[("FI_PROVIDER", "tcp"), ("WEFT_STRICT", "1")][..], &[("WEFT_RAILS", "many")]]
+    {
+        solo("p6e-gb200", Host, stopping).run(|rank| {
+            let _context = rank.init();
+            assert!(!weft_host::log::take_warnings().is_empty());
+            assert_eq!(
+                ["NCCL_BUFFSIZE", "NCCL_PROTO"].map(|it| env::var(it).ok()),
+                [Some("8388608".into()), None]
+            );
+        });
+    }
+}
+
+/// Its peer may be of an instance type that has other defaults, or none.
+#[test]
+fn any_other_host_on_tcp_leaves_the_buffers_to_nccl() {
+    solo("p5", Host, &[("FI_PROVIDER", "tcp")]).run(|rank| {
+        let _start = Start::warning_of(rank, &["far slower than EFA"]);
+        assert_eq!(env::var("NCCL_BUFFSIZE").ok(), None);
+    });
 }

@@ -66,6 +66,30 @@ fn every_table_follows_a_rule_from_the_second_collective_on_and_only_within_it()
 }
 
 #[test]
+fn an_all_gather_gets_no_channels_from_an_nccl_that_would_crash_on_them() {
+    let file = file("weft-tuner 1\nallgather 4 32 1MiB 4MiB ring simple channels=32\n");
+    for (code, is_kept) in [(22809, true), (22902, false)] {
+        super::nccl_faults::with_nccl(on("p5", &file), code).run(|rank| {
+            let (_start, tuner) = (Start::quiet(rank), Tuner::start(5, 4, 32).unwrap());
+            let [_, answer] = [(); 2].map(|()| tuner.ask(ncclFuncAllGather, MIB, COSTS));
+            assert_eq!(
+                (answer.choice(), answer.channels == 32),
+                ([NCCL_ALGO_RING, NCCL_PROTO_SIMPLE], is_kept)
+            );
+        });
+    }
+}
+
+#[test]
+fn a_host_of_an_nvlink_domain_follows_the_file_whatever_has_become_of_its_nics() {
+    let file = file(&RULES.replace("instance p5.48xlarge\n", ""));
+    on("p6e-gb200", &file).env("FI_PROVIDER", "tcp").run(|rank| {
+        let _start = Start::warning_of(rank, &["far slower than EFA"]);
+        assert_eq!(second(&Tuner::start(6, 4, 32).unwrap(), MIB).channels, 4);
+    });
+}
+
+#[test]
 fn a_file_from_another_instance_type_is_passed_over_with_one_line() {
     on("p5en", &file(RULES)).run(|rank| {
         let start = Start::warning_of(

@@ -10,6 +10,7 @@ mod flushing;
 mod gda;
 mod gpu_memory;
 mod limits;
+mod loopback;
 mod nccl_faults;
 mod policies;
 mod probing;

@@ -7,7 +7,6 @@ mod bad_input;
 mod command;
 mod failures;
 mod gpu;
-mod loopback;
 mod operations;
 mod signals;
 mod tables;
@@ -30,7 +29,7 @@ pub fn for_gin(test: Test) -> Test {
     test.env("WEFT_DISABLE_GIN_HANG_WARNING", "1")
 }
 
-fn solo() -> Test {
+pub fn solo() -> Test {
     for_gin(Test::solo())
 }
 

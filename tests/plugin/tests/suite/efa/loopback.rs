@@ -7,9 +7,9 @@ use weft_host::gin::{Signal, Version};
 use weft_host::{MemoryKind, log};
 use weft_tests::{Test, until};
 
-use super::team::{Member, Team};
-use super::{Controls, solo};
 use crate::assert_contains;
+use crate::gin::team::{Member, Team};
+use crate::gin::{Controls, solo};
 use crate::status::{json, prepare};
 
 fn team(ranks: usize) -> Team {
@@ -55,11 +55,15 @@ fn signals_go_through_another_nic_when_the_first_is_down() {
         let network = rank.network();
         team(1).run(|member| {
             let signals = member.signals(1);
-            let before = calls_of_the_gpu_thread();
+            // A later signal in host memory shows that the store has ended, so that no fault leaves it in doubt.
+            member.kind = MemoryKind::Host;
+            let (ended, before) = (member.signals(1), calls_of_the_gpu_thread());
             for (count, fault) in (1..).zip(["clear", "nic 0 down", "nic 0 up; nic 1 down"]) {
                 network.inject(fault).unwrap();
                 member.proxy.signal(0, 0, Signal::inc(signals.at(0))).unwrap();
-                member.await_signal(&signals, 0, count);
+                member.proxy.signal(0, 0, Signal::inc(ended.at(0))).unwrap();
+                member.await_signal(&ended, 0, count);
+                assert_eq!(signals.memory().word(0), count);
             }
             network.inject("clear").unwrap();
             assert_eq!(calls_of_the_gpu_thread(), before);

@@ -48,11 +48,14 @@ pub fn guard(call: &str, body: impl FnOnce() -> Result<()>) -> ncclResult_t {
 pub fn warn(call: &str, error: &Error) {
     /// NCCL stages a buffer that is refused, or tries it in another way.
     const TOLERATED: [&str; 3] = ["regMr", "regMrDmaBuf", "regMrSym"];
+    let is_fatal = !TOLERATED.contains(&call);
     if error.is_unreported() {
         tracing::warn!("{call}: {error}");
-        weft_runtime::on_error();
+        if is_fatal {
+            weft_runtime::on_error();
+        }
     }
-    if !TOLERATED.contains(&call) && session::network().is_ok_and(|it| it.aborts_on_error()) {
+    if is_fatal && session::network().is_ok_and(|it| it.aborts_on_error()) {
         use std::io::Write;
         let _ =
             writeln!(std::io::stderr(), "Weft: {call}: {error} (fatal, by WEFT_ABORT_ON_ERROR)");

@@ -228,6 +228,8 @@ fn a_host_that_never_arrives_is_a_finding_even_if_it_was_to_lead() {
         let mut findings = report["findings"].as_array().unwrap().iter();
         let finding = findings.find(|finding| finding["id"] == "host-absent").unwrap();
         assert_eq!((&finding["ranks"], &report["ok"]), (&[absent].into(), &false.into()));
+        // Without rank 0 no host is tested.
+        assert_eq!(report["rest_ok"], absent != 0);
     }
 }
 

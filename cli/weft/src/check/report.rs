@@ -23,6 +23,8 @@ const SHOWN_FINDINGS: usize = 40;
 pub struct Report {
     /// Whether there is no error.
     pub ok: bool,
+    /// Whether the hosts that are not excluded have been tested, and have no error.
+    rest_ok: bool,
     version: &'static str,
     /// The hosts to leave out of a job.
     exclude: Vec<String>,
@@ -100,7 +102,10 @@ impl Report {
         let mut names = vec![None; size];
         names[0] = host;
         let message = format!("no host could be tested: {cause}");
-        Self::of(names, vec![Finding { message, ..Finding::lost(0, &loss) }])
+        Self {
+            rest_ok: false,
+            ..Self::of(names, vec![Finding { message, ..Finding::lost(0, &loss) }])
+        }
     }
 
     fn of(names: Vec<Option<String>>, findings: Vec<Finding>) -> Self {
@@ -130,6 +135,9 @@ impl Report {
             |finding: Finding| Named { hosts: names_of(&mut finding.ranks.iter()), finding };
         Self {
             ok: findings.iter().all(|finding| finding.severity != Severity::Error),
+            rest_ok: findings
+                .iter()
+                .all(|it| it.severity != Severity::Error || !it.exclude.is_empty()),
             version: env!("CARGO_PKG_VERSION"),
             exclude: names_of(&mut excluded.iter()),
             findings: findings.into_iter().map(named).collect(),

@@ -88,7 +88,10 @@ impl fmt::Display for Tables<'_> {
             return Ok(());
         }
         match findings::unseen_ranks(self.survey) {
-            0 => writeln!(f, "Found no slow or failed rail, and no stalled request."),
+            0 => writeln!(
+                f,
+                "Found no slow or failed rail, and no stalled request. Waits over NVLink or in NCCL's bootstrap, as in a split, cannot be seen."
+            ),
             unseen => writeln!(
                 f,
                 "Found nothing wrong here, but did not see {} of the job; --all-hosts reads all.",

@@ -27,6 +27,8 @@ pub(super) struct Recorder {
     changes: SyncSender<Change>,
     /// The latest snapshot of a long stall, and the length of that stall when it was last saved.
     stall: Option<(Snapshot, u64)>,
+    /// Whether a snapshot has been saved for good.
+    has_saved: bool,
 }
 
 /// A change to the folder that is under way.
@@ -47,7 +49,7 @@ impl Recorder {
         let thread = thread::Builder::new().name("weft-recorder".to_owned());
         let started = thread.spawn(move || work(&folder, queue));
         started.inspect_err(|error| tracing::warn!("cannot save snapshots: {error}")).ok()?;
-        Some(Self { changes, stall: None })
+        Some(Self { changes, stall: None, has_saved: false })
     }
 
     /// Takes each snapshot of a process that is running. A stall is saved again whenever its age has
@@ -74,8 +76,17 @@ impl Recorder {
     /// Saves `snapshot` for good. If a long stall has ended in this trouble, its ports are saved as
     /// they were in that stall, since a connection that has failed no longer says what it waited for.
     pub fn save(&mut self, mut snapshot: Snapshot, occasion: Occasion) -> Option<Pending> {
+        // By its exit, a process has let go of what explains its trouble.
+        if std::mem::replace(&mut self.has_saved, true) && occasion == Occasion::Exit {
+            return None;
+        }
         if let Some((stalled, _)) = self.stall.as_ref().filter(|_| occasion == Occasion::Error) {
-            snapshot.ports.clone_from(&stalled.ports);
+            for now in std::mem::replace(&mut snapshot.ports, stalled.ports.clone()) {
+                match snapshot.ports.iter_mut().find(|then| then.id == now.id) {
+                    Some(then) => (then.state, then.error) = (now.state, now.error),
+                    None => snapshot.ports.push(now),
+                }
+            }
         }
         self.send(Some(Snapshot { saved_on: Some(occasion), ..snapshot }))
     }
@@ -176,6 +187,29 @@ mod tests {
         busy.ports[0].state = PortState::Busy;
         assert_eq!(follow(busy), [(STALL.to_owned(), 11)]);
         assert_eq!(follow(waiting(0)), []);
+    }
+
+    #[test]
+    fn an_exit_does_not_replace_the_snapshot_of_an_abort() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut recorder = Recorder::start(folder.path().into()).unwrap();
+        for (seconds, occasion) in [(5, Occasion::Abort), (0, Occasion::Exit)] {
+            assert_eq!(
+                files(folder.path(), recorder.save(waiting(seconds), occasion)),
+                [(LAST.to_owned(), 5)]
+            );
+        }
+    }
+
+    #[test]
+    fn an_error_that_ends_a_long_stall_keeps_its_cause() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut recorder, mut failed) =
+            (Recorder::start(folder.path().into()).unwrap(), waiting(10));
+        recorder.follow(waiting(10));
+        failed.ports[0].error = Some("the cause".into());
+        files(folder.path(), recorder.save(failed, Occasion::Error));
+        assert!(fs::read_to_string(folder.path().join(LAST)).unwrap().contains("the cause"));
     }
 
     #[test]

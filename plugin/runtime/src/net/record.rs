@@ -104,9 +104,11 @@ impl Record {
         let age_ms = |since: Instant| since.elapsed().as_millis() as u64;
         let stalled =
             |since: Option<Instant>| since.filter(|it| it.elapsed() >= STALLED_AFTER).map(age_ms);
+        // NCCL 2.28.3 calls `init` even where NCCL_NET names another network, and then nothing more.
+        let creation = state.creation.as_ref().filter(|creation| creation.has_read_properties);
         Communicator {
             id: self.id,
-            creating_ms: stalled(state.creation.as_ref().map(|creation| creation.since)),
+            creating_ms: stalled(creation.map(|creation| creation.since)),
             listening_ms: stalled(state.listeners.values().next().copied()),
             last_opened_ms: state.last_opened.map(age_ms),
             error: state.error.as_ref().map(|(error, _)| error.to_string()),

@@ -1,4 +1,4 @@
-# docs/efa-acceptance.md says how to set up the runner and the variables. Pull requests never start
+# docs/reference/efa-acceptance.md says how to set up the runner and the variables. Pull requests never start
 # this, since it runs the checkout's code on the cluster.
 name: EFA acceptance
 

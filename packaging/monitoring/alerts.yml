@@ -1,4 +1,4 @@
-# Prometheus' alert rules for `weft exporter`. docs/monitoring.md says how to load them.
+# Prometheus' alert rules for `weft exporter`. docs/reference/monitoring.md says how to load them.
 groups:
   - name: weft-jobs
     rules:

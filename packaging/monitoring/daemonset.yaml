@@ -1,4 +1,4 @@
-# Runs `weft exporter` on every node. docs/monitoring.md says how to make its image.
+# Runs `weft exporter` on every node. docs/reference/monitoring.md says how to make its image.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

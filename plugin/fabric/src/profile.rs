@@ -1,7 +1,7 @@
 //! How providers and versions of libfabric differ, as data.
 //!
 //! The rail and the layers above it go by these, and never by a provider's name or version.
-//! `docs/architecture.md` has a table of what each one reports.
+//! `docs/contributing/architecture.md` has a table of what each one reports.
 
 use libfabric_sys as sys;
 

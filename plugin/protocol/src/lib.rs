@@ -5,7 +5,7 @@
 //! RDMA writes that arrive in any order, and 32 bits of data on a write's completion.
 //!
 //! One transport does all that makes delivery reliable. It has two clients: [`net`] for NCCL's sends
-//! and receives, and [`gin`] for one-sided operations. `docs/architecture.md` explains the terms.
+//! and receives, and [`gin`] for one-sided operations. `docs/contributing/architecture.md` explains the terms.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! An EFA device, emulated where user space meets the kernel. See `docs/device.md`.
+//! An EFA device, emulated where user space meets the kernel. See `docs/contributing/device.md`.
 //!
 //! One process plays the kernel's driver, every NIC and the network. A program reaches it through
 //! the preloaded library of `tests/efa-preload`, and then through rings in shared memory.

@@ -1,5 +1,5 @@
 //! The library that `efa-device` preloads: it stands where the kernel would, between rdma-core and
-//! the emulated device. See `docs/device.md`.
+//! the emulated device. See `docs/contributing/device.md`.
 //!
 //! It starts no thread, and nothing in it runs while messages move.
 

@@ -6,7 +6,7 @@ pub use efa_model::error::*;
 
 use crate::config::config;
 
-/// A rule, by its number in `docs/simulator.md`.
+/// A rule, by its number in `docs/contributing/simulator.md`.
 #[derive(Clone, Copy)]
 pub struct Rule(pub u8);
 

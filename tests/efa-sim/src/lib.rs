@@ -1,4 +1,4 @@
-//! A strict simulator of AWS EFA, as a libfabric provider named `efa`. See `docs/simulator.md`.
+//! A strict simulator of AWS EFA, as a libfabric provider named `efa`. See `docs/contributing/simulator.md`.
 //!
 //! From the top down:
 //! - `provider` is what libfabric's callers see: hints, objects, options and tables of functions;

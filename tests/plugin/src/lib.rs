@@ -6,7 +6,7 @@
 //! each on a new thread, and fails on any warning that the test did not take from the log.
 //!
 //! The [`Rig`] is `tcp`, or an EFA rig when the suite runs under `scripts/on-sim` or `on-device`.
-//! A test that needs one machine names it with [`Test::on`]. `docs/testing.md` has the variables.
+//! A test that needs one machine names it with [`Test::on`]. `docs/contributing/testing.md` has the variables.
 
 pub mod artifacts;
 mod footprint;

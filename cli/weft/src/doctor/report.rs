@@ -51,7 +51,7 @@ struct Line {
 
 #[derive(Serialize)]
 struct Problem {
-    /// The kind of problem, for programs. `docs/commands.md` lists them.
+    /// The kind of problem, for programs. `docs/reference/commands.md` lists them.
     id: &'static str,
     check: Check,
     severity: Severity,

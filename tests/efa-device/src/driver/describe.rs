@@ -1,4 +1,4 @@
-//! What a NIC says of itself. `docs/device.md` tells which of these figures are guesses.
+//! What a NIC says of itself. `docs/contributing/device.md` tells which of these figures are guesses.
 
 use efa_model::config::Config;
 use efa_model::counts::Resource;

@@ -196,7 +196,10 @@ impl Diagnosis {
         let fields: Vec<_> = fields.collect();
         assert!(fields.iter().all(|field| !field.is_empty()));
         assert!(fields.join("\n").contains(part), "no {id} with {part:?} in {:#}", self.0);
-        assert_contains(include_str!("../../../../../docs/commands.md"), &format!("`{id}`"));
+        assert_contains(
+            include_str!("../../../../../docs/reference/commands.md"),
+            &format!("`{id}`"),
+        );
         self
     }
 

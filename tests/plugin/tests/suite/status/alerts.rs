@@ -1,6 +1,6 @@
 //! A real Prometheus with the shipped rules, as they are, beside jobs that each have one fault.
 //!
-//! The rules take five minutes to fire, so these are trials, and `docs/monitoring.md` says how to run
+//! The rules take five minutes to fire, so these are trials, and `docs/reference/monitoring.md` says how to run
 //! them. Jobs run on the simulator. The counters in sysfs are written by the trial, and so are the
 //! snapshots that need a GPU.
 

@@ -1,4 +1,4 @@
-//! The measurements in `docs/status.md`.
+//! The measurements in `docs/reference/status.md`.
 
 use std::fs::{self, File};
 use std::time::{Duration, Instant};

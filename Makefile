@@ -24,7 +24,7 @@ install: ## Build, and install under PREFIX (/usr/local), staged in DESTDIR if t
 dist: ## Build a tarball, a .deb and a wheel, for glibc 2.28 and later, into target/packages
 	@scripts/dist
 
-lint: ## Check formatting, lints, and that generated files are current
+lint: ## Check formatting, lints, links, and that generated files are current
 	@scripts/lint
 
 regenerate: ## Rewrite the generated files: the bindings and configure-options.md

@@ -1,4 +1,4 @@
-//! The table of what is known to be wrong in NCCL's releases. `docs/tuning.md` has the evidence.
+//! The table of what is known to be wrong in NCCL's releases. `docs/reference/tuner.md` has the evidence.
 
 use std::ops::RangeInclusive;
 

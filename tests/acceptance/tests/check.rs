@@ -151,7 +151,10 @@ fn errors(report: &Value) -> Vec<String> {
     let findings = report["findings"].as_array().unwrap().iter();
     let describe = |finding: &Value| {
         let id = finding["id"].as_str().unwrap();
-        assert!(include_str!("../../../docs/cluster.md").contains(&format!("`{id}`")), "{finding}");
+        assert!(
+            include_str!("../../../docs/reference/check.md").contains(&format!("`{id}`")),
+            "{finding}"
+        );
         let hosts = finding["hosts"].as_array().unwrap().iter().map(|host| host.as_str().unwrap());
         format!("{id} {}", Vec::from_iter(hosts).join(","))
     };

@@ -1,4 +1,4 @@
-//! Weft's own format. `docs/tuning.md` describes it. Every later release must read version 1.
+//! Weft's own format. `docs/reference/tuner.md` describes it. Every later release must read version 1.
 
 use super::fields::Fields;
 use super::{BadLine, Condition, Line, TunerFile};

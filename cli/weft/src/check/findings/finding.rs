@@ -15,7 +15,7 @@ pub enum Severity {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
-    /// The kind of finding, for programs. `docs/cluster.md` lists them.
+    /// The kind of finding, for programs. `docs/reference/check.md` lists them.
     pub id: String,
     pub severity: Severity,
     /// The hosts that it is about.

@@ -111,7 +111,7 @@ fn pages_that_cannot_be_mapped_go_by_the_driver_and_are_logged_once() {
             leaves_nothing(mover, &gdrcopy);
         });
         assert_eq!(offsets.map(|at| word(&device, at)), [3; 4]);
-        assert!(lines.len() == 1 && lines[0].contains("through the CUDA driver"), "{lines:?}");
+        assert!(lines.len() == 1 && lines[0].contains("cannot map the GPU page"), "{lines:?}");
     }
 }
 

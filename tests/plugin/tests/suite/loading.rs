@@ -132,7 +132,13 @@ fn init_declines_without_libfabric() {
         // A rank cannot ask a libfabric that is not there whether it takes GPU buffers.
         let test = Test::solo().env("PLUGIN_TEST_BUFFERS", "host");
         let test = test.env("WEFT_LIBFABRIC", path).isolated();
-        test.run(|rank| assert_declines(rank, path));
+        test.run(|rank| {
+            // The plugin tries the NICs' files to explain itself, and from then on the emulated device keeps a socket.
+            if weft_tests::Rig::has_real_provider() {
+                std::fs::File::open("/dev/infiniband/uverbs0").unwrap();
+            }
+            assert_declines(rank, path);
+        });
     }
 }
 

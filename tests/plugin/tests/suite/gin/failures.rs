@@ -109,7 +109,7 @@ fn ranks_that_differ_in_a_setting_that_they_must_share_do_not_connect() {
 
 #[test]
 fn a_failing_gpu_fails_its_collcomm_on_every_rank_and_nothing_else() {
-    solo().run(|rank| {
+    solo().env("WEFT_GIN_LOOPBACK", "0").run(|rank| {
         let (net, driver) = (rank.init(), Controls::of_cuda());
         let (sender, receiver) = connect_locally(&net, 0);
         let team = Team::new(Version::Rma15, MemoryKind::Cuda, 3);

@@ -187,7 +187,7 @@ fn signals_go_through_gdrcopy_where_it_is_present() {
 #[test]
 fn signals_go_through_the_driver_where_gdrcopy_is_disabled_or_has_no_driver() {
     for (name, value) in [("WEFT_DISABLE_GDRCOPY", "1"), ("FAKE_GDRCOPY_FAIL", "gdr_open")] {
-        with_gdrcopy().env(name, value).run(|_| {
+        with_gdrcopy().env(name, value).env("WEFT_GIN_LOOPBACK", "0").run(|_| {
             let gdrcopy = Controls::of(gdrcopy_stand_in(), "fakeGdrcopy");
             assert_contains(&logged_ways(), "signals go through the CUDA driver");
             assert_eq!(gdrcopy.count(c"gdr_map"), 0);
@@ -210,8 +210,9 @@ fn waits_for_200_signals() -> u64 {
 #[test]
 fn signals_are_applied_in_batches_unless_that_is_turned_off() {
     // While one batch waits, the other signals gather.
-    solo().env("FAKE_CUDA_WAIT_US", "20000").run(|_| assert!(waits_for_200_signals() < 100));
-    solo().env("WEFT_GIN_SIGNAL_BATCH", "1").run(|_| assert!(waits_for_200_signals() >= 200));
+    let by_driver = || solo().env("WEFT_GIN_LOOPBACK", "0");
+    by_driver().env("FAKE_CUDA_WAIT_US", "20000").run(|_| assert!(waits_for_200_signals() < 100));
+    by_driver().env("WEFT_GIN_SIGNAL_BATCH", "1").run(|_| assert!(waits_for_200_signals() >= 200));
 }
 
 /// Such a call would wait for the kernel that waits for the signal.

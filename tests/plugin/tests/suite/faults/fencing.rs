@@ -13,6 +13,8 @@ const NICS: usize = 32;
 const WRITE_RECEIVES: usize = 256;
 /// So many that a later write finds a receive only if those are posted again.
 const REFUSED: usize = WRITE_RECEIVES + 32;
+/// The writes that race with the close. Each that lands uses up a receive too, and leaves no error entry.
+const RACING: usize = 8;
 
 fn close_a_region_under_writes() {
     let nics = nics();
@@ -21,11 +23,10 @@ fn close_a_region_under_writes() {
     let (good, doomed) = (near.write_to(&mut far, 64 * KIB, Some(1)), far.register_again());
     let (at, itself) = (far.rail.remote(doomed), far.rail.insert_itself().unwrap());
 
-    // These race with the close, and may end either way.
-    (0..8).for_each(|_| near.post(&mut far, Write { at, ..good }));
+    (0..RACING).for_each(|_| near.post(&mut far, Write { at, ..good }));
     // SAFETY: it is no operation's source, and the provider fences.
     unsafe { far.rail.deregister(doomed) };
-    near.drive(&mut far, |near, _| near.finished + near.troubles.len() == 8);
+    near.drive(&mut far, |near, _| near.finished + near.troubles.len() == RACING);
 
     far.bytes.fill(0);
     near.bytes.fill(1);
@@ -69,7 +70,8 @@ fn a_target_whose_nic_reports_refused_writes_goes_on() {
             close_a_region_under_writes();
             // The writer's NIC has error entries in any case.
             let errors = rank.counts::<NICS>(0, |it| it.errors);
-            let with_many = errors.iter().filter(|&&count| count >= WRITE_RECEIVES as u64);
+            let with_many =
+                errors.iter().filter(|&&count| count >= (WRITE_RECEIVES - RACING) as u64);
             assert_eq!(with_many.count(), 2, "{errors:?}");
         });
     }

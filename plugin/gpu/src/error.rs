@@ -41,6 +41,8 @@ pub enum Error {
     HostMemory { len: usize, reason: String },
     #[error("a NIC could not copy within its own host: {0}")]
     Loopback(String),
+    #[error("it is not known whether a signal was stored, since a NIC timed out: {0}")]
+    StoreTimedOut(String),
     #[error("the GIN progress thread {0}")]
     Thread(String),
 }
@@ -59,6 +61,7 @@ impl Error {
                 | Self::Call { .. }
                 | Self::HostMemory { .. }
                 | Self::Loopback(_)
+                | Self::StoreTimedOut(_)
                 | Self::Thread(_)
         )
     }

@@ -43,8 +43,17 @@ struct Word {
 #[derive(Clone, Copy)]
 struct Store {
     wave: u32,
+    /// No other store of the batch has the same.
+    number: u32,
     address: u64,
     sum: u64,
+}
+
+impl Store {
+    /// The word of the scratch space through which this store passes.
+    fn slot(&self, copies: &Copies) -> u64 {
+        copies.stream.scratch().address() + READ_BYTES + u64::from(self.number) * WORD
+    }
 }
 
 pub(super) struct Adds {
@@ -102,7 +111,7 @@ impl Adds {
         let known_word = words.binary_search_by_key(&address, |word| word.address);
         let joined = known_word.ok().map(|index| words[index].latest);
         let latest = joined.filter(|&store| stores[store].wave >= earliest).unwrap_or_else(|| {
-            stores.push(Store { wave: earliest, address, sum: 0 });
+            stores.push(Store { wave: earliest, number: stores.len() as u32, address, sum: 0 });
             stores.len() - 1
         });
         stores[latest].sum = stores[latest].sum.wrapping_add(value);
@@ -170,18 +179,65 @@ impl Adds {
     }
 
     fn store(&self, copies: &mut Copies) -> Result<()> {
-        let mut slot = copies.stream.scratch().address() + READ_BYTES;
         for wave in self.stores.chunk_by(|a, b| a.wave == b.wave) {
-            for &Store { address, sum, .. } in wave {
-                let word = &self.words[self.words.partition_point(|word| word.address < address)];
+            for store in wave {
                 // SAFETY: that is an aligned word of the scratch space, and `read` has filled it.
-                let value = unsafe { &mut *(word.slot as *mut u64) };
-                *value = value.wrapping_add(sum);
-                copies.store(address, *value, slot)?;
-                slot += WORD;
+                let value = unsafe { &mut *self.value_of(store) };
+                *value = value.wrapping_add(store.sum);
             }
-            copies.barrier()?;
+            match self.store_wave(wave.iter(), copies) {
+                Err(timeout @ Error::StoreTimedOut(_)) => {
+                    self.store_again(wave, copies, timeout)?
+                }
+                stored => stored?,
+            }
         }
         Ok(())
+    }
+
+    fn store_wave<'a>(
+        &self,
+        wave: impl Iterator<Item = &'a Store>,
+        copies: &mut Copies,
+    ) -> Result<()> {
+        for store in wave {
+            // SAFETY: that is an aligned word of the scratch space, and `read` has filled it.
+            let value = unsafe { *self.value_of(store) };
+            copies.store(store.address, value, store.slot(copies))?;
+        }
+        copies.barrier()
+    }
+
+    /// Repeats the stores of `wave` whose words still have their old values. A word that was 0 and is 0
+    /// may have been stored, seen and reset, so that ends in the `timeout`: a repeat could raise it twice.
+    #[cold]
+    fn store_again(&self, wave: &[Store], copies: &mut Copies, timeout: Error) -> Result<()> {
+        for store in wave {
+            let (host, device) = (store.slot(copies), store.address);
+            copies.copy(Transfer {
+                direction: Direction::Down,
+                host,
+                device,
+                len: WORD as usize,
+            })?;
+        }
+        copies.wait()?;
+        let mut missed = Vec::new();
+        for store in wave.iter().filter(|store| store.sum != 0) {
+            // SAFETY: both are aligned words of the scratch space, which copies have filled.
+            let (found, new) =
+                unsafe { (*(store.slot(copies) as *const u64), *self.value_of(store)) };
+            match found == new.wrapping_sub(store.sum) {
+                true if found == 0 => return Err(timeout),
+                true => missed.push(store),
+                false => {}
+            }
+        }
+        self.store_wave(missed.into_iter(), copies)
+    }
+
+    /// Where the scratch space has the latest value of that store's word.
+    fn value_of(&self, store: &Store) -> *mut u64 {
+        self.words[self.words.partition_point(|word| word.address < store.address)].slot as *mut u64
     }
 }

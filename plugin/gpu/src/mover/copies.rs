@@ -5,7 +5,7 @@
 use std::sync::Once;
 
 use super::stream::{Direction, Stream, Transfer};
-use crate::{Error, Result};
+use crate::Result;
 
 /// The most copies that a NIC is given at once.
 const MAX_PENDING: usize = 64;
@@ -15,8 +15,8 @@ pub trait Loopback: Send {
     /// Whether it can copy to and from `len` bytes of GPU memory at `address`.
     fn reaches(&self, address: u64, len: usize) -> bool;
     /// Carries out up to 64 `transfers` in any order. On success the GPU sees them all, and after a failure
-    /// none is under way.
-    fn copy(&mut self, transfers: &[Transfer]) -> Result<(), String>;
+    /// none is under way. After [`crate::Error::StoreTimedOut`] any of them may have landed, and later copies may work.
+    fn copy(&mut self, transfers: &[Transfer]) -> Result<()>;
 }
 
 /// Copies that touch the same bytes take effect in order. Others do only across a [`Self::barrier`].
@@ -69,7 +69,7 @@ impl Copies {
         let Some(nic) = self.nic.as_mut().filter(|_| !self.pending.is_empty()) else {
             return Ok(());
         };
-        let copied = nic.copy(&self.pending).map_err(Error::Loopback);
+        let copied = nic.copy(&self.pending);
         self.pending.clear();
         copied
     }

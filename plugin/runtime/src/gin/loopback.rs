@@ -25,7 +25,7 @@ const MOST_RAILS: usize = 2;
 const ROUNDS: usize = 2;
 const CQ_SIZE: usize = 4096;
 
-/// It reaches nothing until it has been opened and given memory. Its clones are the same.
+/// The rails of one comm's GPU thread. They reach no memory until it has been added. Clones share the rails.
 #[derive(Clone, Default)]
 pub(super) struct Loopback(Arc<Mutex<Vec<Looped>>>);
 
@@ -119,7 +119,7 @@ impl weft_gpu::Loopback for Loopback {
         self.0.lock().first().is_some_and(|looped| looped.region(address, len).is_some())
     }
 
-    fn copy(&mut self, transfers: &[Transfer]) -> Result<(), String> {
+    fn copy(&mut self, transfers: &[Transfer]) -> weft_gpu::Result<()> {
         let (mut rails, mut cause) = (self.0.lock(), "no rail is left".to_owned());
         let mut undone = u64::MAX >> (u64::BITS as usize - transfers.len());
         for _ in 0..ROUNDS * MOST_RAILS {
@@ -127,22 +127,26 @@ impl weft_gpu::Loopback for Loopback {
             let Err(setback) = looped.copy(transfers, &mut undone) else { return Ok(()) };
             let (Setback::Failed(error) | Setback::Broken(error)) = &setback;
             cause = format!("{}: {error}", looped.rail.name());
-            // A kernel may have seen that store and reset the word, so a repeat could raise the signal twice.
-            let is_signal =
-                |it: &Transfer| it.direction == Direction::Up && looped.words.contains(&it.host);
-            if transfers
-                .iter()
-                .enumerate()
-                .any(|(index, it)| undone >> index & 1 == 1 && is_signal(it))
-            {
-                return Err(format!("it is not known whether a signal was stored: {cause}"));
-            }
+            let has_timed_out = matches!(&setback, Setback::Failed(error) if error.is_timeout());
+            let stores_signal = transfers.iter().enumerate().any(|(index, it)| {
+                undone >> index & 1 == 1
+                    && it.direction == Direction::Up
+                    && looped.words.contains(&it.host)
+            });
             match setback {
                 Setback::Failed(_) => rails.rotate_left(1),
                 Setback::Broken(_) => drop(rails.remove(0)),
             }
+            // A kernel may have seen that store and reset the word, so a repeat could raise the signal twice.
+            // After a timeout the store has long landed or never will, and the caller can look which.
+            if stores_signal && has_timed_out {
+                return Err(weft_gpu::Error::StoreTimedOut(cause));
+            } else if stores_signal {
+                cause = format!("it is not known whether a signal was stored: {cause}");
+                break;
+            }
         }
-        Err(cause)
+        Err(weft_gpu::Error::Loopback(cause))
     }
 }
 
@@ -202,7 +206,7 @@ impl Looped {
         };
         // Only this rail can flush what it has written, so after a failure all is done again.
         made?;
-        // SAFETY: as above.
+        // SAFETY: the byte lies in a region, which stays while `run` waits or else closes the rail.
         self.run(&mut 1, |looped, index| unsafe {
             looped.rail.touch(looped.itself, looped.remote(device, 1)?, index)
         })

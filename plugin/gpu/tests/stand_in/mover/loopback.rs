@@ -19,6 +19,8 @@ struct Nic {
     rng: SmallRng,
     seen: Arc<Mutex<Vec<Words>>>,
     fails: bool,
+    /// The first batch of stores times out, after this many of them have landed.
+    times_out_after: Option<usize>,
 }
 
 impl Loopback for Nic {
@@ -27,9 +29,11 @@ impl Loopback for Nic {
         self.reach.start <= offset && offset + len as u64 <= self.reach.end
     }
 
-    fn copy(&mut self, transfers: &[Transfer]) -> Result<(), String> {
+    fn copy(&mut self, transfers: &[Transfer]) -> Result<(), Error> {
         let mut transfers = transfers.to_vec();
         transfers.shuffle(&mut self.rng);
+        let landing = self.times_out_after.take_if(|_| transfers[0].direction == Direction::Up);
+        transfers.truncate(landing.unwrap_or(usize::MAX));
         for Transfer { direction, host, device, len } in transfers {
             assert!(self.reaches(device, len));
             // SAFETY: the mover names host memory that is its own for now.
@@ -41,14 +45,18 @@ impl Loopback for Nic {
             }
             self.seen.lock().unwrap().push(std::array::from_fn(|at| word(&self.device, at * 8)));
         }
-        if self.fails { Err("it is down".into()) } else { Ok(()) }
+        match (self.fails, landing) {
+            (true, _) => Err(Error::Loopback("it is down".into())),
+            (_, Some(_)) => Err(Error::StoreTimedOut("no answer".into())),
+            _ => Ok(()),
+        }
     }
 }
 
 impl Nic {
     fn new(rig: &Rig, reach: Range<u64>, seed: u64) -> Self {
         let (device, rng) = (rig.gpu.alloc(256).unwrap().into(), SmallRng::seed_from_u64(seed));
-        Self { device, reach, rng, seen: Arc::default(), fails: false }
+        Self { device, reach, rng, seen: Arc::default(), fails: false, times_out_after: None }
     }
 
     fn start(self, rig: &Rig) -> (Mover, Arc<Buffer>) {
@@ -115,4 +123,27 @@ fn a_failure_of_the_nic_is_that_of_the_mover() {
     let rig = Rig::new(&[]);
     let (mover, device) = Nic { fails: true, ..Nic::new(&rig, 0..256, 1) }.start(&rig);
     assert_eq!(run(&mover, [add(&device, 0, 1)]), Err(Error::Loopback("it is down".into())));
+}
+
+#[test]
+fn stores_that_time_out_are_repeated_only_where_they_did_not_land() {
+    for landed in 0..=4 {
+        let rig = Rig::new(&[]);
+        let nic = Nic { times_out_after: Some(landed), ..Nic::new(&rig, 0..256, landed as u64) };
+        let (seen, (mover, device)) = (nic.seen.clone(), nic.start(&rig));
+        device.write(0, &[10u64; 4].map(u64::to_ne_bytes).concat()).unwrap();
+        let held = seen.lock().unwrap();
+        let last = submit(&mover, (0..4).map(|at| add_from(at, &device, at * 8, 1)));
+        drop(held);
+        finish(&mover, last).unwrap();
+        assert_eq!([0, 8, 16, 24].map(|at| word(&device, at)), [11; 4]);
+    }
+}
+
+#[test]
+fn a_store_that_times_out_is_not_repeated_where_a_reset_could_hide_it() {
+    let rig = Rig::new(&[]);
+    let (mover, device) = Nic { times_out_after: Some(0), ..Nic::new(&rig, 0..256, 1) }.start(&rig);
+    assert_eq!(run(&mover, [add(&device, 0, 1)]), Err(Error::StoreTimedOut("no answer".into())));
+    assert_eq!(word(&device, 0), 0);
 }

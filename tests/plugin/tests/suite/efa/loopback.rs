@@ -74,6 +74,30 @@ fn signals_go_through_another_nic_when_the_first_is_down() {
 }
 
 #[test]
+fn a_signal_outlives_a_nic_that_fails_between_its_read_and_its_store() {
+    on("p5").only_on_simulator().env("EFA_SIM_TIMEOUT_MS", "50").run(|rank| {
+        let network = rank.network();
+        team(1).run(|member| {
+            let signals = member.signals(1);
+            let mut raise = |count| {
+                member.proxy.signal(0, 0, Signal::inc(signals.at(0))).unwrap();
+                member.await_signal(&signals, 0, count);
+            };
+            // So that the word is not 0, where nobody could tell a lost store from a reset.
+            raise(1);
+            // A signal to this rank takes the NIC only a read of the word, and then the store.
+            let before = network.counts(0, 0);
+            let started = before.sends + before.writes + before.reads;
+            network.inject(&format!("nic 0 down after {}", started + 1)).unwrap();
+            raise(2);
+            assert!(network.counts(0, 0).errors > before.errors, "no store has failed");
+            network.inject("clear").unwrap();
+        });
+        log::take();
+    });
+}
+
+#[test]
 fn a_signal_whose_store_is_in_doubt_fails_the_comm_and_is_not_stored_again() {
     on("p5").only_on_simulator().run(|rank| {
         let network = rank.network();

@@ -36,7 +36,7 @@ pub fn config() -> Config {
         fabric: 0,
         fails_over: true,
         is_offloaded: true,
-        striping: Striping { stripe_bytes: 128, rounds_up: true, threaded_bytes: None },
+        striping: Striping { stripe_bytes: 128, rounds_up: true, threaded_bytes: None, packet_bytes: 0 },
         max_landings: 8,
         connect_timeout: Duration::from_secs(9),
         peer_timeout: Duration::from_secs(5),

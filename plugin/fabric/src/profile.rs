@@ -129,6 +129,9 @@ pub struct Profile {
     pub may_lose_write_lengths: bool,
     /// How a write with data is posted.
     pub write_style: WriteStyle,
+    /// Where the NIC cannot write, the provider sends a write of up to this size as one packet, which
+    /// takes one of its own receives. A longer one takes another round trip. It is 0 for other providers.
+    pub write_packet_bytes: u32,
     /// A write's completion names the writer. `ofi_rxm` and `net` leave a stale number there.
     pub names_writers: bool,
     /// A write with data uses up a posted receive.
@@ -203,6 +206,7 @@ impl Profile {
             length_in_data: info.data_bytes >= 8 && !efa,
             may_lose_write_lengths: efa && (Version(1, 18)..Version(1, 20)).contains(&version),
             write_style,
+            write_packet_bytes: if has_own_protocol { 8 << 10 } else { 0 },
             names_writers: efa || info.provider == "tcp",
             writes_use_receives,
             // libfabric 2.1 to 2.3 do not say whether writes on `efa-direct` use up receives.

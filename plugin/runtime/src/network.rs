@@ -215,15 +215,23 @@ impl Network {
     }
 
     /// A NIC is kept busy by fewer and larger writes than a core is.
-    pub(crate) fn striping(&self, profile: &Profile, has_threads: bool) -> Striping {
+    pub(crate) fn striping(
+        &self,
+        profile: &Profile,
+        has_threads: bool,
+        writes_natively: bool,
+    ) -> Striping {
         let Settings { min_stripe_size, round_stripes_up, rail_thread_min_size, .. } =
             self.settings;
+        let in_packets =
+            !writes_natively && self.settings.write_in_packets.unwrap_or(min_stripe_size.is_none());
         let usual = if self.rail_threads { 32 << 10 } else { 128 << 10 };
         Striping {
             stripe_bytes: min_stripe_size.unwrap_or(usual) as u32,
             rounds_up: round_stripes_up
                 .unwrap_or(profile.uses_platform_nics && min_stripe_size.is_none()),
             threaded_bytes: has_threads.then_some(rail_thread_min_size as u32),
+            packet_bytes: if in_packets { profile.write_packet_bytes } else { 0 },
         }
     }
 

@@ -130,6 +130,11 @@ settings! {
     /// this is on for EFA, unless that size is set.
     round_stripes_up: Option<bool> = None, Optional(Flag, Sentinel::AUTO);
 
+    /// Where the NIC cannot write, as on p4d, whether a message of up to 64 KiB is written in pieces of one
+    /// packet each. That saves a round trip, and costs more CPU time. With `auto` this is on, unless
+    /// `WEFT_MIN_STRIPE_SIZE` is set.
+    write_in_packets: Option<bool> = None, Optional(Flag, Sentinel::AUTO);
+
     /// The largest message that may be sent before its receive is granted, at the cost of a copy.
     eager_max_size: Option<usize> = Some(8 << 10),
         Optional(Size(0..=8 << 10), Sentinel::OFF_OR_NEGATIVE), "OFI_NCCL_EAGER_MAX_SIZE";

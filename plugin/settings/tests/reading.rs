@@ -57,6 +57,7 @@ fn an_unrelated_environment_gives_the_defaults() {
         low_latency_max_size: 0,
         receive_batch: 32,
         round_stripes_up: None,
+        write_in_packets: None,
         eager_from_gpu: true,
         eager_behind_writes: None,
         peer_timeout: Duration::from_secs(60),

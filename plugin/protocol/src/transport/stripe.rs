@@ -22,13 +22,22 @@ pub struct Striping {
     /// Set if threads drive the rails after the first. Those then take the messages of this size or
     /// more, and the first rail takes the rest, which spares them the way to another core.
     pub threaded_bytes: Option<u32>,
+    /// Not 0 if the provider makes writes out of packets of this size, which is a multiple of 128. A longer
+    /// write then costs another round trip, so a message of a few packets gets a stripe for each.
+    pub packet_bytes: u32,
 }
 
 impl Striping {
     /// Whether `len` bytes take one stripe, however many lanes there are.
     #[inline]
     pub fn is_whole(self, len: u32) -> bool {
-        len <= self.stripe_bytes || (!self.rounds_up && len / 2 < self.stripe_bytes)
+        !self.goes_in_packets(len)
+            && (len <= self.stripe_bytes || (!self.rounds_up && len / 2 < self.stripe_bytes))
+    }
+
+    #[inline]
+    fn goes_in_packets(self, len: u32) -> bool {
+        len <= self.packet_bytes * MAX_RAILS as u32 && len > self.packet_bytes
     }
 
     #[inline]
@@ -53,6 +62,11 @@ impl Striping {
     /// others are evenly spaced, so that the next message takes other lanes.
     #[inline]
     pub fn cut(self, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> (Cut, Ways) {
+        if self.goes_in_packets(len) {
+            let (share, count) = (self.packet_bytes, len.div_ceil(self.packet_bytes));
+            let cut = Cut { count: count as u8, share, last: len - share * (count - 1) };
+            return (cut, [self.choose(len, lanes, load, turn); MAX_RAILS]);
+        }
         let (mut free, mut next, mut ways) = (self.usable(len, lanes), *turn, [0; MAX_RAILS]);
         let width = free.count_ones();
         let most =
@@ -120,7 +134,8 @@ pub fn lightest(lanes: &Lanes, load: &Load, usable: u8) -> u8 {
 mod tests {
     use super::*;
 
-    const DOWN: Striping = Striping { stripe_bytes: 1024, rounds_up: false, threaded_bytes: None };
+    const DOWN: Striping =
+        Striping { stripe_bytes: 1024, rounds_up: false, threaded_bytes: None, packet_bytes: 0 };
     const UP: Striping = Striping { rounds_up: true, ..DOWN };
 
     /// Gives a function that plans a message of some length, on so many `rails` with that `load`.
@@ -161,6 +176,14 @@ mod tests {
         let lengths = [1024, 1025, 2048, 3072, 3073, 9000];
         let counts = |by| lengths.map(planner(by, 4, Load::default())).map(|(cut, _)| cut.count);
         assert_eq!((counts(UP), counts(DOWN)), ([1, 2, 2, 2, 4, 4], [1, 1, 2, 3, 3, 4]));
+    }
+
+    #[test]
+    fn a_message_of_up_to_eight_packets_takes_one_lane_and_a_stripe_for_each() {
+        let mut plan = planner(Striping { packet_bytes: 128, ..DOWN }, 2, Load::default());
+        let plans = [128, 129, 1024, 1025].map(&mut plan);
+        assert_eq!(plans.each_ref().map(|it| &it.1[..]), [&[0][..], &[1; 2], &[0; 8], &[1]]);
+        assert_eq!([0, 1].map(|index| plans[1].0.stripe(index)), [(0, 128), (128, 1)]);
     }
 
     #[test]

@@ -93,7 +93,12 @@ impl SimNic {
             fabric: 7,
             fails_over,
             is_offloaded: fails_over,
-            striping: Striping { stripe_bytes: 128, rounds_up: false, threaded_bytes: None },
+            striping: Striping {
+                stripe_bytes: 128,
+                rounds_up: false,
+                threaded_bytes: None,
+                packet_bytes: 0,
+            },
             max_landings,
             connect_timeout: Duration::from_micros(CONNECT_TIMEOUT),
             peer_timeout: Duration::from_micros(PEER_TIMEOUT),

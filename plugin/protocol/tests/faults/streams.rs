@@ -217,6 +217,12 @@ impl Rank {
             stripe_bytes: pick(rng, &[128, 512]),
             rounds_up: rng.random(),
             threaded_bytes: pick(rng, &[None, Some(256)]).filter(|_| can_have_threads),
+            // Such a provider holds completions back in software, so no queue can be overrun.
+            packet_bytes: if nic.net().scenario.max_landings >= 1000 {
+                pick(rng, &[0, 128])
+            } else {
+                0
+            },
         };
         let sends_in_place = config.is_offloaded && !nic.net().scenario.checksums;
         let options = Options {

@@ -110,7 +110,11 @@ impl Rails {
             fabric: first.wire_protocol() ^ u32::from(settings.checksum),
             fails_over: first.profile.fails_over,
             is_offloaded: first.profile.is_offloaded,
-            striping: network.striping(&first.profile, set.has_workers()),
+            striping: network.striping(
+                &first.profile,
+                set.has_workers(),
+                set.own.iter().all(Rail::writes_natively),
+            ),
             max_landings: set.own.iter().map(Rail::room_for_writes).fold(usize::MAX, usize::min),
             connect_timeout: settings.connect_timeout,
             peer_timeout: settings.peer_timeout,

@@ -36,6 +36,30 @@ fn a_remainder_gets_a_stripe_unless_that_is_off_or_a_least_size_is_set() {
 }
 
 #[test]
+fn where_the_nic_cannot_write_a_message_of_up_to_eight_packets_is_written_a_packet_at_a_time() {
+    let cases: [(Variables, _); 3] = [
+        (&[], [true, false]),
+        (&[("WEFT_WRITE_IN_PACKETS", "0")], [false, false]),
+        (&[("WEFT_MIN_STRIPE_SIZE", "131072")], [false, false]),
+    ];
+    for (variables, expected) in cases {
+        solo("p4d", Host, variables).run(|rank| {
+            let (sender, receiver) = Start::quiet(rank).connect();
+            let posted = || rank.counts::<4>(0, |it| it.sends + it.writes).iter().sum::<u64>();
+            let is_in_packets = [64 * KIB, 65 * KIB].map(|size| {
+                let (before, message) = (posted(), Message::new(0, size));
+                let (from, to) =
+                    (Slot::outgoing(&sender, message), Slot::incoming(&receiver, message));
+                super::transfer(&sender, from.region(), &receiver, to.region());
+                to.assert_received(size);
+                posted() - before >= 8
+            });
+            assert_eq!(is_in_packets, expected);
+        });
+    }
+}
+
+#[test]
 fn a_message_in_gpu_memory_is_eager_where_the_provider_can_send_it() {
     let can = libfabric::version() >= (2, 6);
     let cases: [(_, Variables, _); 4] = [

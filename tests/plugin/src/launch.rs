@@ -84,6 +84,7 @@ impl Test {
     /// Runs only these tables.
     pub fn tables(mut self, tables: &[Version]) -> Self {
         self.tables.retain(|table| tables.contains(table));
+        assert!(!self.tables.is_empty(), "no table is left, so the test would run nothing");
         self
     }
 

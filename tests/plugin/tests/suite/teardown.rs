@@ -280,34 +280,42 @@ fn nothing_lands_in_a_buffer_after_its_comm_is_closed() {
 #[test]
 fn a_send_buffer_is_not_read_after_it_is_deregistered() {
     let message = Message::new(0, LARGE);
-    Test::pair().connected(
-        |rank, comm| {
+    let sender = |rank: &Rank, comm: SendComm| {
+        let is_caught_in_flight = |_| {
             let slot = Slot::outgoing(&comm, message);
-            post(|| comm.isend(slot.region()));
+            let request = post(|| comm.isend(slot.region()));
             slot.registration.deregister().unwrap();
+            // Only a send that was still in flight fails when its memory is deregistered.
+            let is_caught = outcome(&comm, request).is_err();
             Pattern::Seeded(1).fill(&*slot.memory, slot.range);
-            rank.barrier();
-            // This unmaps it, so that a late read would crash.
+            rank.tell(&[is_caught.into()]);
+            // This unmaps the buffer, so that a late read would crash.
             assert_eq!(Arc::strong_count(&slot.memory), 1);
             drop(slot.memory);
             rank.barrier();
-            comm.close().unwrap();
-            log::take();
-        },
-        |rank, comm| {
+            is_caught
+        };
+        assert!((0..20).any(is_caught_in_flight), "every send had ended before its abort");
+        comm.close().unwrap();
+        log::take();
+    };
+    let receiver = |rank: &Rank, comm: RecvComm| {
+        let mut is_aborted = false;
+        while !is_aborted {
             let slot = Slot::incoming(&comm, message);
             let request = post(|| comm.irecv(&[slot.region()]));
-            rank.barrier();
+            is_aborted = rank.hear() == [1];
             match outcome(&comm, request) {
-                // It may all have left before the abort, but then it is the right data.
+                // All bytes may have left before the abort, but then they are the right ones.
                 Ok(sizes) => slot.assert_received(sizes[0]),
                 failure => drop(assert_fails(Code::RemoteError, failure)),
             }
             rank.barrier();
-            drop((slot, comm));
-            log::take();
-        },
-    );
+        }
+        drop(comm);
+        log::take();
+    };
+    Test::pair().connected(sender, receiver);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use efa_sim_fi::Network;
 use weft_host::MemoryKind::{Cuda, Host};
 use weft_host::Pattern;
 use weft_host::gin::{Signal, Transfer, Version};
-use weft_tests::{KIB, MIB, Message, Slot, finish, libfabric, post, receive_all};
+use weft_tests::{KIB, MIB, Message, Slot, Test, finish, libfabric, post, receive_all};
 
 use super::{Start, Variables, assert_delivers, pair, since, solo};
 use crate::gin::for_gin;
@@ -124,7 +124,8 @@ fn receives_are_posted_again_in_batches_of_any_size() {
 
 /// Two ranks of a GIN group on p5, with host windows.
 fn gin_pair(variables: Variables, body: impl Fn(&Network, &mut Member) + Sync) {
-    let test = for_gin(solo("p5", Host, variables)).with_gpudirect();
+    let test = for_gin(Test::solo()).on("p5", Host).with_gpudirect();
+    let test = variables.iter().fold(test, |test, (name, value)| test.env(name, value));
     test.run(|rank| {
         let network = rank.network();
         Team::new(Version::Rma15, Host, 2).run(|member| body(&network, member))

@@ -1,5 +1,6 @@
 //! Deregistering and closing: over and over, early, and with operations in flight.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -73,24 +74,28 @@ fn run_rough(rank: &Rank, body: impl Fn(Member) + Sync) {
     log::take();
 }
 
-/// Both ranks put, get and signal over all of a new window. It returns once some have landed.
+/// Has both ranks put, get and signal over all of a new window. When it returns, some operations have
+/// landed and others are in flight.
 fn start_traffic(member: &mut Member) -> Window {
     const PIECE: usize = LARGE / 16;
     let window = member.register(&member.memory(LARGE, Pattern::Blank));
     let (peer, own) = (member.next(), member.window(PIECE, Pattern::Seeded(1)));
-    for start in (0..LARGE).step_by(2 * PIECE) {
-        let (first, second) = (window.at(start), window.at(start + PIECE));
-        let put = Transfer::new(own.at(0), peer, first, PIECE);
-        member.proxy.put_signal(0, put, Signal::inc(window.at(LARGE - 8))).unwrap();
-        member.proxy.get(0, Transfer::new(second, peer, own.at(0), PIECE)).unwrap();
-        member.proxy.put(0, Transfer::new(second, peer, first, KIB)).unwrap();
-    }
-    let have_all_come = until(|| {
-        member.proxy.turn().unwrap();
-        Pattern::Blank.check(&**window.memory(), 0..PIECE).is_err().then(|| member.arrive())
-    });
-    // The other rank may have gone on by now, and its doings may fail this one.
-    until(|| have_all_come().then_some(()).or_else(|| member.proxy.turn().err().map(drop)));
+    let post = |member: &mut Member, part: Range<usize>| {
+        for start in part.step_by(2 * PIECE) {
+            let (first, second) = (window.at(start), window.at(start + PIECE));
+            let put = Transfer::new(own.at(0), peer, first, PIECE);
+            member.proxy.put_signal(0, put, Signal::inc(window.at(LARGE - 8))).unwrap();
+            member.proxy.get(0, Transfer::new(second, peer, own.at(0), PIECE)).unwrap();
+            member.proxy.put(0, Transfer::new(second, peer, first, KIB)).unwrap();
+        }
+    };
+    post(member, 0..LARGE / 2);
+    member.turn_until(|_| Pattern::Blank.check(&**window.memory(), 0..PIECE).is_err());
+    let have_all_come = member.arrive();
+    member.turn_until(|_| have_all_come());
+    // The first half may have ended while this rank waited. Neither rank drives the second half.
+    post(member, LARGE / 2..LARGE);
+    member.meet();
     window
 }
 

@@ -1,6 +1,6 @@
 """Usage: conda_create.py PREFIX PACKAGE
 
-Does what `conda create` does, from conda-forge, on a machine that has no conda client.
+Installs PACKAGE from conda-forge into PREFIX, as `conda create` would.
 """
 
 import asyncio

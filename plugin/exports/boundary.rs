@@ -50,7 +50,7 @@ pub fn warn(call: &str, error: &Error) {
     const TOLERATED: [&str; 3] = ["regMr", "regMrDmaBuf", "regMrSym"];
     let is_fatal = !TOLERATED.contains(&call);
     if error.is_unreported() {
-        tracing::warn!("{call}: {error}");
+        log::warn!("{call}: {error}");
         if is_fatal {
             weft_runtime::on_error();
         }

@@ -164,13 +164,13 @@ unsafe fn create_context(
         let outs = outs.0.and_then(|context| Ok((context, outs.1?)));
         let request =
             outs.as_ref().map_err(Clone::clone).and(request.ok_or_else(|| null("config")));
-        let made = comm(coll_comm.addr())?.create_contexts(request)?;
+        let (made, size) = comm(coll_comm.addr())?.create_contexts(request)?;
         let (context, dev) = outs?;
         let mut handle = Box::new(DeviceHandle {
             netDeviceType: NCCL_NET_DEVICE_GIN_EFA_GDA,
             netDeviceVersion: 0,
             handle: ptr::without_provenance_mut(made.address as usize),
-            size: made.size,
+            size,
             needsProxyProgress: 0,
         });
         (*context, *dev) = (session::new_handle(), &raw mut *handle);

@@ -8,7 +8,7 @@ use std::ptr;
 
 use weft_runtime::{Comm, Error, MAX_REQUESTS, RequestId, Result, gin};
 
-use crate::net::Profile;
+use crate::profiler::Profile;
 
 /// A net comm.
 #[repr(align(256))]

@@ -9,7 +9,6 @@ use crate::{fi_addr_t, fi_cntr_attr, fid_cntr, fid_domain, fid_ep, fid_mr};
 pub const FI_EFA_GDA_OPS: &CStr = c"efa gda ops";
 /// Bits of [`fi_efa_comp_cntr_init_attr::flags`]: which of the two values the caller has a place for.
 pub const FI_EFA_COMP_CNTR_INIT_WITH_COMP_EXTERNAL_MEM: u32 = 1;
-pub const FI_EFA_COMP_CNTR_INIT_WITH_ERR_EXTERNAL_MEM: u32 = 2;
 pub const FI_EFA_MEMORY_LOCATION_DMABUF: u8 = 1;
 
 /// A send or receive queue.

@@ -17,8 +17,6 @@ pub use library::Library;
 pub const FI_ADDR_NOTAVAIL: fi_addr_t = u64::MAX;
 /// Any source, in a posted receive.
 pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
-/// What `fi_mr_key` gives for a region that has no key.
-pub const FI_KEY_NOTAVAIL: u64 = u64::MAX;
 
 /// Packs an API version as the `FI_VERSION` macro does.
 pub const fn fi_version(major: u16, minor: u16) -> u32 {

@@ -9,11 +9,11 @@ use weft_runtime::gin::{Listener, MAX_RANKS};
 use weft_runtime::{Error, HandleBytes, Network, Result};
 
 use crate::boundary::{self, Any, Out, array, guard, null, out};
-use crate::{handles, log, session};
+use crate::{handles, logger, session};
 
 pub unsafe extern "C" fn init(ctx: Out, _comm_id: u64, logger: ncclDebugLogger_t) -> ncclResult_t {
     guard("GIN init", || {
-        log::use_logger(logger);
+        logger::use_logger(logger);
         // SAFETY: it is NCCL's out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
         *ctx = session::init_gin()?;

@@ -9,10 +9,9 @@ use nccl_sys::{
 };
 use weft_runtime::HandleBytes;
 
-use super::profiler;
 use crate::boundary::{guard, null, out};
 use crate::session::{self, Caller};
-use crate::{handles, log};
+use crate::{handles, logger, profiler};
 
 const _: () = assert!(size_of::<HandleBytes>() == NCCL_NET_HANDLE_MAXSIZE);
 
@@ -22,8 +21,8 @@ pub unsafe fn init_for_good(
     profiler: ncclProfilerCallback_t,
 ) -> ncclResult_t {
     guard("init", || {
-        log::use_logger(logger);
-        session::init_for_good(log::owner(logger, Some(table)))?;
+        logger::use_logger(logger);
+        session::init_for_good(logger::owner(logger, Some(table)))?;
         profiler::use_callback(profiler)
     })
 }
@@ -36,10 +35,10 @@ pub unsafe extern "C" fn init<const TABLE: u8>(
     profiler: ncclProfilerCallback_t,
 ) -> ncclResult_t {
     guard("init", || {
-        log::use_logger(logger);
+        logger::use_logger(logger);
         // SAFETY: it is NCCL's out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
-        *ctx = session::init(log::owner(logger, Some(TABLE)), comm_id)?;
+        *ctx = session::init(logger::owner(logger, Some(TABLE)), comm_id)?;
         profiler::use_callback(profiler)
     })
 }

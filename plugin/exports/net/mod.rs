@@ -2,7 +2,6 @@
 
 mod connect;
 mod data;
-mod profiler;
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -13,7 +12,6 @@ use self::connect::{
     accept, close_listen, close_recv, close_send, connect, finalize, init, init_for_good, listen,
 };
 use self::data::{dereg_mr, iflush, irecv, irecv_of_ints, isend, reg_mr, reg_mr_dmabuf, test};
-pub use self::profiler::Profile;
 use crate::boundary::{Any, Out, Table, adapters};
 use crate::name::name;
 use crate::properties::{self, Version, devices};

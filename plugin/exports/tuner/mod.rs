@@ -15,7 +15,7 @@ use weft_runtime::tuning::{Communicator, Tuning};
 use weft_tuner::{Choice, Collective, Costs, Named, Pair, Question, Shape};
 
 use crate::boundary::{Any, Out, Table, adapters, guard, out};
-use crate::{log, session};
+use crate::{logger, session};
 
 /// What a tuner's `ctx` points to.
 type Context = Mutex<Communicator>;
@@ -60,14 +60,16 @@ unsafe fn init(
     has_chunks: bool,
 ) -> ncclResult_t {
     guard("tuner init", || {
-        log::use_logger(logger);
+        logger::use_logger(logger);
         // SAFETY: it is NCCL's out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
         let start = |tuning: &Tuning| Communicator::new(tuning, id, shape, has_chunks);
         let communicator = match session::network() {
             Ok(network) => start(network.tuning_or_bad_file()?),
             // The tables with chunk sizes came with net v12.
-            Err(_) => start(&Tuning::without_network(log::owner(logger, has_chunks.then_some(12)))),
+            Err(_) => {
+                start(&Tuning::without_network(logger::owner(logger, has_chunks.then_some(12))))
+            }
         }?;
         *ctx = Box::into_raw(Box::new(Context::new(communicator))).cast();
         Ok(())

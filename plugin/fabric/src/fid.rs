@@ -99,10 +99,7 @@ impl<T> Drop for Fid<T> {
         // SAFETY: the object is open, and is not used again.
         let status = unsafe { call!(self.fid(), ops.close()) };
         if status != 0 {
-            tracing::warn!(
-                "fi_close of a {} failed with status {status}",
-                std::any::type_name::<T>()
-            );
+            log::warn!("fi_close of a {} failed with status {status}", std::any::type_name::<T>());
         }
     }
 }

@@ -1,13 +1,11 @@
 //! One NIC as a provider offers it.
 
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering;
 
 use libfabric_sys as sys;
 
 use crate::library::text;
 use crate::profile::Advertised;
-use crate::rail::Nic;
 use crate::{Error, Libfabric, Profile, Version};
 
 /// The `efa` fabric pins 9 KB for each entry of its queues: 110 MB an endpoint, by default.
@@ -83,11 +81,6 @@ pub struct NicInfo {
 }
 
 impl NicInfo {
-    /// How many endpoints this process has open on the NIC now. On EFA each is a queue pair.
-    pub fn open_endpoints(&self) -> usize {
-        Nic::named(&self.domain).endpoints.load(Ordering::Relaxed)
-    }
-
     /// A number that is equal for NICs that speak one protocol, on any host.
     pub fn wire_protocol(&self) -> u32 {
         let name = if self.profile.efa { &self.fabric } else { &self.provider };

@@ -1,9 +1,8 @@
 //! Numbers from the kernel's generator, which no peer can guess.
 
-use std::hash::{BuildHasher, RandomState};
-
-/// One number, for the price of a system call.
+/// One random number, for the price of a system call.
+///
+/// It panics if the process has neither that call nor `/dev/urandom`, as Rust's hash maps do.
 pub fn random() -> u64 {
-    // A sandbox may forbid the call. The standard library has other sources for its keys.
-    getrandom::u64().unwrap_or_else(|_| RandomState::new().hash_one(0))
+    getrandom::u64().expect("the kernel gives no random numbers")
 }

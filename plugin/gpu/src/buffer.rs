@@ -137,7 +137,7 @@ impl Drop for DeviceBuffer {
             Ok(())
         });
         if let Err(error) = released.unwrap_or_else(|| self.release(driver)) {
-            tracing::warn!("cannot free {} bytes of GPU memory: {error}", self.size);
+            log::warn!("cannot free {} bytes of GPU memory: {error}", self.size);
         }
     }
 }

@@ -145,7 +145,7 @@ impl Drop for Guard {
         let mut popped = ptr::null_mut();
         // SAFETY: the call writes one pointer.
         if let Err(error) = unsafe { call!(self.driver, cuCtxPopCurrent(&mut popped)) } {
-            tracing::warn!("cannot restore the thread's CUDA context: {error}");
+            log::warn!("cannot restore the thread's CUDA context: {error}");
         }
     }
 }
@@ -162,7 +162,7 @@ impl Drop for Retained {
         let device = self.device;
         // SAFETY: this gives back the reference that `enter_existing` took.
         if let Err(error) = unsafe { call!(self.driver, cuDevicePrimaryCtxRelease(device)) } {
-            tracing::warn!("cannot release a CUDA context: {error}");
+            log::warn!("cannot release a CUDA context: {error}");
         }
     }
 }

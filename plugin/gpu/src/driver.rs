@@ -7,7 +7,7 @@ use std::{fmt, ptr};
 
 use cuda_sys::{Api, CUDA_SUCCESS, CUresult, Library};
 
-use crate::{Error, Result};
+use crate::{Error, Result, Version};
 
 /// Calls an entry point, traces it, and turns its code into a [`Result`]. Needs an `unsafe` block.
 ///
@@ -29,20 +29,6 @@ macro_rules! call {
     };
 }
 pub(crate) use call;
-
-/// The newest CUDA version that a driver supports.
-#[allow(missing_docs)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version {
-    pub major: u32,
-    pub minor: u32,
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
-    }
-}
 
 /// The CUDA driver, loaded and initialised. Clones are cheap.
 #[derive(Clone)]
@@ -127,7 +113,7 @@ impl Driver {
     pub(crate) fn log(&self, call: &str, arguments: &[String], context: usize, code: CUresult) {
         let context = if context == 0 { "none".into() } else { format!("{context:#x}") };
         let (arguments, result) = (arguments.join(", "), self.name_of(code));
-        tracing::info!("{call}({arguments}), context {context}: {result}");
+        log::info!("{call}({arguments}), context {context}: {result}");
     }
 }
 

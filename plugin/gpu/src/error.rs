@@ -1,6 +1,8 @@
 //! What can go wrong, in words that a user can act on.
 
-use crate::Version;
+use std::any::Any;
+
+use crate::version::Version;
 
 /// The result of anything that calls the driver.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -81,4 +83,10 @@ pub enum NoDmaBuf {
     OldKernel(String),
     #[error("{0}")]
     Refused(Box<Error>),
+}
+
+/// The message of a panic that was caught with this `payload`.
+pub fn panic_text(payload: &(dyn Any + Send)) -> &str {
+    let formatted = payload.downcast_ref::<String>().map(String::as_str);
+    formatted.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic")
 }

@@ -96,7 +96,7 @@ impl Driver {
     fn log_default_mapping(&self, ordinal: u32, why: &str) {
         if !self.no_pcie_mapping.is_completed() && self.has_c2c_link(ordinal) {
             self.no_pcie_mapping.call_once(|| {
-                tracing::info!(
+                log::info!(
                     "GPU {ordinal} has a C2C link, and its DMA-BUFs get the default mapping in \
                      place of one through PCIe: {why}"
                 )

@@ -52,7 +52,7 @@ impl Drop for IoMapping {
         let unmapped = self.context.within(|| unsafe { call!(driver, cuMemHostUnregister(host)) });
         if let Err(error) = unmapped {
             // A context that has been destroyed has taken its mappings along.
-            tracing::debug!("cannot take a NIC's memory from the GPU: {error}");
+            log::debug!("cannot take a NIC's memory from the GPU: {error}");
         }
     }
 }

@@ -17,15 +17,17 @@ mod export;
 mod io;
 mod memory;
 mod mover;
+mod version;
 
 pub use buffer::DeviceBuffer;
 pub use context::{Context, Guard, keeping_current_context};
 pub use device::Capabilities;
-pub use driver::{Driver, Version};
-pub use error::{Error, NoDmaBuf, Result};
+pub use driver::Driver;
+pub use error::{Error, NoDmaBuf, Result, panic_text};
 pub use export::{Access, DmaBuf, Prepared};
 pub use io::IoMapping;
 pub use memory::{DeviceMemory, Identity, Memory};
 pub use mover::{
     Direction, Fence, Job, Loopback, Mover, MoverOptions, Pinned, Stopwatch, Transfer,
 };
+pub use version::Version;

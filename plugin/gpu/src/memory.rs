@@ -267,7 +267,7 @@ impl Driver {
             let answers: Vec<_> = (names.iter().zip(values))
                 .map(|(name, value)| format!("{name}={value:#x}"))
                 .collect();
-            tracing::info!("attributes of {address:#x}: {}", answers.join(", "));
+            log::info!("attributes of {address:#x}: {}", answers.join(", "));
         }
         Ok(values)
     }
@@ -279,7 +279,7 @@ impl Driver {
         // SAFETY: `value` has room for any attribute that this module asks for.
         unsafe { call!(self, cuPointerGetAttribute(data, attribute, address)) }.ok()?;
         if self.trace {
-            tracing::info!("attributes of {address:#x}: {attribute}={value:#x}");
+            log::info!("attributes of {address:#x}: {attribute}={value:#x}");
         }
         Some(value)
     }

@@ -50,11 +50,8 @@ impl Error {
     /// The error for a panic that was caught with `payload`.
     #[cold]
     pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
-        let text = payload
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(payload.downcast_ref::<&str>().copied());
-        Self::new(ErrorKind::Internal, format_args!("a bug in Weft: {}", text.unwrap_or("a panic")))
+        let text = weft_gpu::panic_text(payload);
+        Self::new(ErrorKind::Internal, format_args!("a bug in Weft: {text}"))
     }
 
     #[allow(missing_docs)]

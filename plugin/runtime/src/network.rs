@@ -206,7 +206,7 @@ impl Network {
         let Some(most) = most.filter(|&most| open + rails - 1 > most) else { return rails };
         static SAID: Once = Once::new();
         SAID.call_once(|| {
-            tracing::info!(
+            log::info!(
                 "further communicators get one rail, and one core copies their large messages, since this \
                  process has {open} of the {most} threads for rails that WEFT_MAX_RAIL_THREADS allows it"
             )

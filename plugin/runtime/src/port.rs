@@ -114,7 +114,7 @@ impl<M: Machine> Port<M> {
     /// Fails all that uses the port and closes its rails, which stops the transfers under way. Later
     /// calls get the `error`.
     pub fn abort(&self, error: Error) {
-        tracing::info!(
+        log::info!(
             "{}: memory was released with transfers in flight; closing the communicator's endpoints",
             self.device
         );
@@ -133,7 +133,7 @@ impl<M: Machine> Port<M> {
             self.note_traffic(&open.machine.report(&open.rails, usize::MAX));
             let (device, dropped, health) =
                 (&self.device, open.machine.dropped(), &open.rails.health);
-            tracing::debug!(
+            log::debug!(
                 "{device}: closing endpoints; {dropped} late or foreign messages were dropped; {health}"
             );
             Ok(())

@@ -119,7 +119,7 @@ impl<M: Machine> Registration<'_, M> {
             if gpu.dmabuf {
                 static SAID: Once = Once::new();
                 SAID.call_once(|| {
-                    tracing::info!(
+                    log::info!(
                         "registering GPU memory by address, which needs a peer-memory driver unless \
                          libfabric can make a DMA-BUF of it: {why}"
                     )
@@ -157,7 +157,7 @@ impl<M: Machine> Registration<'_, M> {
             },
         };
         self.share_or(backing, |backing| {
-            tracing::debug!("{}: registering {len} bytes by NCCL's DMA-BUF", self.port.device);
+            log::debug!("{}: registering {len} bytes by NCCL's DMA-BUF", self.port.device);
             self.open(backing, Source::DmaBuf { ordinal, fd, offset })
         })
     }

@@ -74,6 +74,8 @@ impl Settings {
     pub fn read(vars: impl IntoIterator<Item = (OsString, OsString)>) -> Reading {
         let mut reader = reader::Reader::new(vars);
         let settings = Self::take_from(&mut reader);
-        reader.finish(settings)
+        let spellings = Vec::from_iter(Self::describe().into_iter().map(|it| (it.name, it.alias)));
+        let (errors, warnings) = reader.finish(&spellings);
+        Reading { settings, errors, warnings }
     }
 }

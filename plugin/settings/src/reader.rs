@@ -5,10 +5,13 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use crate::forms::{Form, Meaning};
-use crate::{PUBLISHED_MARKER, Reading, SettingError, Settings};
+use crate::{PUBLISHED_MARKER, SettingError};
 
 const PREFIX: &str = "WEFT_";
 const ALIAS_PREFIX: &str = "OFI_NCCL_";
+
+/// The `WEFT_*` name of a setting, and its alias if it has one.
+pub type Spellings = (String, Option<&'static str>);
 
 pub struct Reader {
     /// The variables under either prefix that no setting has taken, with their values unwrapped.
@@ -75,13 +78,13 @@ impl Reader {
         self.errors.push(SettingError { variable, value, allowed: form.allowed() });
     }
 
-    /// Warns of every variable that no setting took.
-    pub fn finish(self, settings: Settings) -> Reading {
+    /// Gives the errors and the warnings, among them one for each variable that no setting took.
+    pub fn finish(self, settings: &[Spellings]) -> (Vec<SettingError>, Vec<String>) {
         let Self { unread, errors, mut warnings } = self;
         let (foreign, unknown): (Vec<_>, Vec<_>) =
             unread.keys().partition(|name| name.to_ascii_uppercase().starts_with(ALIAS_PREFIX));
         for name in unknown {
-            let hint = suggest(name).map_or_else(
+            let hint = suggest(name, settings).map_or_else(
                 || "configure-options.md lists the settings".to_owned(),
                 |known| format!("did you mean {known}?"),
             );
@@ -91,7 +94,7 @@ impl Reader {
             let names = foreign.iter().map(printable).collect::<Vec<_>>().join(", ");
             warnings.push(format!("Weft ignores these aws-ofi-nccl variables: {names}"));
         }
-        Reading { settings, errors, warnings }
+        (errors, warnings)
     }
 }
 
@@ -121,16 +124,16 @@ fn printable(text: impl AsRef<OsStr>) -> String {
 }
 
 /// The setting whose name or alias is closest to `name`, if any is close.
-fn suggest(name: &str) -> Option<String> {
+fn suggest(name: &str, settings: &[Spellings]) -> Option<String> {
     const CLOSE: f64 = 0.6;
     // Far longer than any setting, and short enough to compare.
     let given = stem(name).filter(|given| given.len() <= 64)?;
     let mut best = (CLOSE, None);
-    for setting in Settings::describe() {
-        for known in [Some(setting.name.as_str()), setting.alias].into_iter().flatten() {
+    for (setting, alias) in settings {
+        for known in [Some(setting.as_str()), *alias].into_iter().flatten() {
             let likeness = likeness(&given, &stem(known)?);
             if likeness > best.0 {
-                best = (likeness, Some(setting.name.clone()));
+                best = (likeness, Some(setting.clone()));
             }
         }
     }

@@ -22,6 +22,4 @@ pub use layout::{Device, Fault, Layout, Nic, list};
 pub use pci::PciAddress;
 pub use platform::Platform;
 pub use rdma::DEVICE_FILES;
-
-/// The most NICs that one device has.
-pub const MAX_RAILS: usize = 8;
+pub use weft_protocol::MAX_RAILS;

@@ -6,8 +6,9 @@ use std::str::FromStr;
 
 /// The text of an attribute, without the space around it.
 pub(crate) fn text(dir: &Path, name: &str) -> Option<String> {
-    let text = fs::read_to_string(dir.join(name)).ok()?;
-    let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\0' || c == '\u{feff}');
+    let bytes = fs::read(dir.join(name)).ok()?;
+    let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else { return None };
+    let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\0');
     (!text.is_empty()).then(|| text.to_owned())
 }
 

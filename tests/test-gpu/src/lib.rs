@@ -15,8 +15,8 @@
 
 mod buffer;
 mod context;
+mod logger;
 mod stand_in;
-mod trace;
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::fmt;
@@ -27,8 +27,8 @@ use cuda_sys::{Api, CUDA_SUCCESS, CUcontext, CUdevice, CUdeviceptr, CUresult, Li
 
 pub use buffer::{Buffer, Place, SEGMENT};
 pub use context::Context;
+pub use logger::{on_log, with_log};
 pub use stand_in::{DmaBufRecord, StandIn, gdrcopy_stand_in, stand_in_dir};
-pub use trace::{on_log, with_log};
 
 /// The result of anything that calls the driver.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

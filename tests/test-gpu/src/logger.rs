@@ -1,46 +1,54 @@
-//! Catches what code under test logs by `tracing`.
+//! Catches what the code under test logs.
+//!
+//! A process has one logger for all its threads, so tests that listen must not run beside others that log.
 
-use std::fmt::Debug;
-use std::sync::LazyLock;
 use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex};
 
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Dispatch, Event, Metadata, Subscriber};
+use log::{LevelFilter, Log, Metadata, Record};
 
-/// Runs `work`, and returns its result with the lines that this thread logged meanwhile, or a
-/// thread that took over its subscriber.
+type Hook = Arc<dyn Fn(String) + Send + Sync>;
+
+static HOOK: Mutex<Option<Hook>> = Mutex::new(None);
+
+/// Runs `work`, and returns its result with the lines that any thread logged meanwhile.
 pub fn with_log<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
     let (sender, lines) = channel();
     let result = on_log(move |line| drop(sender.send(line)), work);
     (result, lines.try_iter().collect())
 }
 
-/// Runs `work`, and calls `hook` with each such line, on the thread that logs it.
+/// Runs `work`, and meanwhile calls `hook` with each line, on the thread that logs it.
 pub fn on_log<T>(hook: impl Fn(String) + Send + Sync + 'static, work: impl FnOnce() -> T) -> T {
-    // While `tracing` knows only one subscriber, a thread without it can silence a line for all.
-    static SECOND: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(Lines(drop::<String>)));
-    LazyLock::force(&SECOND);
-    tracing::subscriber::with_default(Lines(hook), work)
-}
+    /// Removes the hook even if `work` panics, so that one failure spoils no later test.
+    struct Unhook;
 
-struct Lines<F>(F);
-
-impl<F: Fn(String) + 'static> Subscriber for Lines<F> {
-    fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &Field, value: &dyn Debug| self.0(format!("{value:?}")));
+    impl Drop for Unhook {
+        fn drop(&mut self) {
+            *HOOK.lock().unwrap() = None;
+        }
     }
 
+    let _ = log::set_logger(&ToHook);
+    log::set_max_level(LevelFilter::Debug);
+    let earlier = HOOK.lock().unwrap().replace(Arc::new(hook));
+    let _unhook = Unhook;
+    assert!(earlier.is_none(), "two tests listen to the log at once");
+    work()
+}
+
+struct ToHook;
+
+impl Log for ToHook {
     fn enabled(&self, _: &Metadata<'_>) -> bool {
         true
     }
 
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
+    fn log(&self, record: &Record<'_>) {
+        // The hook may panic, so it is called outside the lock.
+        let hook = HOOK.lock().unwrap().clone();
+        hook.inspect(|hook| hook(record.args().to_string()));
     }
 
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
+    fn flush(&self) {}
 }

@@ -166,7 +166,7 @@ impl QueuePairs {
             // SAFETY: as above.
             let added = if new > 0 { unsafe { call!(counter, ops.add(new)) } } else { 0 };
             if let Err(error) = self.nic.domain.library.check("fi_cntr_add", added) {
-                tracing::warn!(
+                log::warn!(
                     "{}: a kernel may wait for work that has failed: {error}",
                     self.nic.narrow.domain
                 );

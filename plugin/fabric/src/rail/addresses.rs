@@ -141,7 +141,7 @@ impl<T: Copy + Default> Rail<T> {
             // SAFETY: it is in the vector, and the caller is done with it.
             let status = unsafe { call!(self.domain.av(), ops.remove(&raw mut number, 1, 0)) };
             if let Err(error) = self.library.check("fi_av_remove", status) {
-                tracing::warn!("{}: {error}", self.name);
+                log::warn!("{}: {error}", self.name);
             }
         }
     }

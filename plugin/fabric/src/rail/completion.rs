@@ -4,7 +4,7 @@ use libfabric_sys as sys;
 
 use super::contexts::Role;
 use super::errors::Subject;
-use super::{Packet, Rail};
+use super::{Packet, Rail, Trouble};
 use crate::Error;
 use crate::fid::call_known;
 
@@ -26,31 +26,6 @@ pub enum Completion<T> {
     },
     /// Something has failed.
     Trouble(Box<Trouble<T>>),
-}
-
-/// A failure on a [`Rail`].
-pub enum Trouble<T> {
-    /// A write or a read of ours has failed.
-    Failed(T, Error),
-    /// A packet of ours has failed. These were its bytes.
-    Undelivered(T, Error, Vec<u8>),
-    /// A transfer with one peer has failed, and the provider does not say with which. The rail
-    /// still serves the others.
-    Unattributed(Error),
-    /// The rail is of no more use.
-    Broken(Error),
-}
-
-impl<T> Trouble<T> {
-    /// Its cause.
-    pub fn error(&self) -> &Error {
-        match self {
-            Self::Failed(_, error)
-            | Self::Undelivered(_, error, _)
-            | Self::Unattributed(error)
-            | Self::Broken(error) => error,
-        }
-    }
 }
 
 /// What one read of the completion queue gave.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -78,6 +78,13 @@ impl Nic {
         let domain = Arc::new(Domain::open(info)?);
         shared.push(Arc::downgrade(&domain));
         Ok(domain)
+    }
+}
+
+impl NicInfo {
+    /// How many endpoints this process has open on the NIC now. On EFA each is a queue pair.
+    pub fn open_endpoints(&self) -> usize {
+        Nic::named(&self.domain).endpoints.load(Ordering::Relaxed)
     }
 }
 

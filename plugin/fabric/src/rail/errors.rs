@@ -128,14 +128,14 @@ impl<T: Copy + Default> Rail<T> {
             Some(_) if self.profile.direct && entry.err == sys::FI_ECANCELED => Subject::Rail,
             // The NIC has refused a peer's write, and the writer has an error of its own.
             None if self.profile.keys_fence_writes && !Status(status).ends_queue_pair() => {
-                tracing::debug!("{}: {error}", self.name);
+                log::debug!("{}: {error}", self.name);
                 return Ok(None);
             }
             // A peer's write or a handshake has failed here, and the peer may never know.
             None if self.profile.efa => self.subject_without_context(Status(status)),
             // It was too long, or its sender went away. That is no reason to stop hearing others.
             _ => {
-                tracing::debug!("{}: {error}", self.name);
+                log::debug!("{}: {error}", self.name);
                 found.into_iter().for_each(|(index, _)| self.repost(index));
                 return Ok(None);
             }

@@ -10,6 +10,7 @@ mod pools;
 mod post;
 mod region;
 mod sockets;
+mod trouble;
 mod wait;
 
 use libfabric_sys as sys;
@@ -17,17 +18,18 @@ use slab::Slab;
 
 use self::addresses::Addresses;
 use self::completion::Batch;
-pub use self::completion::{Completion, Trouble};
+pub use self::completion::Completion;
 use self::contexts::Contexts;
 use self::domain::DomainLease;
 pub(crate) use self::domain::{Domain, Nic};
 pub(crate) use self::open::{Endpoint, address_of, enable, open_eq};
 pub use self::open::{PacketOptions, RailOptions};
 use self::pools::Pools;
-pub use self::post::{Local, Refusal, Remote, Write};
+pub use self::post::{Local, Refusal, Write};
 pub(crate) use self::region::Region;
-pub use self::region::{Access, Descriptor, Memory, RegionId, Source};
+pub use self::region::{Access, Descriptor, Memory, RegionId, Remote, Source};
 use self::sockets::Sweeper;
+pub use self::trouble::Trouble;
 use crate::fid::Fid;
 use crate::{Chunk, Error, Libfabric, Profile};
 

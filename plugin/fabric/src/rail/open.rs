@@ -211,7 +211,7 @@ fn open_cq(
             Err(error)
                 if offer.profile.cq_on_nic && size > LEAST_CQ_SIZE && !error.is_exhaustion() =>
             {
-                tracing::debug!("{}: no completion queue of {size} entries: {error}", offer.domain);
+                log::debug!("{}: no completion queue of {size} entries: {error}", offer.domain);
                 // The NIC rounds a size up to a power of two, so none in between would fare better.
                 size = size.next_power_of_two() / 2;
             }
@@ -231,7 +231,7 @@ fn open_control(
         // Every rail of the process has the same provider, and so the same cause.
         static SAID: Once = Once::new();
         SAID.call_once(|| {
-            tracing::info!(
+            log::info!(
                 "packets have no endpoint of their own, and can queue behind writes: {cause}"
             );
         });

@@ -134,7 +134,7 @@ impl<T: Copy + Default> Rail<T> {
             self.pools.aim = wanted.next_power_of_two();
             if let Err(error) = self.grow() {
                 let (name, Packets { receives, sends }) = (&self.name, self.pools.packets);
-                tracing::warn!(
+                log::warn!(
                     "{name} keeps {receives} receives and {sends} sends for the packets of {peers} peers, which may delay them: {error}; check `ulimit -l`"
                 );
             }

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use libfabric_sys as sys;
 
 use super::contexts::{Context, Role};
-use super::{Descriptor, Packet, Rail};
+use super::{Descriptor, Packet, Rail, Remote};
 use crate::fid::{call, call_known};
 use crate::{Error, WriteStyle};
 
@@ -16,14 +16,6 @@ pub struct Local {
     pub descriptor: Descriptor,
     pub address: u64,
     pub len: u32,
-}
-
-/// A place in a peer's memory, or in our own as a peer would name it.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Remote {
-    pub address: u64,
-    pub key: u64,
 }
 
 /// An RDMA write.

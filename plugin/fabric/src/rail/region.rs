@@ -5,8 +5,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libfabric_sys as sys;
 
+use super::Rail;
 use super::domain::Domain;
-use super::{Rail, Remote};
 use crate::fid::{Fid, call};
 use crate::{Error, Profile};
 
@@ -58,6 +58,14 @@ pub enum Access {
 /// A region of one [`Rail`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionId(pub(super) usize);
+
+/// A place in a peer's memory, or in our own as a peer would name it.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u64,
+}
 
 /// What the provider wants along with bytes of a region.
 #[derive(Clone, Copy, Debug)]

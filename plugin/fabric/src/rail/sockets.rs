@@ -31,7 +31,7 @@ impl Sweeper {
         match sockets_at(&addresses) {
             Ok(foreign) => Self { addresses, foreign, accepted: Vec::new(), was_polled: false },
             Err(error) => {
-                tracing::debug!("sockets that libfabric forgets will stay open: {error}");
+                log::debug!("sockets that libfabric forgets will stay open: {error}");
                 Self::default()
             }
         }

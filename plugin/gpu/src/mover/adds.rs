@@ -73,7 +73,7 @@ impl Adds {
     pub fn new(driver: &Driver, ordinal: u32, gdrcopy: Option<&Path>) -> Self {
         let mappings = gdrcopy.and_then(|path| {
             Mappings::open(path, driver.has_c2c_link(ordinal))
-                .inspect_err(|reason| tracing::info!("GIN: no GDRCopy: {reason}"))
+                .inspect_err(|reason| log::info!("GIN: no GDRCopy: {reason}"))
                 .ok()
         });
         Self {

@@ -95,7 +95,7 @@ impl Copies {
 fn warn_of_hangs() {
     static SAID: Once = Once::new();
     SAID.call_once(|| {
-        tracing::warn!(
+        log::warn!(
             "GIN: signals or data go through the CUDA driver, which can hold them behind the kernel that \
              waits for them. The job hangs if, during such a wait, it launches a kernel for the first time or \
              frees GPU memory, or if CUDA_DEVICE_MAX_CONNECTIONS=1. Use NICs with GPUDirect, or GDRCopy for \

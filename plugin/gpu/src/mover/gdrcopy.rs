@@ -107,7 +107,7 @@ impl Mappings {
         if let Err(error) = &mapping
             && !std::mem::replace(&mut self.refusal_logged, true)
         {
-            tracing::info!(
+            log::info!(
                 "GIN: GDRCopy cannot map the GPU page at {start:#x}: {error}; \
                  signals in such pages go another way"
             );
@@ -130,7 +130,7 @@ impl Mappings {
         };
         if let Err(why) = forced {
             if std::mem::take(&mut self.expects_pcie) {
-                tracing::info!(
+                log::info!(
                     "GIN: GDRCopy cannot map signals through PCIe, and tries the C2C link: {why}"
                 );
             }

@@ -83,7 +83,7 @@ impl Stream {
             // SAFETY: whoever submitted the job vouches for the word.
             match unsafe { call!(driver, cuStreamWriteValue64(stream, address, value, flags)) } {
                 Ok(()) => return Ok(()),
-                Err(error) => tracing::info!("GIN: signals are stored by 8-byte copies: {error}"),
+                Err(error) => log::info!("GIN: signals are stored by 8-byte copies: {error}"),
             }
             self.writes_values = false;
         }
@@ -120,7 +120,7 @@ impl Drop for Stream {
         // SAFETY: the stream is ours and alive. The call does not wait for the device.
         let destroyed = unsafe { call!(context.driver, cuStreamDestroy(stream)) }.and(waited);
         if let Err(error) = destroyed {
-            tracing::debug!("GIN: closing a stream: {error}");
+            log::debug!("GIN: closing a stream: {error}");
         }
     }
 }

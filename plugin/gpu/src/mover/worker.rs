@@ -1,6 +1,5 @@
 //! The thread: how it waits for work, and how it ends.
 
-use std::any::Any;
 use std::convert::Infallible;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,12 +8,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-use tracing::dispatcher;
 
 use super::batch::Batch;
 use super::tickets::Tickets;
 use super::{Job, Stopwatch};
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Result, panic_text};
 
 /// How long the thread stays awake after a job, so that the answer to a signal needs no wake-up.
 const LINGER: Duration = Duration::from_micros(200);
@@ -61,9 +59,8 @@ pub(super) fn spawn(
         }
         drop((current, messages));
     };
-    let log = dispatcher::get_default(Clone::clone);
     let builder = thread::Builder::new().name("weft-gin".into());
-    let spawned = builder.spawn(move || dispatcher::with_default(&log, run));
+    let spawned = builder.spawn(run);
     spawned.map_err(|error| Error::Thread(format!("cannot start: {error}")))
 }
 
@@ -107,10 +104,5 @@ fn wait(messages: &Receiver<Message>) -> Message {
 
 fn caught(work: impl FnOnce() -> Result<()>) -> Result<()> {
     catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|panic| Err(Error::Thread(format!("panicked: {}", text_of(&*panic)))))
-}
-
-fn text_of(panic: &dyn Any) -> &str {
-    let formatted = panic.downcast_ref::<String>().map(String::as_str);
-    formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+        .unwrap_or_else(|panic| Err(Error::Thread(format!("panicked: {}", panic_text(&*panic)))))
 }

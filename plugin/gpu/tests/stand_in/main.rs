@@ -8,8 +8,17 @@ mod mover;
 
 use std::ops::Range;
 
+use parking_lot::{Mutex, MutexGuard};
 use weft_gpu::{Driver, Identity, Memory};
 use weft_test_gpu::{Buffer, Context, Cuda, StandIn};
+
+/// Waits until no other test runs, and keeps the others waiting until this thread ends. Some tests listen
+/// to the log, which is that of the whole process.
+fn take_turn() {
+    static RUNNING: Mutex<()> = Mutex::new(());
+    thread_local!(static TURN: MutexGuard<'static, ()> = RUNNING.lock());
+    TURN.with(|_| ());
+}
 
 /// An application that uses GPU 0, with no context current on this thread, and the plugin's driver.
 struct Rig {
@@ -21,6 +30,7 @@ struct Rig {
 
 impl Rig {
     fn new(knobs: &[(&str, &str)]) -> Self {
+        take_turn();
         let stand_in = StandIn::new(knobs);
         let driver = Driver::load(Some(stand_in.path()), false).unwrap();
         let cuda = stand_in.cuda();

@@ -86,7 +86,7 @@ impl Publisher {
 
 /// Not a warning, since NCCL would give that as the cause of the job's next error.
 fn complain(cause: impl Display) {
-    tracing::info!("cannot post a snapshot for `weft status`: {cause}");
+    log::info!("cannot post a snapshot for `weft status`: {cause}");
 }
 
 /// This thread's. Time in which it had no core has cost nobody anything.

@@ -37,7 +37,7 @@ pub(super) struct Pending(Receiver<()>);
 impl Pending {
     pub fn wait(self) {
         if self.0.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
-            tracing::info!("WEFT_STATUS_DIR has not taken the snapshot in {PATIENCE:?}");
+            log::info!("WEFT_STATUS_DIR has not taken the snapshot in {PATIENCE:?}");
         }
     }
 }
@@ -48,7 +48,7 @@ impl Recorder {
         let (changes, queue) = mpsc::sync_channel(BACKLOG);
         let thread = thread::Builder::new().name("weft-recorder".to_owned());
         let started = thread.spawn(move || work(&folder, queue));
-        started.inspect_err(|error| tracing::warn!("cannot save snapshots: {error}")).ok()?;
+        started.inspect_err(|error| log::warn!("cannot save snapshots: {error}")).ok()?;
         Some(Self { changes, stall: None, has_saved: false })
     }
 
@@ -101,7 +101,7 @@ fn work(folder: &Path, changes: Receiver<Change>) {
     let usable = fs::create_dir_all(folder)
         .and_then(|()| Ok(rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)?));
     if let Err(error) = usable {
-        tracing::warn!("cannot save snapshots in WEFT_STATUS_DIR, {}: {error}", folder.display());
+        log::warn!("cannot save snapshots in WEFT_STATUS_DIR, {}: {error}", folder.display());
     }
     let mut stall_file = None;
     for (snapshot, _done) in changes {
@@ -114,10 +114,10 @@ fn work(folder: &Path, changes: Receiver<Change>) {
             Ok(()) if snapshot.saved_on == Some(Occasion::Stall) => stall_file = Some(path),
             Ok(()) => {
                 stall_file.take().map(fs::remove_file);
-                tracing::info!("saved a snapshot for `weft status` as {}", path.display());
+                log::info!("saved a snapshot for `weft status` as {}", path.display());
             }
             // Not a warning, since NCCL would give that as the cause of the job's error.
-            Err(error) => tracing::info!("cannot save {}: {error}", path.display()),
+            Err(error) => log::info!("cannot save {}: {error}", path.display()),
         }
     }
 }

@@ -69,7 +69,7 @@ impl TopologyFile {
     /// `None` if the user has named a file.
     pub(crate) fn new(xml: &str) -> Option<Self> {
         if let Some(path) = user_value(TOPO_FILE) {
-            tracing::info!(
+            log::info!(
                 "{TOPO_FILE}={path} stands in place of Weft's topology; it must give each device the bandwidth of all its rails"
             );
             return None;
@@ -81,9 +81,7 @@ impl TopologyFile {
             });
         written
             .inspect_err(|error| {
-                tracing::warn!(
-                    "cannot give NCCL the topology, so it will misjudge the NICs: {error}"
-                )
+                log::warn!("cannot give NCCL the topology, so it will misjudge the NICs: {error}")
             })
             .ok()
     }
@@ -109,7 +107,7 @@ pub(crate) fn publish(wanted: &[(&str, &str)], topology: Option<&TopologyFile>) 
     variables::publish(&defaults);
     if !defaults.is_empty() {
         let list: Vec<_> = defaults.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        tracing::info!("set {}", list.join(" "));
+        log::info!("set {}", list.join(" "));
     }
 }
 

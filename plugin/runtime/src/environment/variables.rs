@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use parking_lot::Mutex;
 use weft_settings::{PUBLISHED_MARKER, listed_in};
+use weft_tuner::protocols::integer;
 
 /// Names and values. Neither holds a space, which parts them in the marker.
 pub(crate) type Defaults = Vec<(String, String)>;
@@ -121,8 +122,7 @@ impl Kept {
 
 /// Whether the user has told NCCL to use EFA-GDA and no other backend of GIN.
 pub(crate) fn selects_gda() -> bool {
-    user_value("NCCL_GIN_TYPE")
-        .is_some_and(|value| value.trim().trim_start_matches(['+', '0', 'x', 'X']) == "5")
+    user_value("NCCL_GIN_TYPE").is_some_and(|value| integer(&value) == 5)
 }
 
 #[cfg(test)]

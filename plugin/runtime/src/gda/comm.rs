@@ -43,8 +43,6 @@ pub struct Made {
     pub number: u32,
     /// Where on the GPU the structs are that kernels are given for it.
     pub address: u64,
-    /// Their size in bytes.
-    pub size: usize,
 }
 
 impl Comm {
@@ -75,11 +73,11 @@ impl Comm {
 
     /// It returns when all ranks have called it, and fails on all if it does on one: so a call that is
     /// already known to be wrong comes here too.
-    pub fn create_contexts(&self, request: Result<Request>) -> Result<Made> {
+    pub fn create_contexts(&self, request: Result<Request>) -> Result<(Made, usize)> {
         let mut turns = self.turns.lock();
         let contexts = Contexts::create(&self.team, request, turns.rail)?;
         let (shape, (address, size)) = (contexts.shape, contexts.structs());
-        tracing::info!(
+        log::info!(
             "EFA-GDA: the GPU drives {} contexts of {} signals and {} counters, on {} queue pairs and {} rails; backend version {}",
             shape.contexts,
             shape.signals,
@@ -91,7 +89,7 @@ impl Comm {
         turns.rail = (turns.rail + shape.contexts) % self.team.rails.len();
         turns.last_number += 1;
         self.watch.contexts.lock().insert(turns.last_number, contexts);
-        Ok(Made { number: turns.last_number, address, size })
+        Ok((Made { number: turns.last_number, address }, size))
     }
 
     /// It waits for the GPU's kernels, and then for a while for the work that they have posted.
@@ -131,11 +129,7 @@ impl Comm {
         // SAFETY: by the caller's promise.
         let window = unsafe { Window::register(&self.team, (address, len), kind, dmabuf) }?;
         turns.last_number += 1;
-        let made = Made {
-            number: turns.last_number,
-            address: window.structs.address(),
-            size: window.structs.size(),
-        };
+        let made = Made { number: turns.last_number, address: window.structs.address() };
         self.windows.lock().insert(made.number, window);
         Ok(made)
     }

@@ -45,7 +45,7 @@ fn probe(network: &Network) -> bool {
     trial.obstacle = try_nic(network, nic, &mut trial).err();
     let lacks = lacks(network, nic, &trial);
     for (what, why) in &lacks {
-        tracing::warn!("EFA-GDA is off, for want of {what}: {why}");
+        log::warn!("EFA-GDA is off, for want of {what}: {why}");
     }
     if lacks.is_empty() {
         let kernels = match trial.has_wide_entries {
@@ -54,7 +54,7 @@ fn probe(network: &Network) -> bool {
                 "NCCL 2.31; those of 2.32 need wide work requests, from a libfabric after 2.6.0"
             }
         };
-        tracing::info!("EFA-GDA is on, for kernels built against {kernels}");
+        log::info!("EFA-GDA is on, for kernels built against {kernels}");
     }
     lacks.is_empty()
 }

@@ -61,7 +61,7 @@ impl Watch {
         let checked = self.check();
         if let Some(verdict) = verdict {
             self.verdict.get_or_init(|| {
-                tracing::warn!("EFA-GDA on {}: {verdict}", self.place);
+                log::warn!("EFA-GDA on {}: {verdict}", self.place);
                 verdict
             });
             return None;

@@ -47,7 +47,7 @@ impl Comm {
         joined.map_err(|error| comm.explain(error))?;
         comm.call(|rank, _| Ok(rank.group.join_outcome()?))?;
         if comm.call(|rank, _| Ok(rank.group.has_overflowed()))? {
-            tracing::info!(
+            log::info!(
                 "GIN: the group has more ranks than the completion queues have room for, so each put takes one more trip"
             );
         }

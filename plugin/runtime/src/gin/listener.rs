@@ -63,7 +63,7 @@ impl Listener {
         if given < cq_size {
             static SAID: Once = Once::new();
             SAID.call_once(|| {
-                tracing::info!(
+                log::info!(
                     "GIN: the NIC has no completion queue of {cq_size} entries, so with {given} a large \
                      group has fewer operations in flight"
                 )

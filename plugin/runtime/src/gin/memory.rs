@@ -86,7 +86,7 @@ impl GpuSide {
             let staged = staging.as_ref().map(|(it, len)| it.address()..it.address() + *len as u64);
             // SAFETY: pinned memory is never unmapped.
             if let Err(error) = unsafe { loopback.open(network, nics, mover.scratch(), staged) } {
-                tracing::info!("GIN: no NIC can copy for the GPU thread: {error}");
+                log::info!("GIN: no NIC can copy for the GPU thread: {error}");
             }
         }
         let copier = if loopback.is_open() { "a NIC" } else { "the CUDA driver" };
@@ -95,7 +95,7 @@ impl GpuSide {
             None => "written by the NICs".to_owned(),
         };
         let signals = if mover.signals_by_gdrcopy() { "GDRCopy" } else { copier };
-        tracing::info!("GIN: GPU windows are {data}; signals go through {signals}");
+        log::info!("GIN: GPU windows are {data}; signals go through {signals}");
         Ok(Self { stopwatch: mover.stopwatch(), mover, staging, region: 0 })
     }
 
@@ -121,13 +121,13 @@ impl Copier {
         let waited = self.gpu.as_ref().and_then(|gpu| gpu.stopwatch.elapsed());
         let is_stuck = waited.is_some_and(|waited| waited >= STUCK_AFTER);
         match (std::mem::replace(&mut self.is_stuck, is_stuck), is_stuck) {
-            (false, true) => tracing::warn!(
+            (false, true) => log::warn!(
                 "GIN: a batch of signals and copies has been stuck for {STUCK_AFTER:?}. If it goes through the \
                  CUDA driver, it is probably behind the kernel that waits for it, and the job has hung. The usual \
                  causes are a kernel's first launch (set CUDA_MODULE_LOADING=EAGER), freeing GPU memory, and \
                  CUDA_DEVICE_MAX_CONNECTIONS=1"
             ),
-            (true, false) => tracing::info!("GIN: the batch that was stuck has ended"),
+            (true, false) => log::info!("GIN: the batch that was stuck has ended"),
             _ => {}
         }
     }

@@ -169,7 +169,7 @@ impl Windows {
             // SAFETY: by the caller's promise.
             let add = |memory: &Memory<'_>| unsafe { self.loopback.add(memory) };
             if let Err(error) = registration::by_any_way(gpu, (address, len), dmabuf, add) {
-                tracing::info!("GIN: no NIC can copy to a window of {len} bytes: {error}");
+                log::info!("GIN: no NIC can copy to a window of {len} bytes: {error}");
             }
         }
         // SAFETY: by the caller's promise. The protocol drops it when the window is removed.

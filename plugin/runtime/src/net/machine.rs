@@ -69,7 +69,7 @@ impl Machine for Net {
         if self.endpoint.has_overflowed() {
             static SAID: Once = Once::new();
             SAID.call_once(|| {
-                tracing::info!(
+                log::info!(
                     "more receives are posted than the completion queues have room for, so some messages \
                      take one more trip; WEFT_CQ_SIZE raises that room"
                 )

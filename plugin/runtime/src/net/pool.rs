@@ -68,7 +68,7 @@ pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPor
     if ports.len() >= queue_pairs::most_ports(network, &plan)
         && let Some(port) = share()
     {
-        tracing::debug!(
+        log::debug!(
             "{}: past {} communicators, they share queue pairs",
             device.properties.name,
             ports.len()
@@ -81,8 +81,8 @@ pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPor
             let Some(port) = is_exhaustion.then(share).flatten() else { return Err(error) };
             static SAID: Once = Once::new();
             SAID.call_once(|| match port.can_evict {
-                true => tracing::info!("communicators now share queue pairs, since Weft {error}"),
-                false => tracing::warn!(
+                true => log::info!("communicators now share queue pairs, since Weft {error}"),
+                false => log::warn!(
                     "communicators now share endpoints, so that an abort of one fails another, since Weft {error}"
                 ),
             });

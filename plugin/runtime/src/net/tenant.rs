@@ -172,7 +172,7 @@ impl Tenant {
         *tenants -= 1;
         if *tenants > 0 && shared.can_evict {
             drop(tenants);
-            tracing::info!(
+            log::info!(
                 "{}: {} has released memory with transfers in flight",
                 self.port.device,
                 self.record.name

@@ -26,8 +26,8 @@ impl Health {
         let line = format!("rail {rail} ({nic}) to {host} {what} (time {count} for this rail)");
         match change {
             _ if *count > 4 && !count.is_power_of_two() => {}
-            RailChange::Failed(_) | RailChange::Slow => tracing::warn!("{line}"),
-            RailChange::Recovered | RailChange::Fast => tracing::info!("{line}"),
+            RailChange::Failed(_) | RailChange::Slow => log::warn!("{line}"),
+            RailChange::Recovered | RailChange::Fast => log::info!("{line}"),
         }
     }
 }

@@ -24,7 +24,7 @@ pub(super) fn threaded_rails(nic: &NicInfo, settings: &Settings) -> Option<usize
         return None;
     }
     if !nic.profile.suits_threads {
-        tracing::info!(
+        log::info!(
             "one core copies all large messages; threads for them need the tcp provider of libfabric 1.19 or later"
         );
         return None;
@@ -32,7 +32,7 @@ pub(super) fn threaded_rails(nic: &NicInfo, settings: &Settings) -> Option<usize
     let threads = (cores / 2).saturating_sub(2).clamp(1, MOST_THREADS);
     let rails = settings.rails.unwrap_or(1 + threads);
     if rails > 1 {
-        tracing::info!("threads copy large messages on {} of {rails} rails", rails - 1);
+        log::info!("threads copy large messages on {} of {rails} rails", rails - 1);
     }
     Some(rails)
 }
@@ -48,7 +48,7 @@ pub(super) fn assemble(
     let device = |mut properties: Properties, nics: &[usize]| {
         let rails = threaded_rails.or(settings.rails).unwrap_or(nics.len());
         if rails < nics.len() {
-            tracing::info!(
+            log::info!(
                 "{} uses {rails} of its {} NICs; unset WEFT_RAILS to use all",
                 properties.name,
                 nics.len()
@@ -91,7 +91,7 @@ pub(super) fn assemble(
     };
     let layout = host.layout(&offers.iter().map(nic).collect::<Vec<_>>());
     if let Some(warning) = layout.warning {
-        tracing::warn!("{warning}");
+        log::warn!("{warning}");
     }
     let latency_us = host.platform().latency_us;
     let grouped = layout.devices.into_iter().map(

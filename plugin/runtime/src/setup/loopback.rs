@@ -64,9 +64,6 @@ pub(super) unsafe fn write_to(
             return Ok(landed);
         }
     }
-    tracing::info!(
-        "{} did not answer a write to itself, so only registration was tried",
-        rail.name()
-    );
+    log::info!("{} did not answer a write to itself, so only registration was tried", rail.name());
     Ok(None)
 }

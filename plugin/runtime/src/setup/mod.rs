@@ -64,7 +64,7 @@ pub fn discover(nccl: Nccl) -> Result<Network> {
     let reading = Settings::read(std::env::vars_os());
     let settings = reading.settings;
     for warning in &reading.warnings {
-        tracing::warn!("{warning}");
+        log::warn!("{warning}");
     }
     let host = Host::scan(&settings.sysfs_root);
     // NCCL lays out its NVLink buffers by each rank's own sizes, and may never come to use the network.
@@ -107,7 +107,7 @@ pub fn discover(nccl: Nccl) -> Result<Network> {
 
 /// The job will fail at its first connection. NCCL's log is off by default, so stderr is told too.
 fn stop(settings: Settings, cause: &str) -> Network {
-    tracing::warn!("{cause}");
+    log::warn!("{cause}");
     let _ = writeln!(std::io::stderr(), "Weft: {cause}");
     Network::placeholder(settings, cause)
 }
@@ -239,7 +239,7 @@ fn check_expectations(
         Some(shortfall) if settings.strict => {
             return Err(Setback::Stop(format!("{shortfall} (fatal, by WEFT_STRICT)")));
         }
-        Some(shortfall) => tracing::warn!("{shortfall}"),
+        Some(shortfall) => log::warn!("{shortfall}"),
         None => {}
     }
     Ok(())
@@ -254,11 +254,11 @@ fn assemble(
 ) -> Network {
     let Trial { order, writes_natively, cq_size } = trial;
     let order = order.unwrap_or_else(|why| {
-        tracing::info!("NCCL's LL and LL128 protocols are ruled out, since {why}");
+        log::info!("NCCL's LL and LL128 protocols are ruled out, since {why}");
         Order::None
     });
     if cq_size < settings.cq_size {
-        tracing::warn!(
+        log::warn!(
             "{} has no completion queue of {} entries, so Weft uses {cq_size}; lower WEFT_CQ_SIZE to that",
             offers[0].domain,
             settings.cq_size
@@ -266,8 +266,8 @@ fn assemble(
     }
     for hazard in Hazard::all(&offers[0].profile, library.version(), has_cuda) {
         match hazard.strikes_healthy_jobs {
-            true => tracing::warn!("{}; {}", hazard.what, hazard.remedy()),
-            false => tracing::info!("{}; {}", hazard.what, hazard.remedy()),
+            true => log::warn!("{}; {}", hazard.what, hazard.remedy()),
+            false => log::info!("{}; {}", hazard.what, hazard.remedy()),
         }
     }
     let threaded_rails = devices::threaded_rails(&offers[0], &settings);
@@ -286,7 +286,7 @@ fn assemble(
         .map(|device| device.properties.speed_mbps)
         .min()
         .filter(|_| profile.uses_platform_nics);
-    tracing::info!(
+    log::info!(
         "{}: {provider}, libfabric {}, {}, {uneven}{} each, {}GPUDirect {}",
         env!("CARGO_PKG_VERSION"),
         library.version(),

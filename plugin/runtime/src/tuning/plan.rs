@@ -50,8 +50,9 @@ impl Tuning {
     pub(crate) fn new(site: &Site<'_>, file: Option<TunerFile>) -> Self {
         let &Site { nccl, settings, order, .. } = site;
         let has_tuner = nccl::comes_here_for("tuner", user_value(TUNER_PLUGIN).as_deref(), nccl);
-        let conditions = conditions(site, true);
-        let mut rules = file.map_or(Vec::new(), |file| admit(file, site, has_tuner));
+        let conditions = conditions(site);
+        let mut rules =
+            file.map_or(Vec::new(), |file| admit(file, conditions.clone(), site, has_tuner));
         drop_unsafe_channels(&mut rules, nccl);
         let steps_aside = has_tuner && steps_aside(site, &rules);
         let guard = guard(nccl, settings, site.is_on_efa, has_tuner && !steps_aside);
@@ -61,7 +62,7 @@ impl Tuning {
         let spares_one_node =
             site.platform.nvlink_spans_hosts && order == Order::Words && has_tuner;
         let defence = protocols::defence(order, user_value);
-        defence.warning.inspect(|warning| tracing::warn!("{warning}"));
+        defence.warning.inspect(|warning| log::warn!("{warning}"));
         let for_protocols = defence.nccl_defaults.into_iter().filter(|_| !spares_one_node);
         let mut nccl_defaults = guard.nccl_defaults.clone();
         nccl_defaults.extend(for_protocols.map(|(name, value)| (name, value.to_owned())));
@@ -129,7 +130,7 @@ fn value_in_force(name: &str, defaults: &[(&str, impl AsRef<str>)]) -> Option<St
     user_value(name).or_else(|| default().map(|(_, value)| value.as_ref().to_owned()))
 }
 
-fn conditions(site: &Site<'_>, has_network: bool) -> Conditions {
+fn conditions(site: &Site<'_>) -> Conditions {
     let buffer_size = value_in_force(BUFFER_SIZE, site.platform.nccl_defaults);
     let buffer_size = buffer_size.map(|it| integer(&it)).filter(|&bytes| bytes > 0);
     let mut conditions = Conditions::default();
@@ -140,24 +141,26 @@ fn conditions(site: &Site<'_>, has_network: bool) -> Conditions {
         (Condition::Nccl, site.nccl.release().map_or(String::new(), |it| it.to_string())),
         (Condition::BufferSize, buffer_size.unwrap_or(DEFAULT_BUFFER_SIZE).to_string()),
     ] {
-        if has_network || !matches!(condition, Condition::Provider | Condition::Rails) {
-            // What has no value, as with an NCCL that hides its version, is not compared.
-            let _ = conditions.set(condition, &value);
-        }
+        // A condition that has no value, as with an NCCL that hides its version, is left out.
+        let _ = conditions.set(condition, &value);
     }
     conditions
 }
 
-/// The file's rules, if they hold here.
-fn admit(file: TunerFile, site: &Site<'_>, has_tuner: bool) -> Vec<Rule> {
-    // A host of an NVLink domain that has lost a NIC must still choose as the others do.
-    let (here, settings) = (&conditions(site, !site.platform.nvlink_spans_hosts), site.settings);
+/// The rules of `file`, or none if they were measured under other conditions than those `here`, or if
+/// NCCL does not take Weft's tuner.
+fn admit(file: TunerFile, mut here: Conditions, site: &Site<'_>, has_tuner: bool) -> Vec<Rule> {
+    if site.platform.nvlink_spans_hosts {
+        // A host of an NVLink domain that has lost a NIC must still choose as the other hosts do.
+        here.remove(Condition::Provider);
+        here.remove(Condition::Rails);
+    }
     let displaced = || format!("NCCL does not take Weft's tuner; see {TUNER_PLUGIN}");
-    let Some(why) = file.conditions.difference(here).or_else(|| (!has_tuner).then(displaced))
+    let Some(why) = file.conditions.difference(&here).or_else(|| (!has_tuner).then(displaced))
     else {
         return file.rules;
     };
-    let path = settings.tuner_file.clone().unwrap_or_default();
+    let path = site.settings.tuner_file.clone().unwrap_or_default();
     report::warn(&format!("WEFT_TUNER_FILE={} is passed over: {why}", path.display()));
     Vec::new()
 }

@@ -12,20 +12,20 @@ fn is_new(line: &str) -> bool {
 
 pub(super) fn inform(line: &str) {
     if is_new(line) {
-        tracing::info!("{line}");
+        log::info!("{line}");
     }
 }
 
 pub(super) fn warn(line: &str) {
     if is_new(line) {
-        tracing::warn!("{line}");
+        log::warn!("{line}");
     }
 }
 
 /// For what may spoil a job in silence. NCCL's log is off by default, so stderr is told too.
 pub(super) fn alarm(line: &str) {
     if is_new(line) {
-        tracing::warn!("{line}");
+        log::warn!("{line}");
         let _ = writeln!(std::io::stderr(), "Weft: {line}");
     }
 }

@@ -69,6 +69,11 @@ impl Conditions {
         }
     }
 
+    /// Leaves `condition` out of later comparisons.
+    pub fn remove(&mut self, condition: Condition) {
+        self.0.remove(&condition);
+    }
+
     /// Says how a file's conditions differ from those of a process. What either lacks is no difference.
     pub fn difference(&self, process: &Self) -> Option<String> {
         let differences = self.0.iter().filter_map(|(condition, ours)| {

@@ -140,10 +140,10 @@ fn only_the_queue_allocates_and_only_by_blocks() {
         COUNTER.set(Some(&BY_THREAD));
         drop(std::hint::black_box(line.repeat(2)));
     };
-    let mover = on_log(count_and_allocate, || rig.mover());
+    let mover = rig.mover();
     let (host, device) = (patterned(&mover, 8), rig.gpu.alloc(4096).unwrap());
     let put = |i: usize| [upload(&host, 0, &device, 0, 8), add(&device, 8 + i % 100 * 8, 1)];
-    run(&mover, put(0)).unwrap();
+    on_log(count_and_allocate, || run(&mover, put(0))).unwrap();
     assert!(BY_THREAD.swap(0, Ordering::Relaxed) > 0, "the thread is not being counted");
 
     COUNTER.set(Some(&BY_CALLER));

@@ -34,8 +34,9 @@ fn a_failed_call_becomes_the_lasting_error() {
 fn a_panic_in_the_thread_becomes_the_lasting_error() {
     let rig = Rig::new(&[("FAKE_CUDA_MISSING", "cuStreamWriteValue64")]);
     let device = rig.gpu.alloc(8).unwrap();
-    let mover = on_log(|_| panic!("the log is broken"), || rig.mover());
-    let error = run(&mover, [add(&device, 0, 1)]).unwrap_err();
+    let mover = rig.mover();
+    let broken = |_| panic!("the log is broken");
+    let error = on_log(broken, || run(&mover, [add(&device, 0, 1)])).unwrap_err();
     assert_eq!(error.to_string(), "the GIN progress thread panicked: the log is broken");
     assert!(error.is_system());
     stays_failed(mover, &error, &device);

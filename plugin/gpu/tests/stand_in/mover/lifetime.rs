@@ -1,8 +1,10 @@
 //! Starting, sleeping and ending, and what the application may notice of it.
 
+use std::cell::Cell;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
-use std::sync::mpsc::{TryRecvError, channel};
+use std::sync::mpsc::{Sender, TryRecvError, channel};
 use std::{env, fs, thread};
 
 use weft_gpu::{Mover, MoverOptions};
@@ -61,9 +63,14 @@ fn forget_returns_at_once_and_its_fence_outlives_the_mover() {
 fn the_thread_has_its_name_sleeps_when_idle_and_is_joined() {
     let rig = Rig::new(&[("FAKE_CUDA_MISSING", "cuStreamWriteValue64")]);
     let (device, (tell, told)) = (rig.gpu.alloc(8).unwrap(), channel());
-    let tell_task = move |_| tell.send(fs::canonicalize("/proc/thread-self").unwrap()).unwrap();
-    let mover = on_log(tell_task, || rig.mover());
-    run(&mover, [add(&device, 0, 1)]).unwrap();
+    let tell_task = move |_| {
+        // The sender is then dropped as the thread ends.
+        thread_local!(static KEPT: Cell<Option<Sender<PathBuf>>> = const { Cell::new(None) });
+        KEPT.set(Some(Sender::clone(&tell)));
+        tell.send(fs::canonicalize("/proc/thread-self").unwrap()).unwrap();
+    };
+    let mover = rig.mover();
+    on_log(tell_task, || run(&mover, [add(&device, 0, 1)])).unwrap();
     let status = told.recv().unwrap().join("status");
     let read = || fs::read_to_string(&status).unwrap();
     assert!(read().starts_with("Name:\tweft-gin\n"));

@@ -72,7 +72,7 @@ impl Failure {
         Box::new(self.clone())
     }
 
-    /// What the peer is told.
+    /// The reason that our `Close` gives the peer for this failure.
     pub(crate) fn reason(&self) -> Reason {
         match *self {
             Self::Oversized { len, capacity } => Reason::Oversized(len, capacity),
@@ -82,7 +82,7 @@ impl Failure {
         }
     }
 
-    /// What the peer's reason for closing means here, unless it has closed in good order.
+    /// The failure that a peer's `Close` causes here, or `None` if the peer closed in good order.
     pub(crate) fn of(reason: Reason) -> Option<Self> {
         match reason {
             Reason::Done => None,

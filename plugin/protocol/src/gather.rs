@@ -13,11 +13,11 @@ pub struct Gather {
     pub number: u32,
     ranks: usize,
     record_bytes: usize,
-    /// Empty until the first is known.
+    /// Empty until the first record is known.
     records: Vec<u8>,
-    /// Whether our own is among them.
+    /// Whether our own record has been given.
     begun: bool,
-    /// Chunks, by round and number.
+    /// The chunks that have come, by round and number.
     received: BTreeSet<(u8, u32)>,
     next_to_send: (u8, u32),
 }
@@ -34,7 +34,7 @@ impl Gather {
         Self { number, ranks, record_bytes, ..Self::default() }
     }
 
-    /// Gives our record, which is padded with zeros or cut to size.
+    /// Starts the all-gather with our `record`, which is padded with zeros or cut to size.
     pub fn begin(&mut self, record: &[u8]) {
         let len = record.len().min(self.record_bytes);
         self.records()[..len].copy_from_slice(&record[..len]);
@@ -45,7 +45,7 @@ impl Gather {
         self.begun
     }
 
-    /// How far apart the ranks of each round are.
+    /// The distance between sender and receiver in each round.
     pub fn distances(&self) -> impl Iterator<Item = usize> + use<> {
         let ranks = self.ranks;
         (0..usize::BITS).map(|round| 1 << round).take_while(move |&distance| distance < ranks)
@@ -62,7 +62,7 @@ impl Gather {
         true
     }
 
-    /// The first round that has not all come.
+    /// The first round of which a chunk is still missing.
     pub fn awaited_round(&self) -> Option<u8> {
         (0..self.distances().count() as u8).find(|&round| {
             let count = self.received.range((round, 0)..=(round, u32::MAX)).count();
@@ -70,7 +70,7 @@ impl Gather {
         })
     }
 
-    /// The next chunk to send, if what it holds has come.
+    /// The next chunk to send, once the records in it have come.
     pub fn next_chunk(&self) -> Option<Chunk<'_>> {
         let (round, number) = self.next_to_send;
         let has_come = self.awaited_round().is_none_or(|awaited| round <= awaited);

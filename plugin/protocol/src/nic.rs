@@ -13,19 +13,19 @@ pub trait Nic: Host + Sized {
     fn insert(&mut self, rail: u8, address: &Address) -> Result<Route, NicError>;
     /// Undoes one [`Self::insert`].
     fn remove(&mut self, rail: u8, route: Route);
-    /// Prepares for so many `peers`, and says what each rail can then have in flight.
+    /// Prepares for this number of `peers`, and returns what each rail can then have in flight.
     fn reserve(&mut self, peers: usize) -> Capacity;
-    /// How peers name `buffer`, which is not empty.
+    /// The address and keys by which peers reach `buffer`, which is not empty.
     fn target(&self, buffer: Buffer) -> Target<'_>;
 
     /// Sends `frames` followed by the host memory `payload`. Both are copied before it returns.
     fn send(&mut self, rail: u8, to: Route, frames: &[u8], payload: Buffer, op: Op) -> Post;
-    /// Sends a copy of `frame`, of at most 32 bytes, followed by `source`, which the NIC reads where it
-    /// lies. It takes the way of writes, and counts and ends as one of them does.
+    /// Sends a copy of `frame`, of at most 32 bytes, followed by `source`, which the NIC reads in
+    /// place. It leaves from the queue pair for writes, and is counted and completed as a write is.
     fn send_in_place(&mut self, rail: u8, to: Route, frame: &[u8], source: Buffer, op: Op) -> Post;
     /// Starts an RDMA write.
     fn write(&mut self, write: Write, op: Op) -> Post;
-    /// Starts the RDMA read that is the reverse of `write`, which has no cookie: it fills its source.
+    /// Starts an RDMA read from the memory that `write` names into its `source`. It has no cookie.
     fn read(&mut self, write: Write, op: Op) -> Post;
     /// Fills the GPU memory `to` from a bounce buffer, by a write from `rail` to itself.
     fn upload(&mut self, rail: u8, from: Buffer, to: Buffer, op: Op) -> Post;
@@ -55,7 +55,7 @@ pub trait Host {
 
     /// The checksum of `buffer`.
     fn checksum(&mut self, buffer: Buffer) -> Result<u32, NicError>;
-    /// Fails unless `buffer`, which came by `rail`, has that checksum.
+    /// Fails unless `buffer`, which came by `rail`, has the checksum `sum`.
     fn verify(&mut self, rail: u8, buffer: Buffer, sum: u32) -> Result<(), NicError>;
 
     /// Fills the start of the host memory `to` with `bytes`, in the order that LL and LL128 rely on.
@@ -75,14 +75,14 @@ pub struct Capacity {
     pub transfers: usize,
 }
 
-/// How a peer names one of our buffers.
+/// The address and keys by which a peer reaches one of our buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct Target<'a> {
-    /// The address that it writes to: absolute or an offset, as the provider wants.
+    /// The remote address: absolute or an offset, as the provider wants.
     pub address: u64,
     /// The key for each of our rails.
     pub keys: &'a [u64],
-    /// It is never 0, and is the same only for the same keys.
+    /// Identifies the keys: equal serials mean equal keys. It is never 0.
     pub serial: u64,
 }
 
@@ -99,12 +99,12 @@ pub struct Write {
     pub to: Route,
     /// The bytes, at least one.
     pub source: Buffer,
-    /// Where they go.
+    /// The address in the target's memory.
     pub address: u64,
     /// The remote rail's key.
     pub key: u64,
-    /// What the target's completion carries. With none the target has no completion, and ours comes
-    /// only once the bytes are in place.
+    /// The immediate data for the target's completion. Without a cookie the target gets no
+    /// completion, and ours comes only once the bytes are in place.
     pub cookie: Option<Cookie>,
 }
 
@@ -112,12 +112,12 @@ pub struct Write {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Op {
     pub(crate) purpose: Purpose,
-    /// The lane of what goes to a peer.
+    /// The lane, for an operation that goes to a peer.
     pub(crate) lane: u8,
-    /// The part of a transfer, and the bytes that it sends to a peer.
+    /// For a transfer: the index of this part, and the bytes that it moves to or from the peer.
     pub(crate) part: u8,
     pub(crate) len: u32,
-    /// The peer of a packet or a probe, or the transfer.
+    /// The peer's number for a packet or a probe, and otherwise the transfer's.
     pub(crate) id: u32,
     /// The low bits of a packet's number, or [`Host::micros`] when a timed write was posted.
     pub(crate) stamp: u32,
@@ -135,11 +135,11 @@ pub(crate) enum Purpose {
 #[derive(Clone, Debug)]
 #[must_use]
 pub enum Post {
-    /// It will end with an [`Event`].
+    /// The operation is posted, and will end with an [`Event`].
     Posted,
-    /// The provider cannot take it now.
+    /// The provider cannot take the operation now.
     Busy,
-    /// It never will.
+    /// The provider will never take the operation.
     Failed(Box<NicError>),
 }
 
@@ -154,12 +154,12 @@ pub enum Event<'a> {
     Landed(Landing),
     /// A write or a read of ours has failed.
     Failed(Op, NicError),
-    /// A packet of ours has failed. These were its bytes.
+    /// A packet of ours has failed. Its bytes come back, so that it can be sent again.
     Undelivered(Op, NicError, Vec<u8>),
     /// A write that had only been queued is handed back, since the provider will not take it yet.
     Returned(Op),
-    /// A transfer with one peer has failed, and nothing says with which. That peer may never learn
-    /// of it. The rail still serves the others.
+    /// A transfer has failed, and the provider does not say whose it was. That peer may never learn
+    /// of the failure. The rail still serves the other peers.
     Unattributed(NicError),
     /// The rail itself has failed.
     Broken(NicError),
@@ -168,11 +168,11 @@ pub enum Event<'a> {
 /// The completion of a peer's write.
 #[derive(Clone, Copy, Debug)]
 pub struct Landing {
-    /// The rail that it came by.
+    /// The local rail that the write came by.
     pub rail: u8,
-    /// The writer, if the provider can tell. If not, its key alone vouches for it.
+    /// The writer, if the provider can tell. If not, a write with a valid key is trusted.
     pub from: Option<Route>,
-    /// What the write is a part of.
+    /// Names the connection, the buffer, the stripe and the attempt.
     pub cookie: Cookie,
     /// How many bytes it wrote.
     pub len: u32,

@@ -37,7 +37,7 @@ impl<T: Copy + Default> Ring<T> {
         self.entries.get_mut(self.place(seq)?)
     }
 
-    /// Adds an entry, which holds whatever was last in its place, so that it can be filled where it lies.
+    /// Adds an entry with stale contents, which the caller overwrites in place.
     #[inline]
     pub fn push(&mut self) -> &mut T {
         if self.len == self.entries.len() {
@@ -48,8 +48,8 @@ impl<T: Copy + Default> Ring<T> {
         &mut self.entries[place]
     }
 
-    /// The entry numbered `seq`, unless that is `limit` or more past the first, or before it. Default
-    /// entries are added up to there.
+    /// Extends the ring with default entries as far as `seq`, and returns that entry. Returns
+    /// `None` if `seq` is before the first entry, or `limit` or more past it.
     #[inline]
     pub fn reach(&mut self, seq: Seq, limit: usize) -> Option<&mut T> {
         let offset = seq.since(self.first).filter(|&offset| offset < limit)?;
@@ -59,7 +59,7 @@ impl<T: Copy + Default> Ring<T> {
         self.get_mut(seq)
     }
 
-    /// Drops the first entry, which is there.
+    /// Drops the first entry. The ring must not be empty.
     pub fn pop(&mut self) {
         (self.first, self.len) = (self.first.plus(1), self.len - 1);
     }
@@ -77,7 +77,7 @@ impl<T: Copy + Default> Ring<T> {
         None
     }
 
-    /// The entries from number `start` on, or all if that is before the first.
+    /// The entries from number `start` on, or all of them if `start` is before the first.
     pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, &T)> {
         (start.since(self.first).unwrap_or(0)..self.len).map(|step| {
             let seq = self.first.plus(step);
@@ -89,7 +89,7 @@ impl<T: Copy + Default> Ring<T> {
         self.iter_from(self.first)
     }
 
-    /// The numbers of the entries that it has now.
+    /// The numbers of the present entries, without borrowing the ring.
     pub fn numbers(&self) -> impl Iterator<Item = Seq> + use<T> {
         let first = self.first;
         (0..self.len).map(move |step| first.plus(step))

@@ -1,7 +1,7 @@
 //! Numbered entries that are looked up, or come and go, with every message.
 //!
-//! It is a slab whose entries are filled where they lie and stay there when they are released. `slab::Slab` moves each
-//! in and out, which the instruction counts show to cost several times as much.
+//! It is a slab whose entries are filled in place, and stay there when released. `slab::Slab` moves
+//! each entry in and out, which takes several times as many instructions.
 
 use std::ops::{Index, IndexMut};
 
@@ -10,18 +10,18 @@ const CLAIMED: u32 = u32::MAX;
 
 #[derive(Debug, Default)]
 pub struct Table<T> {
-    /// Each with the vacant number that follows it.
+    /// Each entry, with the next number on the free list or [`CLAIMED`].
     entries: Vec<(u32, T)>,
     vacant: u32,
 }
 
 impl<T: Default> Table<T> {
-    /// The number that is claimed next. If it is `n`, at least once `n` entries have been in use.
+    /// The number that is claimed next. It reaches `n` only once `n` entries have been in use together.
     pub fn vacant(&self) -> u32 {
         self.vacant
     }
 
-    /// Gives a number, and its entry with whatever that last held.
+    /// Claims a number, and returns it with its entry, whose contents are stale.
     #[inline]
     pub fn claim(&mut self) -> (u32, &mut T) {
         let number = self.vacant;
@@ -33,7 +33,7 @@ impl<T: Default> Table<T> {
         (number, entry)
     }
 
-    /// More than any number that has been claimed.
+    /// An exclusive upper bound on the numbers that have been claimed.
     pub fn limit(&self) -> usize {
         self.entries.len()
     }
@@ -43,7 +43,6 @@ impl<T: Default> Table<T> {
         self.entries[number as usize].0 = std::mem::replace(&mut self.vacant, number);
     }
 
-    /// `None` unless that number is in use.
     pub fn get(&self, number: u32) -> Option<&T> {
         self.entries.get(number as usize).filter(|it| it.0 == CLAIMED).map(|it| &it.1)
     }

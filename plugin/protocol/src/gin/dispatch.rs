@@ -9,14 +9,14 @@ use crate::nic::{Fault, Landing, Nic, NicError};
 use crate::transport::{Client, Finished, Io, PeerId, Transport};
 use crate::wire::{Control, Link};
 
-/// The transport's client for a group, for the time of one tick.
+/// The transport's client for a group, which lives for one tick.
 pub struct Dispatch<'a, M> {
     pub ranks: &'a mut Ranks,
     pub memory: &'a mut M,
 }
 
 impl<M: Memory> Dispatch<'_, M> {
-    /// Like each handler of what peers send, gives false if it has ignored the frame.
+    /// Returns false if the frame was ignored, as every handler of frames does.
     fn on_frame(
         &mut self,
         io: &mut Io<impl Nic>,
@@ -33,7 +33,7 @@ impl<M: Memory> Dispatch<'_, M> {
             Control::CountRequest { count, .. } => {
                 member.connection.on_count(io.transport, count);
                 member.acknowledge(io.transport);
-                // A rank that is closing answers a stranger with the `Close` that it now owes it.
+                // While we are leaving, a rank that has not had our `Close` gets that as its answer.
                 let answer = member.connection.answer_count(member.counts(), &None);
                 if is_running || !member.connection.is_open() {
                     io.transport.reply(rank, member.connection.remote(), &answer);
@@ -102,7 +102,7 @@ impl<M: Memory> Client for Dispatch<'_, M> {
         ranks.check(io.transport, rank, outcome);
     }
 
-    /// That is no failure if either rank is closing, or if the peer has never known of this rank.
+    /// Fails a running group, if the fault is local, or if we had met that rank and it had not left.
     fn on_peer_lost(&mut self, io: &mut Io<impl Nic>, rank: PeerId, error: NicError) {
         let Some(member) = self.ranks.members.get_mut(rank) else { return };
         let is_failure = member.acquaintance == Acquaintance::Met && !member.is_absent();

@@ -56,7 +56,7 @@ impl Group {
             return Err(Failure::OtherFabric);
         }
         let mut transport = Transport::new(config, Buffer::EMPTY, now);
-        // A link has the secret of the rank that it leads to, and the number of the rank that uses it.
+        // A link has the secret of the rank that receives its frames, and the index of their sender.
         let member = |(other, handle): (usize, &Handle)| {
             let peer = transport.with(nic).add_peer(handle.contact.clone());
             let (link, remote) = (own.listener.with_index(other), handle.listener.with_index(rank));
@@ -99,18 +99,18 @@ impl Group {
         self.ranks.local.mode.registers(own)
     }
 
-    /// Whether it is direct, and has more ranks than its completion queues have room for.
+    /// Whether the group is direct, and has more ranks than its completion queues have room for.
     pub fn has_overflowed(&self) -> bool {
         self.is_direct() && !self.ranks.local.mode.takes_cookies
     }
 
-    /// How many staging slots of [`crate::MAX_EAGER_BYTES`] GPU windows need, unless it is direct.
+    /// How many staging slots of [`crate::MAX_EAGER_BYTES`] GPU windows need, unless `is_direct`.
     pub fn staging_slots(&self) -> usize {
         self.ranks.members.len() * self.ranks.local.mode.depth
     }
 
-    /// Starts to make a window of `own` and each other rank's part, and gives its number. A rank
-    /// that could not register its part takes part with `None`, so that none waits for ever.
+    /// Starts to make a window of `own` and each other rank's part, and returns its number. A rank that
+    /// could not register its part must still call this, with `None`, so that no other rank hangs.
     pub fn add_window(&mut self, nic: &impl Nic, own: Option<Buffer>) -> Result<u32> {
         if self.is_gathering()? {
             return Err(Failure::Misuse("another window is being registered"));
@@ -131,7 +131,7 @@ impl Group {
         Ok(number)
     }
 
-    /// Whether the ranks that have joined share the settings that they must. If not, this one should leave.
+    /// Fails if the ranks differ in a setting that they must share. This rank should then leave.
     pub fn join_outcome(&self) -> Result {
         self.ranks.disagreement.clone().map_or(Ok(()), Err)
     }
@@ -151,14 +151,14 @@ impl Group {
         self.ranks.records.take().unwrap_or_default()
     }
 
-    /// Whether the last window was made. If not, the group goes on, and that window must be removed.
+    /// Fails if a rank could not register the last window, which the caller must then remove.
     pub fn window_outcome(&self) -> Result {
         let blame = |rank| Err(self.ranks.blame(&self.transport, rank, Failure::NoWindow));
         self.ranks.unregistered_rank.map_or(Ok(()), blame)
     }
 
-    /// Forgets a window, unless an operation of ours may yet touch it, and returns whether it has.
-    /// After a failure nothing is known to end. What peers still send for the window is dropped.
+    /// Forgets a window unless an operation of ours may still touch it, and returns whether it did.
+    /// After a failure it never does. What peers still send for a forgotten window is dropped.
     pub fn try_remove_window(&mut self, window: u32) -> bool {
         let Local { windows, requests, mode, .. } = &mut self.ranks.local;
         windows.retire(window);
@@ -260,7 +260,7 @@ impl Group {
         self.transport.transmit(nic);
     }
 
-    /// Fails the group for an error that no completion tells of, and tells the other ranks.
+    /// Fails the group for an error that came with no completion, and tells the other ranks.
     pub fn fail(&mut self, error: NicError) {
         self.ranks.fail(&mut self.transport, error.into());
     }
@@ -286,7 +286,7 @@ impl Group {
         self.transport.is_watching()
     }
 
-    /// Starts to close: what is queued still goes, and the ranks that this one knows are told.
+    /// Starts to close. Queued operations still go, and then each rank that we know gets a `Close`.
     pub fn leave(&mut self) {
         self.ranks.leave();
     }
@@ -301,7 +301,7 @@ impl Group {
         self.transport.is_silent()
     }
 
-    /// Whether closing the rails now would keep nothing from any rank.
+    /// Whether the rails can be closed without losing anything that another rank needs.
     pub fn is_drained(&self) -> bool {
         let is_served = |member: &Member| {
             let peer = &self.transport.peers()[member.connection.peer];
@@ -323,7 +323,7 @@ impl Group {
         self.transport.dropped
     }
 
-    /// A slice of what it has carried and of what is stalled at `now`, for [`crate::Report::collect`].
+    /// One slice of the group's traffic and stalls at `now`, for [`crate::Report::collect`].
     pub fn report(&self, nic: &impl Host, now: Instant, start: usize) -> ReportSlice {
         let (Ranks { members, local, .. }, is_well) = (&self.ranks, !self.ranks.has_failed());
         let awaited = self.ranks.awaited_rank().filter(|_| is_well);

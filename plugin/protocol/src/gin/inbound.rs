@@ -10,9 +10,9 @@ use crate::wire::{Action, Place, Seq};
 pub struct Operation {
     pub arrival: Arrival,
     pub action: Action,
-    /// The GPU's last work for it.
+    /// The ticket of the last GPU work for this operation.
     pub ticket: u64,
-    /// While its data is being read from the peer: where that is for, and the memory that it is read into.
+    /// While the data is being pulled: its destination, and the memory that it is read into.
     pub pulling: Option<(Place, Buffer)>,
 }
 
@@ -27,9 +27,9 @@ pub struct Inbound {
     /// The operations that have not taken effect. The actions of those before `applied` are under way.
     ring: Ring<Operation>,
     applied: Seq,
-    /// The latest ticket among those.
+    /// The ticket of the last action that was applied.
     ticket: u64,
-    /// How many operations the peer may have in flight. It is 0 until the group has agreed.
+    /// How many operations the peer may have in flight. It is 0 until the group has joined.
     pub depth: usize,
     /// For how many watches the peer has been heard from while none of our pulls has ended.
     pub stalled_watches: u32,
@@ -50,7 +50,7 @@ impl Inbound {
         self.first().plus(self.ring.iter().take_while(|(_, it)| it.arrival.is_whole()).count())
     }
 
-    /// Whether something can happen with nothing more from the peer.
+    /// Whether the oldest operation has arrived, so that it can go on without the peer.
     pub fn has_work(&self) -> bool {
         self.ring.get(self.first()).is_some_and(|it| it.arrival.is_whole())
     }
@@ -75,7 +75,7 @@ impl Inbound {
         Some((self.applied, operation.action, operation.ticket.max(self.ticket)))
     }
 
-    /// That action takes effect with this `ticket`.
+    /// The next action has been started, and takes effect when the GPU completes `ticket`.
     pub fn on_applied(&mut self, ticket: u64) {
         if let Some(operation) = self.ring.get_mut(self.applied) {
             (operation.ticket, self.ticket) = (ticket, ticket);
@@ -83,7 +83,7 @@ impl Inbound {
         }
     }
 
-    /// Lets go of the operations that have taken effect, now that the GPU has `completed` a ticket.
+    /// Drops the operations that have taken effect, given the last ticket that the GPU has `completed`.
     pub fn retire(&mut self, completed: u64) {
         self.ring.retire(|seq, it| seq.is_before(self.applied) && it.ticket <= completed);
     }

@@ -1,4 +1,4 @@
-//! What this rank's dealings with all other ranks have in common.
+//! This rank's own state, which all of its members share.
 
 use weft_buffer::Buffer;
 
@@ -28,7 +28,7 @@ pub struct Options {
     pub pulls: bool,
 }
 
-/// How the group works. Every rank concludes the same from the same records.
+/// How the group works. Every rank derives the same mode from the same records.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mode {
     /// How many operations may be in flight to one rank. It is 0 until all have been introduced.
@@ -36,7 +36,7 @@ pub struct Mode {
     pub is_direct: bool,
     /// Whether the completion queues have room for writes from all ranks at once.
     pub takes_cookies: bool,
-    /// Whether the target of a large put reads the data from its sender. A direct group does not.
+    /// Whether the target of a large put reads the data from its sender. Never set in a direct group.
     pub pulls: bool,
 }
 
@@ -57,18 +57,18 @@ impl Mode {
         Self { depth: 1 << share.min(MAX_DEPTH).ilog2(), is_direct, takes_cookies, pulls }
     }
 
-    /// Whether the rails reach our part of a window, which is then registered on them.
+    /// Whether our part of a window, `own`, must be registered on the rails.
     pub fn registers(self, own: Buffer) -> bool {
         self.is_direct || (self.pulls && own.on_host())
     }
 
-    /// The staging slot of operation `seq` of `rank`. The operations in flight have slots that differ,
-    /// and neighbours have neighbouring ones.
+    /// The staging slot of operation `seq` of `rank`. No two operations in flight share a slot, and
+    /// consecutive operations have adjacent slots until the rank's slots wrap.
     pub fn slot(self, rank: usize, seq: Seq) -> usize {
         rank * self.depth + seq.0 as usize % self.depth
     }
 
-    /// How many slots of one rank follow each other from that of operation `seq` on.
+    /// How many adjacent slots there are from that of operation `seq` until the rank's slots wrap.
     pub fn slots_from(self, seq: Seq) -> usize {
         self.depth - self.slot(0, seq)
     }
@@ -82,7 +82,7 @@ pub struct Local {
     pub windows: Windows,
     pub requests: Requests,
     pub free_blocks: Vec<u16>,
-    /// How many blocks one rank's queue may hold, so that none leaves the others without.
+    /// How many staging blocks the puts to one rank may hold, so that the other ranks get some.
     pub block_share: usize,
     /// The GPU's last completed ticket, as of the last tick.
     pub completed: u64,

@@ -1,4 +1,4 @@
-//! This rank's dealings with one rank of the group, which may be itself.
+//! A *member* is this rank's state for one rank of the group, which may be itself.
 
 use super::inbound::{Inbound, Operation};
 use super::local::Local;
@@ -19,9 +19,9 @@ type Data<'a> = (u8, Place, &'a [u8]);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Acquaintance {
     Stranger,
-    /// We have only asked whether it is there. If it is not, it may have left in good order.
+    /// We have only asked whether the rank is there. If it is not, it may have left in good order.
     Hailed,
-    /// We have heard from it or depend on it, so its silent end is a failure.
+    /// We have heard from the rank or depend on it, so it is a failure if it goes without a `Close`.
     Met,
 }
 
@@ -36,14 +36,14 @@ enum Flush {
 pub struct Member {
     pub connection: Connection,
     pub acquaintance: Acquaintance,
-    /// Whether it is on the list of members that have something to do.
+    /// Whether this member is in the group's queue of members with work.
     pub is_active: bool,
-    /// Whether it has closed in good order. Signals to it are then dropped, since nobody can await them.
+    /// Whether the rank has closed in good order. Signals to it are then dropped.
     pub has_left: bool,
     pub outbound: Outbound,
     pub inbound: Inbound,
     flush: Flush,
-    /// The last acknowledgement that it was sent.
+    /// The last acknowledgement that we sent to the rank.
     acked: Seq,
 
     /// The chunks of all-gathers, which are counted together with the operations.
@@ -74,12 +74,12 @@ impl Member {
         self.connection.peer
     }
 
-    /// Whether it has said that it is closing, or cannot be reached.
+    /// Whether the rank has sent its `Close`, or cannot be reached.
     pub fn is_absent(&self) -> bool {
         self.connection.peer_close().is_some() || self.connection.has_ended()
     }
 
-    /// Whether it is absent, and all that it has sent has come and taken effect.
+    /// Whether the rank is absent, and all that it sent has arrived and taken effect.
     pub fn has_nothing_more(&self) -> bool {
         let all_arrived =
             |close: Close| close.count.is_none_or(|it| !self.counts().arrived.is_before(it));
@@ -88,7 +88,7 @@ impl Member {
             && !self.inbound.has_work()
     }
 
-    /// Frames are delivered in turn, but a write may take any time.
+    /// The counts for loss detection. Ours is left out during a write, which may take any time.
     pub fn counts(&self) -> Counts {
         let sent = (self.outbound.writes == 0).then(|| self.outbound.next().plus(self.chunks_sent));
         Counts { arrived: self.inbound.arrived().plus(self.chunks_received), sent }
@@ -103,7 +103,7 @@ impl Member {
         self.outbound.is_idle() && self.outbound.writes == 0
     }
 
-    /// Whether it may wait for an operation of ours that has not been delivered.
+    /// Whether the rank may be waiting for an operation of ours that has not been delivered.
     pub fn is_owed(&self, transport: &Transport) -> bool {
         let Self { outbound, connection, .. } = self;
         let is_delivered =
@@ -115,7 +115,7 @@ impl Member {
                 || !is_delivered)
     }
 
-    /// Tells it how far its operations have taken effect.
+    /// Tells the rank which of its operations have taken effect.
     pub fn acknowledge(&mut self, transport: &mut Transport) {
         self.acked = self.inbound.first();
         transport.reply(self.rank(), self.connection.remote(), &Control::Ack(self.acked));
@@ -165,9 +165,9 @@ impl Member {
         Ok(())
     }
 
-    /// Pushes its writes through to the GPU. Returns whether those before operation `seq` are there.
+    /// Returns whether the GPU sees the rank's writes up to operation `seq`. If not, starts a flush.
     fn is_flushed(&mut self, io: &mut Io<impl Nic>, local: &Local, seq: Seq) -> bool {
-        // Only what is still in the ring can be covered, however the numbers have wrapped since.
+        // Sequence numbers wrap, so a flush covers only the `depth` operations before its end.
         let covers =
             |until: Seq| until.since(seq).is_some_and(|it| (1..=local.mode.depth).contains(&it));
         match self.flush {
@@ -184,7 +184,8 @@ impl Member {
         }
     }
 
-    /// Does `action` after the GPU's work up to ticket `before`. Gives its own ticket, unless it must wait.
+    /// Does `action` after the GPU's work up to ticket `before`. Returns the ticket with which it
+    /// takes effect, or `None` if it must wait.
     fn act(
         &mut self,
         transport: &mut Transport,
@@ -222,8 +223,7 @@ impl Member {
         Ok(Some(before))
     }
 
-    /// Operation `seq` has come in a packet, perhaps with `data`. Like each handler of what
-    /// peers send, it gives false if it has ignored that.
+    /// Operation `seq` has come in a packet, perhaps with `data`. Returns false if it was ignored.
     pub fn on_operation(
         &mut self,
         io: &mut Io<impl Nic>,
@@ -252,7 +252,7 @@ impl Member {
         Ok(true)
     }
 
-    /// Operations from `seq` on have come, whose data we are to read.
+    /// A `Pull` frame has come, whose data we are to read.
     pub fn on_pull(
         &mut self,
         io: &mut Io<impl Nic>,
@@ -270,7 +270,7 @@ impl Member {
         self.connection.on_landing(transport, landing, seq, arrival)
     }
 
-    /// It says by `rail` that it has written the `len` bytes of operation `seq`, with no cookies.
+    /// A `Written` frame has come by `rail`: the `len` bytes of operation `seq` are in place.
     pub fn on_written(&mut self, transport: &mut Transport, rail: u8, seq: Seq, len: u32) -> bool {
         let Some(operation) = self.inbound.expect(seq) else { return false };
         operation.arrival = self.connection.on_written(transport, rail, len);
@@ -286,7 +286,7 @@ impl Member {
         is_sound
     }
 
-    /// A write to it, a read from it, or a flush of its writes has ended.
+    /// A write to the rank, a read from it, or a flush of its writes has ended.
     pub fn on_finished(
         &mut self,
         transport: &mut Transport,

@@ -6,7 +6,7 @@ use crate::nic::NicError;
 
 /// The size of the blocks in which staged data leaves the GPU.
 pub const BLOCK_BYTES: usize = 128 << 10;
-/// How many such blocks a [`Memory`] has.
+/// How many staging blocks a [`Memory`] has.
 pub const BLOCKS: u16 = 64;
 
 /// Work on GPU memory takes effect later, in the order in which it was given. Each piece gets a
@@ -18,7 +18,7 @@ pub trait Memory {
     fn block(&self, block: u16) -> Buffer;
     /// The first `len` bytes of the staging slots from `first` on.
     fn slots(&mut self, first: usize, len: u64) -> Buffer;
-    /// Starts to copy bytes `from` those slots to GPU memory of their size.
+    /// Starts to copy staging slots `from` into the GPU memory `to`, which has the same size.
     fn upload(&mut self, from: Buffer, to: Buffer) -> u64;
     /// Starts to add to an aligned word of GPU memory. Only the adds of one `sender` must show in order.
     fn add_on_gpu(&mut self, sender: usize, word: Buffer, value: u64) -> u64;

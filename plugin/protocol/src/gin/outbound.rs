@@ -22,9 +22,9 @@ enum Way {
     Written,
     /// The CPU copies them into packets, or the target pulls them.
     Enclosed,
-    /// They are GPU memory that has yet to be downloaded.
+    /// The bytes are in GPU memory, and have yet to be downloaded into a block.
     Staged,
-    /// They are enclosed or pulled from this block, once the GPU has completed that ticket.
+    /// The bytes are enclosed or pulled from this block, once the GPU has completed this ticket.
     Downloaded(u16, u64),
 }
 
@@ -77,8 +77,8 @@ pub struct Outbound {
     pub last_packet: Mark,
     next: Seq,
     acked: Seq,
-    /// The number after the last operation that a read must wait for, until that is acknowledged. Those
-    /// are the puts and signals, and the first of all, without which the peer would not know of us.
+    /// The number after the last operation that a read must wait for, until that is acknowledged. A
+    /// read waits for puts and signals, and for our first operation, by which the peer learns of us.
     barrier: Option<Seq>,
 }
 
@@ -111,7 +111,7 @@ impl Outbound {
         (self.acked != self.next).then_some(self.acked)
     }
 
-    /// Whether something waits that has no need of an answer to a get.
+    /// Whether anything is queued, other than gets that wait for their turn.
     pub fn has_queued(&self) -> bool {
         !self.queue.is_empty()
     }
@@ -133,7 +133,7 @@ impl Outbound {
         self.loans.collect(local, self.acked);
     }
 
-    /// Ends the queued signals that have no data.
+    /// Completes the queued signals that have no data, without sending them.
     #[cold]
     pub fn drop_signals(&mut self, local: &mut Local) {
         self.queue.retain(|piece| {
@@ -213,8 +213,8 @@ impl Outbound {
         Ok(())
     }
 
-    /// Starts as many operations as the peer's acknowledgements and the NIC allow. Each that goes in a
-    /// frame carries `ack`. Returns whether any has.
+    /// Starts as many operations as the peer's acknowledgements and the NIC allow. Each `Operation`
+    /// frame carries `ack`. Returns whether any such frame was sent.
     pub fn issue(
         &mut self,
         io: &mut Io<impl Nic>,

@@ -17,14 +17,14 @@ use crate::nic::{Nic, Target};
 use crate::transport::{Arrival, Connection, Destination, Io, Transport, watches_in};
 use crate::wire::{Action, Control, Place, Pull, Seq};
 
-/// A pull takes two more trips, which fewer bytes than these are not worth.
+/// The smallest pull. Fewer bytes are not worth its two extra trips.
 const LEAST_BYTES: u64 = 4 * MAX_EAGER_BYTES as u64;
-/// A pull of this size ends well within the time after which it would be taken for lost.
+/// The largest pull. It ends well within the time after which it would be taken for lost.
 const MOST_BYTES: u64 = 4 << 20;
 /// What an error calls a range of ours that a peer has named.
 pub const NAMED: &str = "range that it named";
 
-/// A source that a rank may be reading, with the block that it frees if it is the last of one.
+/// A source that a rank may be pulling. The last loan from a staging block frees that `block`.
 #[derive(Debug)]
 struct Loan {
     seq: Seq,
@@ -50,7 +50,7 @@ impl Loans {
         self.queue.push_back(Loan { seq, request, block: None, is_read: false });
     }
 
-    /// Frees a block, of which all has been sent or lent, once no loan can be of it.
+    /// Frees a block whose bytes have all been sent or lent, or leaves that to its last loan.
     pub fn free_block(&mut self, local: &mut Local, block: u16) {
         match self.queue.back_mut().filter(|last| last.block.is_none()) {
             Some(last) => (last.block, self.blocks) = (Some(block), self.blocks + 1),
@@ -75,8 +75,8 @@ impl Loans {
     }
 }
 
-/// The pull for the start of `source`, as operation `seq`, if that is worth one. `room` more operations
-/// may be in flight. One that would be worth it with more room has no `len`.
+/// Builds the pull for the start of `source` as operation `seq`, or returns `None` if it is too small.
+/// If the pull needs more operations than there is `room` for, its `len` is 0, and the caller waits.
 pub fn offer(
     nic: &impl Nic,
     local: &Local,
@@ -93,7 +93,7 @@ pub fn offer(
     Some(Pull { to, len, operations, address, keys })
 }
 
-/// Starts to read the data of the operations from `seq` on. Gives false if it has ignored them.
+/// Starts to read the data of the operations from `seq` on. Returns false if the pull was ignored.
 pub fn start(
     io: &mut Io<impl Nic>,
     memory: &mut impl Memory,
@@ -105,7 +105,7 @@ pub fn start(
     if count == 0 || !(0..count).all(|step| inbound.expect(seq.plus(step)).is_some()) {
         return Ok(false);
     }
-    // A window that is about to go takes only what our own unfinished gets and puts may be waiting for.
+    // A window that is being removed takes a pull only while a request of ours still uses the window.
     let is_wanted = !local.windows.is_retiring(to.window) || local.requests.is_using(to.window);
     let own = local.windows.own(to, len, NAMED)?.filter(|_| is_wanted);
     let has_slots = count <= local.mode.slots_from(seq) && len <= (count * MAX_EAGER_BYTES) as u64;
@@ -155,7 +155,7 @@ pub fn finish(
 }
 
 /// Called each second. If only the sender's end of a TCP connection has broken, a read on it never
-/// ends. So a pull is lost once the sender has been heard from for long, and none has ended.
+/// ends. So pulls are lost if none has ended while the sender was heard from for the peer timeout.
 pub fn watch(transport: &Transport, connection: &Connection, inbound: &mut Inbound) -> Result {
     inbound.stalled_watches += u32::from(connection.is_heard() && inbound.is_pulling());
     let is_lost = inbound.stalled_watches > watches_in(transport.config.peer_timeout);

@@ -20,14 +20,14 @@ use crate::nic::{Fault, Nic, NicError};
 use crate::transport::{Io, Transport};
 use crate::wire::{Close, Control, Reason};
 
-/// The most blocks that one rank's queue holds.
+/// The most staging blocks that the puts to one rank may hold.
 const MAX_BLOCK_SHARE: usize = 16;
 
 /// How far the group is from its end.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Phase {
     Running,
-    /// What is queued still goes. Once all is delivered, each rank that is not a stranger gets a `Close`.
+    /// Queued operations still go. Once all are delivered, each rank but strangers gets a `Close`.
     Leaving,
     Failed(Failure),
 }
@@ -43,14 +43,14 @@ pub struct Ranks {
     /// Number 0 introduces the ranks, and each later one makes the window of its number, or `records`.
     gathers: [Gather; 2],
     pub gathering_since: Instant,
-    /// Set while the all-gather is for the group's user. It is filled when that ends.
+    /// Set while the all-gather is one of [`super::Group::gather`], and filled when that ends.
     pub records: Option<Vec<Record>>,
     /// Names a rank whose settings differ from ours, if any do.
     pub disagreement: Option<Failure>,
     /// The rank that could not register the last window, if one could not.
     pub unregistered_rank: Option<usize>,
-    /// How many ranks after this one are absent, or were at the last look, and how many after those
-    /// are watched in their place.
+    /// How many ranks in a row after this one are known to be absent, and how many after those are
+    /// watched in their place.
     absent_successors: usize,
     watched_successors: usize,
 }
@@ -97,7 +97,7 @@ impl Ranks {
         Some((self.local.rank + (1 << round)) % self.members.len())
     }
 
-    /// Gives `rank`, which we now have to do with, a turn at the next tick.
+    /// Marks `rank` as met, and gives it a turn at the next tick.
     pub fn activate(&mut self, rank: usize) {
         self.members[rank].acquaintance = Acquaintance::Met;
         if !std::mem::replace(&mut self.members[rank].is_active, true) {
@@ -135,7 +135,7 @@ impl Ranks {
         Failure::Rank { rank, host: transport.peers()[rank].host.clone(), cause: cause.into() }
     }
 
-    /// Fails the group if the dealings with `rank` had a bad `outcome`.
+    /// Unwraps the `outcome` of work for `rank`. An error fails the group, and gives the default value.
     pub fn check<T: Default>(
         &mut self,
         transport: &mut Transport,
@@ -158,7 +158,7 @@ impl Ranks {
         {
             self.fail(io.transport, failure);
         }
-        // A rank that goes with an operation undelivered must look dead, so that its target is told.
+        // With an operation undelivered we send no `Close`, so that its target takes us for dead.
         let may_close = self.phase == Phase::Leaving
             && !self.active.iter().any(|&rank| self.members[rank].is_owed(io.transport));
         for _ in 0..self.active.len() {
@@ -207,7 +207,7 @@ impl Ranks {
             }
             return Ok(());
         }
-        // It is over only once our chunks have left, since no later call need drive the network.
+        // The all-gather ends only once our chunks are posted, since no later call may come.
         if self.neighbours().any(|rank| !io.transport.peers()[rank].has_posted_all()) {
             return Ok(());
         }
@@ -229,14 +229,14 @@ impl Ranks {
         self.unregistered_rank = parts.iter().position(|part| part.is_registered == 0);
         match self.unregistered_rank {
             None => self.local.windows.complete(gather, parts),
-            // A flush may be reading it, so it is removed as any other window is.
+            // A flush may be reading the window, so it is removed as any other is.
             Some(_) => self.local.windows.retire(gather),
         }
         Ok(())
     }
 
     fn meet(&mut self, io: &mut Io<impl Nic>, records: &[RankRecord]) -> Result {
-        // Every rank comes to this verdict by itself, so the group goes on until all have the records.
+        // Every rank must find a disagreement by itself, so the group does not fail for it here.
         self.disagreement = records.iter().enumerate().find_map(|(rank, record)| {
             let cause = record.check_settings(&io.transport.config.introduction.settings).err()?;
             Some(Failure::Rank {
@@ -272,8 +272,8 @@ impl Ranks {
             && (distance.is_power_of_two() || (self.members.len() - distance).is_power_of_two())
     }
 
-    /// Moves on past the next ranks that are absent. The more have left, the more are hailed at once,
-    /// so that one who stays is soon found.
+    /// Skips the next ranks that are absent. The more have left, the more are hailed at once, so
+    /// that a rank that is still there is soon found.
     fn update_successors(&mut self) {
         let (rank, ranks) = (self.local.rank, self.members.len());
         let successor = |steps: usize| &self.members[(rank + 1 + steps) % ranks];
@@ -316,8 +316,8 @@ impl Ranks {
             member.acquaintance = Acquaintance::Hailed;
             member.connection.request_count(transport, counts);
         }
-        // A target makes no call, so it is the rank with unacknowledged operations that speaks up.
-        // While ours only wait for room on a rail, requests would take that from them.
+        // A target cannot know what it misses, so the rank with unacknowledged operations asks. It does
+        // not ask for queued ones alone, since the requests would take the room that those wait for.
         let is_busy = member.is_active && !member.outbound.has_queued();
         let is_owed = is_awaited || is_busy || member.acquaintance == Acquaintance::Hailed;
         let awaited =

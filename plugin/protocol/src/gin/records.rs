@@ -14,7 +14,7 @@ const MOST_SETTINGS: usize = 24;
 /// What a rank gives to each all-gather after the first: a [`Part`], or bytes of the group's user.
 pub type Record = [u8; size_of::<Part>()];
 
-/// A rank, in the first all-gather.
+/// A rank's record in the first all-gather.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RankRecord {
     /// Whether its NICs can write to every kind of window.
@@ -39,7 +39,7 @@ impl RankRecord {
         settings.lines().take(MOST_SETTINGS).map(|line| crc32fast::hash(line.as_bytes())).collect()
     }
 
-    /// Fails unless its rank has `our` settings. Each rank can name only its own.
+    /// Fails unless this record's settings are `ours`. The error can name only our values.
     pub fn check_settings(&self, ours: &str) -> Result {
         let hashes = Self::hash_settings(ours);
         if hashes == self.settings {
@@ -66,12 +66,12 @@ impl RankRecord {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Part {
-    /// 0 if it could not register it.
+    /// 0 if the rank could not register its part.
     pub is_registered: u8,
     /// 0 for GPU memory.
     pub on_host: u8,
     pub len: U64,
-    /// What a write calls its first byte. Where nothing is written, only the low 3 bits are given.
+    /// The RDMA address of the first byte. A group that is not direct gives only the low 3 bits.
     pub address: U64,
     pub keys: [U64; MAX_RAILS],
 }

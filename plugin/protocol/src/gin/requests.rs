@@ -24,17 +24,16 @@ pub struct Request {
     pub rank: usize,
     pub len: u64,
     pub since: Instant,
-    /// Its pieces that are queued and its writes that have not ended, or the answer that a get awaits.
+    /// Counts its queued pieces, its writes and loans that have not ended, and the answer to a get.
     pub parts: u32,
-    /// The windows that it uses until then. 0 is none.
+    /// The windows that it uses until `parts` is 0. Window 0 means none.
     pub windows: [u32; 2],
-    /// The last packet that it needs delivered, and the last operation that it has been given.
+    /// The last packet that must be delivered for it, and the number of its last operation.
     pub last_packet: Mark,
     pub last_seq: Seq,
 }
 
 impl Request {
-    /// It has one part.
     pub fn new(kind: Kind, rank: usize, len: u64, windows: [u32; 2], since: Instant) -> Self {
         let (parts, last_packet, last_seq) = (1, Mark::default(), Seq::default());
         Self { kind, rank, len, since, parts, windows, last_packet, last_seq }

@@ -17,9 +17,9 @@ pub const NO_SUCH_WINDOW: Failure =
 #[derive(Debug)]
 struct Window {
     own: Buffer,
-    /// By rank. Empty until all have told.
+    /// Each rank's part. Empty until the window's all-gather has ended.
     parts: Vec<Part>,
-    /// It is about to be removed, so no flush should start on it.
+    /// The window is about to be removed, so no flush may start on it.
     is_retiring: bool,
 }
 
@@ -27,7 +27,7 @@ struct Window {
 pub struct Windows(BTreeMap<u32, Window>);
 
 impl Windows {
-    /// A faster rank may use it before this one has heard from all.
+    /// Adds a window before its all-gather ends, since a faster rank may already use it.
     pub fn begin(&mut self, number: u32, own: Buffer) {
         self.0.insert(number, Window { own, parts: Vec::new(), is_retiring: false });
     }
@@ -58,7 +58,6 @@ impl Windows {
         self.0.values().find(|it| !it.own.on_host() && !it.is_retiring)?.own.get(0, 1)
     }
 
-    /// Whether it is about to be removed.
     pub fn is_retiring(&self, number: u32) -> bool {
         self.0.get(&number).is_some_and(|window| window.is_retiring)
     }

@@ -18,17 +18,17 @@ pub const WINDOW: usize = 512;
 pub struct Options {
     /// A message up to this size is cheaper to copy into a packet than a second packet is to send.
     pub small_bytes: u32,
-    /// Set if an eager message larger than this is not copied into a packet. The NIC then reads it
-    /// where it lies, and it takes the way of writes.
+    /// If set, an eager message larger than this is not copied into a packet. The NIC reads it in
+    /// place, and it leaves from the queue pair for writes.
     pub copied_bytes: Option<u32>,
-    /// Whether a message in GPU memory may be eager in that way.
+    /// Whether a message in GPU memory may be eager, by being read in place.
     pub is_eager_from_gpu: bool,
-    /// Whether a message may be eager while earlier ones of its comm are being written. It then
-    /// costs a copy, though it is not needed before they are.
+    /// Whether a message may be eager while earlier ones of its comm are being written. That costs
+    /// a copy, although the receiver needs the earlier messages first.
     pub is_eager_behind_writes: bool,
     /// The host memory that is cut into bounce buffers. The endpoint alone uses it.
     pub bounces: Buffer,
-    /// Whether written messages are checked. It is the same on all endpoints that connect.
+    /// Whether written messages have checksums. Both ends of a connection must agree.
     pub checksums: bool,
 }
 
@@ -71,7 +71,7 @@ impl CommId {
     }
 }
 
-/// A request on its comm. It may be used again once the request has been reported done.
+/// Names a request on its comm. The number is reused once the request has been reported done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RequestId(pub u16);
 
@@ -81,7 +81,7 @@ pub type Polled<T> = Result<Option<T>, Box<Failure>>;
 /// What a test finds.
 pub enum Tested {
     Done,
-    /// It is not done. A bit for each rail by which its end is expected.
+    /// The request is not done. Holds the mask of rails to poll for it.
     Awaits(u8),
 }
 
@@ -95,7 +95,7 @@ pub struct Base {
     /// Its first failure, which later calls repeat.
     pub failure: Option<Failure>,
     pub opened_at: Instant,
-    /// When the application closed it, if it has. It is remembered for a while, for the peer's sake.
+    /// When the application closed the comm, if it has. It is kept for a while, to answer its peer.
     pub released_at: Option<Instant>,
 }
 
@@ -130,7 +130,7 @@ impl Base {
         self.failure.get_or_insert(failure);
     }
 
-    /// A peer that has closed for a bad reason fails this end too.
+    /// Fails this end too, if the peer's `Close` tells of a failure.
     pub fn adopt_peer_failure(&mut self) {
         let theirs = self.connection.peer_close().and_then(|close| Failure::of(close.reason));
         self.failure = self.failure.take().or(theirs);
@@ -143,7 +143,7 @@ impl Base {
     }
 }
 
-/// All that is done alike to both kinds of comm, none of which is on the data path.
+/// The operations that both kinds of comm have. None is on the data path.
 pub trait Comm {
     fn base(&self) -> &Base;
     fn base_mut(&mut self) -> &mut Base;
@@ -155,7 +155,7 @@ pub trait Comm {
     /// Whether the application waits for something that only the peer can bring about.
     fn is_waiting(&self) -> bool;
     fn has_unfinished_requests(&self, transport: &Transport) -> bool;
-    /// Whether a transfer may yet touch memory of that registration, or with `None` of any.
+    /// Whether a transfer may still touch the registration `region`, or with `None` any memory.
     fn is_using(&self, region: Option<u32>) -> bool;
     fn report(&self, transport: &Transport, slice: &mut ReportSlice);
 }

@@ -16,7 +16,7 @@ use crate::wire::Link;
 
 /// How long a comm that the application has closed waits for its peer's `Close`.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long its index stays out of use if a completion that names it may still come.
+/// How long a closed receive comm's index stays out of use, if a late completion may name it.
 const QUARANTINE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
@@ -64,7 +64,7 @@ impl Comms {
         }
     }
 
-    /// The caller must [`Self::update`] it after any change.
+    /// A caller that changes the comm must then call [`Self::update`].
     pub fn get_mut(&mut self, id: CommId) -> &mut dyn Comm {
         match id {
             CommId::Send(SendId(index)) => &mut self.sends[index],
@@ -78,7 +78,7 @@ impl Comms {
         (self.get(id)?.base().connection.link == link).then_some(id)
     }
 
-    /// All comms are [`Self::at`] an index below this.
+    /// An exclusive upper bound on the indices of [`Self::at`].
     pub fn index_limit(&self) -> usize {
         2 * self.sends.capacity().max(self.receives.capacity())
     }
@@ -100,7 +100,7 @@ impl Comms {
         self.by_peer.range(first(peer)..first(peer + 1)).map(|&(_, id)| id)
     }
 
-    /// Has `change` work on a comm, and then does all that follows from that.
+    /// Applies `change` to a comm, settles the comm, and forgets it if it has ended.
     pub fn update<T>(
         &mut self,
         transport: &mut Transport,
@@ -118,7 +118,7 @@ impl Comms {
         self.update(transport, id, |comm, _| _ = comm.base_mut().failure.get_or_insert(failure));
     }
 
-    /// The application lets go of a comm. If it has unfinished requests, that is an abort.
+    /// The application closes a comm. If the comm has unfinished requests, that is an abort.
     pub fn release(&mut self, transport: &mut Transport, id: CommId) {
         self.update(transport, id, |comm, transport| {
             if comm.has_unfinished_requests(transport) {
@@ -128,7 +128,7 @@ impl Comms {
         });
     }
 
-    /// Fails a comm that the application has never been given, and lets go of it.
+    /// Aborts and releases a comm that the application will not close itself.
     pub fn discard(&mut self, transport: &mut Transport, id: CommId) {
         self.fail(transport, id, Failure::Aborted);
         self.release(transport, id);

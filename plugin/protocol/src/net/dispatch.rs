@@ -17,7 +17,7 @@ use crate::wire::{Control, Deliver, Flow, Grant, Link, Reason};
 pub struct Dispatch {
     pub comms: Comms,
     pub handshakes: Handshakes,
-    /// Why nothing works any more, if so.
+    /// Why the whole endpoint has failed, if it has.
     pub broken: Option<Failure>,
     unattributed: Unattributed,
 }
@@ -30,7 +30,7 @@ impl Dispatch {
         self.broken.get_or_insert(failure);
     }
 
-    /// Like each handler of what peers send, returns false if it has ignored the frame.
+    /// Returns false if the frame was ignored, as every handler of frames does.
     #[inline(always)]
     fn on_grant(&mut self, rail: u8, to: Link, grant: Grant, keys: &[U64]) -> bool {
         let CommId::Send(id) = CommId::at_link_index(to.index()) else { return false };
@@ -39,7 +39,7 @@ impl Dispatch {
         comm.base.connection.hear(to) && comm.grants.on_grant(grant, keys)
     }
 
-    /// The receive comm that a frame `to` that link is for.
+    /// The receive comm whose link is `to`.
     #[inline]
     fn receiver(&mut self, to: Link) -> Option<&mut RecvComm> {
         let comm = self.comms.receives.get_mut(to.index())?;

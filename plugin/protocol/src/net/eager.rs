@@ -17,7 +17,7 @@ pub struct EagerQueue {
     /// Credits that the sender has, or that are on their way there or back.
     credits: usize,
     next: Seq,
-    /// Messages that have not been matched in their turn yet, since an earlier one is missing.
+    /// Messages that cannot be matched yet, since an earlier one is missing.
     early: Vec<Stashed>,
     /// Messages, in order, that wait for a buffer with their tag.
     unmatched: Vec<Stashed>,
@@ -28,7 +28,7 @@ impl EagerQueue {
         Self { credits: 0, next: first, early: Vec::new(), unmatched: Vec::new() }
     }
 
-    /// Borrows as many credits as this comm may have, and gives how many that was.
+    /// Borrows credits up to this comm's limit, and returns how many it got.
     pub fn top_up(&mut self, budget: &mut Budget) -> u8 {
         let held = self.credits + self.early.len() + self.unmatched.len();
         let lent = budget.lend_credits(usize::from(MAX_CREDITS).saturating_sub(held));
@@ -78,7 +78,7 @@ impl EagerQueue {
         Some(self.unmatched.remove(place))
     }
 
-    /// Gives back all that it holds.
+    /// Returns its credits and bounce buffers to the `budget`.
     pub fn release(self, budget: &mut Budget) {
         budget.return_credits(self.credits);
         self.early.iter().chain(&self.unmatched).for_each(|it| budget.free_bounce(it.bounce));

@@ -41,7 +41,7 @@ impl Endpoint {
         }
     }
 
-    /// Has reports call a communicator so, until it is evicted.
+    /// Sets the name that reports give a communicator, until it is evicted.
     pub fn name(&mut self, owner: Communicator, name: CommunicatorId) {
         self.names.insert(owner, name);
     }
@@ -88,7 +88,7 @@ impl Endpoint {
         self.transport.transmit(nic);
     }
 
-    /// The listener's next connection, once the sender is sure to learn of it with no more calls.
+    /// The listener's next connection, once its welcome has been delivered.
     pub fn accept(&mut self, nic: &mut impl Nic, id: ListenerId, now: Instant) -> Polled<RecvId> {
         self.transport.now = now;
         let take = |Self { transport, dispatch, .. }: &mut Self| {
@@ -179,7 +179,7 @@ impl Endpoint {
         }
     }
 
-    /// Reads the rails that `test` names, each at most once, for as long as that brings something.
+    /// Polls the rails that `test` names, each at most once, for as long as that yields completions.
     #[inline]
     fn wait(
         &mut self,
@@ -188,7 +188,7 @@ impl Endpoint {
     ) -> Result<bool, Box<Failure>> {
         let Self { transport, dispatch, .. } = self;
         let Tested::Awaits(rails) = test(&mut dispatch.comms, transport)? else { return Ok(true) };
-        // Most calls find nothing, and the first poll is apart so that they pay for no loop.
+        // Most calls find nothing, so the first poll is outside the loop, where it is cheaper.
         let mut read = rails | transport.driven_rails;
         if transport.poll(nic, dispatch, read) {
             loop {
@@ -205,7 +205,7 @@ impl Endpoint {
         Ok(false)
     }
 
-    /// Lets go of a comm and its requests. It does not wait for the peer.
+    /// Releases a comm and its requests, without waiting for the peer.
     pub fn close(&mut self, nic: &mut impl Nic, id: CommId) {
         self.dispatch.comms.release(&mut self.transport, id);
         self.transport.transmit(nic);
@@ -217,10 +217,10 @@ impl Endpoint {
         self.transport.transmit(nic);
     }
 
-    /// Closes all that one communicator has, and leaves the others alone. Its ids are no longer valid.
+    /// Closes one communicator's comms and listeners, whose ids become invalid. Others are left alone.
     ///
     /// The caller must close that communicator's receive regions before the next call, on a network
-    /// where that stops peers' writes. Its sources stay in use until [`Self::is_transferring`] says no.
+    /// where that stops peers' writes. Its send buffers stay in use while [`Self::is_transferring`].
     pub fn evict(&mut self, nic: &mut impl Nic, owner: Communicator) {
         let Self { transport, dispatch: Dispatch { comms, handshakes, .. }, names } = self;
         names.remove(&owner);
@@ -250,7 +250,7 @@ impl Endpoint {
         self.transport.is_watching()
     }
 
-    /// Whether a transfer of comm `id`, or with `None` of any comm, may yet touch that registration.
+    /// Whether comm `id`, or with `None` any comm, may still touch the registration `region`.
     pub fn is_using(&self, id: Option<CommId>, region: u32) -> bool {
         match id {
             Some(id) => self.dispatch.comms.get(id).is_some_and(|comm| comm.is_using(Some(region))),
@@ -258,7 +258,7 @@ impl Endpoint {
         }
     }
 
-    /// Whether an operation of our own may yet touch that registration. It will end by itself.
+    /// Whether an operation that we posted may still touch `region`. Such an operation ends by itself.
     pub fn is_transferring(&self, region: u32) -> bool {
         self.transport.is_using(region)
     }
@@ -268,14 +268,14 @@ impl Endpoint {
         self.transport.is_silent()
     }
 
-    /// Whether closing the rails now would keep nothing from any peer. On tcp, only the peer's `Close`
-    /// shows that our kernel no longer holds any of its data.
+    /// Whether the rails can be closed without losing anything that a peer needs. On tcp, only the
+    /// peer's `Close` shows that our kernel no longer holds any of its data.
     pub fn is_drained(&self) -> bool {
         let mut bases = self.dispatch.comms.iter().map(|(_, comm)| comm.base());
         self.is_silent() && bases.all(|base| base.failure.is_some() || base.connection.has_ended())
     }
 
-    /// Fails if a rail has, so that no comm works.
+    /// Fails if the whole endpoint has failed, as it does when a rail breaks.
     pub fn check(&self) -> Result {
         self.dispatch.broken.clone().map_or(Ok(()), Err)
     }
@@ -305,7 +305,7 @@ impl Endpoint {
         self.transport.dropped
     }
 
-    /// A slice of what it has carried and of what is stalled at `now`, for [`crate::Report::collect`].
+    /// One slice of the endpoint's traffic and stalls at `now`, for [`crate::Report::collect`].
     pub fn report(&self, nic: &impl Host, now: Instant, start: usize) -> ReportSlice {
         let (peers, comms) = (self.transport.peers(), &self.dispatch.comms);
         let indices = start..peers.id_limit().max(comms.index_limit());

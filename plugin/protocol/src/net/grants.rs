@@ -1,8 +1,8 @@
 //! How a sender matches its messages with the receiver's buffers.
 //!
 //! Messages with one tag fill that tag's buffers in order. Grants arrive in any order, and take
-//! effect in the receiver's. An eager message leaves a *debt*, which uses up the next grant that has
-//! its tag.
+//! effect in the order in which they were sent. An eager message leaves a *debt*, which uses up the
+//! next grant that has its tag.
 
 use zerocopy::little_endian::U64;
 
@@ -33,12 +33,12 @@ pub enum Match<'a> {
 
 #[derive(Debug)]
 pub struct Grants {
-    /// Those that have taken effect, from the first that is unused. The last had these `keys`.
+    /// The grants that have taken effect, from the first unused one, and the keys of the latest.
     ring: Ring<Entry>,
     keys: Keys,
-    /// Those that have come before an earlier one, with their keys if they have any.
+    /// The grants that have overtaken an earlier one, with their keys if they have any.
     early: Vec<(Grant, Option<Keys>)>,
-    /// The tags owed. Their order does not matter, since equal ones cannot be told apart.
+    /// The tag of each debt. Their order does not matter, since equal tags cannot be told apart.
     debts: Vec<i32>,
     credits: u8,
     next_eager: Seq,
@@ -77,7 +77,7 @@ impl Grants {
         self.credits = self.credits.saturating_add(credits).min(MAX_CREDITS);
     }
 
-    /// Returns false for a grant that has come before, or that no true receiver could have sent.
+    /// Returns false for a grant that is a repeat, or is outside the receiver's window.
     #[inline(always)]
     pub fn on_grant(&mut self, grant: Grant, keys: &[U64]) -> bool {
         let is_next = grant.seq == self.seen() && self.ring.len() < WINDOW;

@@ -19,7 +19,7 @@ const BACKLOG: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ListenerId(usize);
 
-/// It welcomes each hello that reaches it, whether or not `accept` has been called.
+/// A listener welcomes each hello that reaches it, whether or not `accept` has been called.
 #[derive(Debug)]
 struct Listener {
     link: Link,
@@ -79,7 +79,7 @@ impl Handshakes {
         }
     }
 
-    /// Queues a hello, unless that connect is under way. Returns whether it has.
+    /// Queues a hello, unless that connect is under way. Returns whether it queued one.
     pub fn dial(&mut self, io: &mut Io<impl Nic>, comms: &mut Comms, dial: Dial) -> Result<bool> {
         let ((owner, endpoint, listener), handle) = (key(dial), dial.1);
         if self.dials.contains_key(&key(dial)) {
@@ -126,7 +126,7 @@ impl Handshakes {
         std::mem::replace(&mut self.listeners[id.0].has_been_asked, true)
     }
 
-    /// The first connection whose sender is sure to learn of it with no more calls, or that has failed.
+    /// Takes the first connection whose welcome has been delivered, or that has failed.
     pub fn accept(
         &mut self,
         transport: &mut Transport,
@@ -163,7 +163,7 @@ impl Handshakes {
         }
         let peer = io.peer_at(sender.contact());
         let Some(listener) = listener.filter(|it| it.backlog.len() < BACKLOG) else {
-            // It may be a repeat of a hello that was welcomed. A refusal could overtake that welcome.
+            // The hello may repeat one that was welcomed, and a refusal could overtake that welcome.
             let is_repeat =
                 |id| comms.get(id).is_some_and(|it| it.base().connection.remote() == from);
             if !comms.of_peer(peer).any(is_repeat) {
@@ -199,7 +199,7 @@ fn welcome(
     Ok(Welcomed { comm: id, welcome: comm.base.connection.queue(io.transport, &frame) })
 }
 
-/// Whether a new comm is handed over or has failed, in which case it is closed. `None` is neither.
+/// The outcome of a new comm's handshake, or `None` while it goes on. A failed comm is discarded.
 fn conclude(
     transport: &mut Transport,
     comms: &mut Comms,

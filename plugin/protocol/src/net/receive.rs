@@ -25,13 +25,13 @@ use crate::wire::{Control, Cookie, Eager, Flow, Grant, Question, Seq, Sums};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Stage {
-    /// Only an eager message can fill it, since the comm was already closing when it was posted.
+    /// The comm was already closing, so the buffer has no grant. Only an eager message can fill it.
     Posted,
-    /// The sender may write to it. If it `takes_cookies`, the completion queues have room for them.
+    /// The sender may write to the buffer. With `takes_cookies`, room for completions is reserved.
     Granted { takes_cookies: bool },
     /// An eager message is on its way from a bounce buffer.
     Uploading(TransferId),
-    /// Nothing will touch it again.
+    /// Nothing will touch the buffer again.
     #[default]
     Over,
 }
@@ -44,7 +44,7 @@ struct Slot {
     buffer: Buffer,
     tag: i32,
     arrival: Arrival,
-    /// Its receive, and its place among the buffers of that.
+    /// The request that the buffer belongs to, and its index in that request's group.
     request: u8,
     position: u8,
 }
@@ -62,7 +62,7 @@ impl Slot {
         self.is_awaited() && !self.arrival.has_begun()
     }
 
-    /// Whether the CPU can put a message of `len` bytes there.
+    /// Whether the CPU can copy a message of `len` bytes into this buffer.
     fn takes_copy_of(&self, len: usize) -> bool {
         len == 0 || (self.buffer.on_host() && len as u64 <= self.buffer.len())
     }
@@ -70,9 +70,9 @@ impl Slot {
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Request {
-    /// The buffers, or the flush, that it waits for. After a failure this no longer falls.
+    /// How many buffers are unfilled, or 1 for a running flush. It stops falling once the comm fails.
     unfinished: u8,
-    /// How many buffers it has. Of each the size, and once that is filled the size of its message.
+    /// The number of buffers, and the size of each. A filled buffer has the size of its message.
     count: u8,
     sizes: [u32; MAX_GROUP],
     since: Option<Instant>,
@@ -109,9 +109,9 @@ pub struct RecvComm {
     /// How many buffers in the ring can be named by cookies.
     cookie_span: usize,
     forecast: Forecast,
-    /// The most completions that one message puts on one rail.
+    /// The room that each buffer reserves in the completion queues.
     weight: usize,
-    /// The room in the completion queues that it keeps for buffers that were fenced off.
+    /// The room in the completion queues that stays reserved for buffers that were fenced off.
     fenced_landings: usize,
     /// `None` unless checksums are on.
     audits: Option<BTreeMap<u32, Audit>>,
@@ -186,7 +186,7 @@ impl RecvComm {
         Ok(Some(RequestId(request.into())))
     }
 
-    /// Completes and queues the `grant` of the next buffer, of which the sender may write to `room`.
+    /// Fills in and queues the next buffer's `grant`. The sender may write to `room`.
     #[inline]
     fn grant(&mut self, io: &mut Io<impl Nic>, mut grant: Grant, room: Buffer) -> Stage {
         let (peer, to) = (self.base.connection.peer, self.base.connection.remote());
@@ -250,7 +250,7 @@ impl RecvComm {
         Ok(Tested::Awaits(flush.unwrap_or(self.forecast.rails())))
     }
 
-    /// Like each handler of what peers send, it returns false if it has ignored the stripe.
+    /// Returns false if the stripe was ignored.
     #[inline(always)]
     pub fn on_landing(&mut self, io: &mut Io<impl Nic>, landing: Landing) -> bool {
         let seq = landing.cookie.seq(self.slots.first());
@@ -383,7 +383,7 @@ impl RecvComm {
         true
     }
 
-    /// Fails the comm for a frame, which thus has been heeded.
+    /// Fails the comm for a frame that breaks the protocol. Returns true, as the frame was not ignored.
     #[cold]
     fn violate(&mut self, transport: &mut Transport, what: &'static str) -> bool {
         self.base.failure.get_or_insert(Failure::Violation(what));
@@ -411,7 +411,7 @@ impl RecvComm {
         }
     }
 
-    /// Moves an eager message into buffer `seq`. A failure is settled by [`Self::advance`].
+    /// Moves an eager message into buffer `seq`. The caller must then call [`Self::advance`].
     #[inline(never)]
     fn unstash(&mut self, io: &mut Io<impl Nic>, seq: Seq, stashed: Stashed) {
         let Some(&Slot { buffer, .. }) = self.slots.get(seq) else { return };
@@ -484,7 +484,7 @@ impl RecvComm {
         request.unfinished -= 1;
     }
 
-    /// The sender will no longer write to buffer `seq`. Gives its request, and its place in that.
+    /// Moves buffer `seq` to a stage that takes no writes. Returns its request and position.
     #[inline]
     fn set_stage(&mut self, transport: &mut Transport, seq: Seq, next: Stage) -> Option<(u8, u8)> {
         let slot = self.slots.get_mut(seq)?;
@@ -494,7 +494,7 @@ impl RecvComm {
         Some((slot.request, slot.position))
     }
 
-    /// Follows every change to its buffers.
+    /// Called after the buffers change. Settles a comm that is ending, and retires finished buffers.
     #[inline(never)]
     fn advance(&mut self, transport: &mut Transport) {
         if !self.base.connection.is_open() || self.base.failure.is_some() {
@@ -530,12 +530,12 @@ impl RecvComm {
         }
     }
 
-    /// Whether a completion that names this comm may still come, though it awaits none.
+    /// Whether a completion of a write that was given up may still come for this comm.
     pub fn may_get_late_completions(&self) -> bool {
         self.fenced_landings > 0 || self.base.connection.may_get_late_completions()
     }
 
-    /// The number after its last granted buffer, if it waits for any.
+    /// The number after the last granted buffer, if any granted buffer is unfilled.
     pub fn granted_end(&self) -> Option<Seq> {
         self.is_waiting().then(|| self.slots.end())
     }
@@ -545,7 +545,7 @@ impl RecvComm {
         self.base.connection.is_open() && self.slots.first().is_before(end)
     }
 
-    /// Gives back all that it holds of the `budget`.
+    /// Returns the comm's completion room, credits and bounce buffers to the `budget`.
     pub fn release(self, budget: &mut Budget) {
         budget.release_landings(self.fenced_landings);
         self.eager.release(budget);

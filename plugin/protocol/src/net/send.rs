@@ -19,9 +19,9 @@ use crate::wire::{Control, Deliver, Eager, Flow, Grant, Introduction, Link, Seq,
 
 #[derive(Clone, Copy, Debug, Default)]
 enum Stage {
-    /// The NIC is reading it, in the registration with that number.
+    /// The NIC is reading the message, from the registration with this number.
     Writing(TransferId, u32),
-    /// It is done once this packet is delivered, which holds the message or tells of its writes.
+    /// The send is done once this packet is delivered. It holds the message, or a `Written` frame.
     InPacket(Mark),
     #[default]
     Done,
@@ -35,7 +35,7 @@ struct Request {
     since: Option<Instant>,
 }
 
-/// The first send that has been answered "not yet" since one started.
+/// The first send that was answered "not yet" since the last one started.
 #[derive(Clone, Copy, Debug)]
 struct Refused {
     tag: i32,
@@ -49,7 +49,7 @@ pub struct SendComm {
     pub grants: Grants,
     options: Options,
     requests: Table<Request>,
-    /// How many of those are being written.
+    /// How many requests have RDMA writes under way.
     writes: u16,
     /// A bit for the rail by which the last grant came.
     pub grant_rail: u8,
@@ -87,8 +87,8 @@ impl SendComm {
         }
     }
 
-    /// Whether a look for a grant should come before the sending of `buffer`. It is not worth a
-    /// delay if the CPU can put the message in its place at the other end.
+    /// Whether to poll for a grant before sending `buffer`. That is not worth the delay if the
+    /// message can be eager and will probably land in host memory, where the CPU can copy it.
     #[inline]
     pub fn needs_grant(&self, buffer: Buffer) -> bool {
         self.grants.is_empty()
@@ -232,7 +232,7 @@ impl SendComm {
         };
         let is_done = self.is_done(transport, found);
         if let Some(failure) = &self.base.failure {
-            // What was done before a failure stays done, unless it may be the send that did not fit.
+            // A send that was done before a failure stays done, unless it may be the oversized one.
             if !is_done || matches!(failure, Failure::Oversized { .. }) {
                 return Err(failure.boxed());
             }
@@ -268,8 +268,8 @@ impl SendComm {
         *stage = match error {
             None if connection.is_open() && kind != Kind::Write(false) => Stage::Done,
             _ if failure.is_some() => Stage::Failed,
-            // A receiver that has closed in good order has all that it granted. It may have gone
-            // before its NIC's acknowledgement came.
+            // A receiver that has closed in good order has every message that it granted. It may
+            // have gone before its NIC's acknowledgement came, so an error means nothing.
             _ if !connection.is_open() => Stage::Done,
 
             None => Stage::InPacket(
@@ -282,7 +282,7 @@ impl SendComm {
         };
     }
 
-    /// Nothing more is started, so what is under way is given up and the receiver is told.
+    /// Gives up the sends that are under way, and sends our `Close`.
     #[cold]
     #[inline(never)]
     fn wind_down(&mut self, transport: &mut Transport) {
@@ -327,7 +327,7 @@ impl Comm for SendComm {
         Counts { arrived: self.grants.seen(), sent }
     }
 
-    /// A write needs a connection, and the answers to our requests show whether one can be expected.
+    /// A write counts as waiting, so that count requests show whether its peer is still running.
     fn is_waiting(&self) -> bool {
         self.refused.is_some() || self.is_using(None)
     }
@@ -355,7 +355,7 @@ impl Comm for SendComm {
                 it.since.unwrap_or(transport.now),
             );
         }
-        // A send that only the application's own requests keep from starting waits for nobody.
+        // A send that was refused because the comm has too many requests does not wait for the peer.
         if let Some(refused) =
             self.refused.filter(|_| (self.requests.vacant() as usize) < MAX_REQUESTS)
         {

@@ -1,4 +1,4 @@
-//! Failures that the provider puts down to no peer.
+//! Failures that the provider attributes to no peer.
 //!
 //! Nearly always a peer has died or aborted, which its `Close` or a probe soon shows by name, and the
 //! other peers' comms go on. But a living peer may have lost a transfer, for which both ends would
@@ -31,7 +31,7 @@ impl Unattributed {
         self.peer_failed_at = Some(now);
     }
 
-    /// An error that has been held for the `timeout`, with its suspects, or with none if all must fail.
+    /// An error that has been held for `timeout`, with its suspects, or with `None` if all must fail.
     pub fn due(&mut self, now: Instant, timeout: Duration) -> Option<(NicError, Option<Suspects>)> {
         let (error, at, suspects) = self.held.take_if(|(_, at, _)| now >= *at + timeout)?;
         let is_explained = self.peer_failed_at.is_some_and(|failed| failed + timeout >= at);

@@ -1,4 +1,4 @@
-//! What the target of a striped write knows of it.
+//! Which stripes of a write have landed at its target, and which attempt at each one counts.
 
 use std::collections::BTreeMap;
 
@@ -8,22 +8,22 @@ use crate::wire::{Cookie, Seq};
 /// The stripes that have landed for one buffer or operation.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Arrival {
-    /// A bit for each stripe that has landed, and for each that there is.
+    /// Masks of stripes: those that have landed, and all that the write has.
     landed: u8,
     all: u8,
-    /// A bit for each rail that a stripe has come by, and for that of the first stripe.
+    /// Masks of rails: all that stripes have come by, and the one that stripe 0 came by.
     pub rails: u8,
     pub first_rail: u8,
     pub bytes: u32,
 }
 
 impl Arrival {
-    /// All `bytes` at once, for writes that carried no cookies.
+    /// A complete arrival of `bytes` that came without cookies.
     pub fn whole(bytes: u32) -> Self {
         Self { landed: 1, all: 1, bytes, ..Self::default() }
     }
 
-    /// One stripe of so many `bytes`, which has come by `rail`.
+    /// A complete arrival of one stripe, which came by `rail`.
     pub fn by(rail: u8, bytes: u32) -> Self {
         Self { rails: 1 << rail, first_rail: 1 << rail, ..Self::whole(bytes) }
     }
@@ -40,7 +40,7 @@ impl Arrival {
         self.landed >> cookie.index() & 1 == 0
     }
 
-    /// Adds a stripe. Returns false if it has landed before, or does not go with the others.
+    /// Adds a stripe. Returns false for a repeat, or if its index or stripe count does not fit.
     #[inline]
     pub fn add(&mut self, Landing { rail, cookie, len, .. }: Landing) -> bool {
         let (bit, all) = (1 << cookie.index(), u8::MAX >> (8 - cookie.count()));
@@ -66,7 +66,7 @@ impl Attempts {
         (self.0 >> (2 * (index & 7))) as u8 & 3
     }
 
-    /// If the attempt of this `cookie` counts, only the next one does from now on.
+    /// Stops counting the attempt that `cookie` names, in favour of the next. A repeat does nothing.
     pub fn disown(&mut self, cookie: Cookie) {
         let (index, attempt) = (cookie.index(), cookie.attempt());
         if self.of(index) == attempt {
@@ -75,7 +75,7 @@ impl Attempts {
     }
 }
 
-/// The [`Attempts`] of one direction of a connection, by the part of a number that is in a cookie.
+/// The [`Attempts`] of one direction of a connection, by the 8 bits of sequence number in a cookie.
 ///
 /// A stripe that has been reported missing must stay so until it is written again. Otherwise a late
 /// completion of the old write would give the buffer back, with the new write still to land. Entries

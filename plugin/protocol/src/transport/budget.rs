@@ -6,12 +6,12 @@ use crate::limits::MAX_EAGER_BYTES;
 
 #[derive(Debug, Default)]
 pub struct Budget {
-    /// The most completions that granted buffers can put on one rail, and the most that fit there.
+    /// How many completions granted buffers can put on one rail, and how many fit in its queue.
     landings: usize,
     max_landings: usize,
     pub has_overflowed: bool,
     bounces: Buffer,
-    /// The bounce buffers that are empty, and how many of those no credit stands for.
+    /// The empty bounce buffers, and how many of them have not been lent as credits.
     free_bounces: Vec<u16>,
     spare_credits: usize,
 }
@@ -39,7 +39,7 @@ impl Budget {
         self.landings -= count;
     }
 
-    /// Whether a new connection gets credits. Half are kept for those that turn out to carry small messages.
+    /// Whether a new connection gets credits. Half are kept for connections that carry small messages.
     pub fn has_plenty_of_credits(&self) -> bool {
         self.spare_credits > self.bounces.len() as usize / MAX_EAGER_BYTES / 2
     }
@@ -55,7 +55,7 @@ impl Budget {
         self.spare_credits += count;
     }
 
-    /// The bounce buffer that a spent credit stood for.
+    /// Takes a bounce buffer, for a message that has spent a credit.
     pub fn take_bounce(&mut self) -> u16 {
         self.free_bounces.pop().expect("each credit stands for a free bounce buffer")
     }

@@ -1,23 +1,23 @@
-//! What an endpoint is and how its transport behaves.
+//! The transport's configuration.
 
 use std::time::Duration;
 
 use super::stripe::Striping;
 use crate::wire::Introduction;
 
-/// How often each peer and each connection is looked at.
+/// How often the transport *watches*, or checks on, each peer and each connection.
 pub const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What an endpoint is and how its transport behaves.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// What it tells its peers.
+    /// What the endpoint tells its peers.
     pub introduction: Introduction,
     /// Equal on endpoints whose providers understand each other.
     pub fabric: u32,
     /// Whether every rail takes packets, and one can stand in for another.
     pub fails_over: bool,
-    /// Whether the NICs move data by themselves, so that a rail need be read only for its completions.
+    /// Whether the NICs move data by themselves, so that a rail is polled only for its completions.
     pub is_offloaded: bool,
     /// How messages are spread over the rails.
     pub striping: Striping,
@@ -30,7 +30,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// Whether a completion is only our own kernel's word, so that what has completed can be lost.
+    /// Whether data can be lost after it completes, as on tcp, where that only means the kernel has it.
     pub(crate) fn is_lossy(&self) -> bool {
         self.introduction.keepalive.is_some()
     }

@@ -1,4 +1,4 @@
-//! One end of an ordered exchange with a peer: what a comm and a GIN rank's tie to another share.
+//! One end of an ordered exchange with a peer. A comm has one, and a GIN rank has one for each rank.
 
 use weft_buffer::Buffer;
 
@@ -15,11 +15,11 @@ use crate::failure::{Failure, Result};
 use crate::nic::{Fault, Landing, Nic, NicError};
 use crate::wire::{Answer, Close, Control, Eager, Link, Question, Reason, Seq};
 
-/// How many watches go by before a peer's count is in.
+/// How many watches it takes to ask for a peer's count and get the answer.
 const WATCHES_TO_ASK: u32 = 2;
 /// The fewest watches for which something must be missing to be taken for lost.
 const LEAST_PATIENCE: u32 = 3;
-/// Where nothing is lost in silence, the fewest watches between two requests for a count.
+/// On a network that is not lossy, the fewest watches between two count requests.
 const LEAST_INTERVAL: u32 = 10;
 /// The `Close` of an end that has lost its peer.
 const ABORTED: Close = Close { count: None, reason: Reason::Aborted };
@@ -30,29 +30,29 @@ type Name = (u32, Seq);
 /// How far a connection is from its end. Each end sends one `Close`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum State {
-    /// The other end has not been named yet. Its `Close` may have overtaken the frame that names it.
+    /// The peer's link is not known yet. Holds the peer's `Close`, if that has overtaken the welcome.
     Connecting(Option<Close>),
     Open,
     CloseSent(Close),
     CloseReceived(Close),
-    /// With our `Close`, and then the peer's.
+    /// Holds our `Close`, and then the peer's.
     Closed(Close, Close),
     /// The peer could not be reached, before both ends had closed.
     Lost(NicError),
 }
 
-/// What a client knows of the traffic on a connection, in numbers that both ends count alike.
+/// A client's counts of the messages, grants or operations on a connection. Both ends count alike.
 #[derive(Clone, Copy, Debug)]
 pub struct Counts {
-    /// How far what the peer sends has come here.
+    /// How many of the peer's have arrived.
     pub arrived: Seq,
-    /// How far what this end sends has left it, unless some of that is still being sent.
+    /// How many of ours have left this end, or `None` while some are still being sent.
     pub sent: Option<Seq>,
 }
 
 #[derive(Debug)]
 pub struct Connection {
-    /// What the peer calls this end, and what this end calls the peer's.
+    /// This end's link, and the other end's.
     pub link: Link,
     remote: Link,
     pub peer: PeerId,
@@ -61,7 +61,7 @@ pub struct Connection {
     turn: u8,
     sent_attempts: AttemptLog,
     received_attempts: AttemptLog,
-    /// A bit for each rail whose writes the GPU may not see yet, and for each that is being flushed.
+    /// Masks of rails: those whose writes the GPU may not see yet, and those that are being flushed.
     unflushed: u8,
     flushing: u8,
     flushes: u16,
@@ -72,7 +72,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// It holds `peer` until [`Self::release`].
+    /// The connection keeps `peer` from being forgotten until [`Self::release`].
     pub fn new(transport: &mut Transport, peer: PeerId, link: Link, remote: Option<Link>) -> Self {
         transport.parts().1.hold(peer);
         Self {
@@ -126,7 +126,7 @@ impl Connection {
         !self.received_attempts.is_empty()
     }
 
-    /// The other end has been named.
+    /// The welcome has come, and gives the other end's link.
     pub fn on_connected(&mut self, remote: Link) {
         if let State::Connecting(theirs) = self.state {
             (self.remote, self.loss) = (remote, LossDetector::default());
@@ -144,7 +144,7 @@ impl Connection {
         self.queue(transport, &Control::Close(ours));
     }
 
-    /// Takes the peer's `Close`. Returns false if that has come before.
+    /// Takes the peer's `Close`. Returns false if it is a repeat, or the connection is lost.
     pub fn on_close(&mut self, theirs: Close) -> bool {
         self.state = match self.state {
             State::Connecting(None) => State::Connecting(Some(theirs)),
@@ -155,7 +155,7 @@ impl Connection {
         true
     }
 
-    /// The transport has lost the peer. If that may live, it is told, so that it is not left waiting.
+    /// The transport has lost the peer. If the peer may be alive, it gets a `Close` to end its wait.
     pub fn on_peer_lost(&mut self, io: &mut Io<impl Nic>, error: NicError) {
         let is_owed = matches!(self.state, State::Open | State::CloseReceived(..));
         // On tcp a broken connection says nothing of the peer. Only its keepalive does.
@@ -182,7 +182,7 @@ impl Connection {
         transport.peers()[self.peer].keepalive.is_some()
     }
 
-    /// Sends a `Close`, for which a peer that has been lost is added anew.
+    /// Sends a `Close`. If the peer has been lost, it is added again for this purpose.
     fn tell(&self, io: &mut Io<impl Nic>, ours: Close) {
         let peer = &io.transport.peers()[self.peer];
         let (contact, keepalive) = (peer.contact(), peer.keepalive.clone());
@@ -207,12 +207,12 @@ impl Connection {
         transport.peers()[self.peer].outbox.is_delivered(mark)
     }
 
-    /// A call has had to wait for the peer, which is therefore checked on if it stays silent.
+    /// Notes that a call has had to wait, so that the next watch checks on the peer if it is silent.
     pub fn on_wait(&mut self) {
         self.is_awaited = true;
     }
 
-    /// Whether a frame that is addressed `to` that link is for this end, and so is a sign of life.
+    /// Returns whether `to` is this end's link. If so, the frame is noted as a sign of life.
     #[inline]
     pub fn hear(&mut self, to: Link) -> bool {
         if to == self.link {
@@ -226,21 +226,21 @@ impl Connection {
         self.is_heard
     }
 
-    /// Passes on what it has noted of the peer. Each watch does this before it comes to the peers.
+    /// Moves `is_awaited` and `is_heard` to the peer. A watch does this before it checks the peers.
     pub fn update_liveness(&mut self, transport: &mut Transport) {
         let liveness = &mut transport.parts().1[self.peer].liveness;
         liveness.is_awaited |= std::mem::take(&mut self.is_awaited);
         liveness.is_heard |= std::mem::take(&mut self.is_heard);
     }
 
-    /// Counts an operation that has been queued. Writes, and packets with data, count by themselves.
+    /// Counts an operation that has no data. The transport itself counts writes and packets with data.
     pub fn count_sent(&self, transport: &mut Transport) {
         let (_, peers, load) = transport.parts();
         peers[self.peer].messages.0 += 1;
         load.messages.0 += 1;
     }
 
-    /// Counts an operation whose `len` bytes the peer reads, by rails that we are not told.
+    /// Counts a pull of `len` bytes, on lane 0, since we are not told which rails the peer uses.
     pub fn count_lent(&self, transport: &mut Transport, len: u32) {
         self.count_sent(transport);
         let (_, peers, load) = transport.parts();
@@ -264,7 +264,7 @@ impl Connection {
         }
     }
 
-    /// Starts to write `source`, which has 1 byte to 1 GiB, under that `name`.
+    /// Starts to write `source`, which has 1 byte to 1 GiB. Its end is reported with `name`.
     #[inline(always)]
     pub fn write(
         &mut self,
@@ -293,7 +293,7 @@ impl Connection {
         io.transport.start_stripes(io.nic, job, from.keys, &mut self.turn);
     }
 
-    /// Starts to send the eager message `source` from where it lies, behind its `frame`.
+    /// Starts to send `frame` followed by the eager message `source`, which the NIC reads in place.
     pub fn send(
         &self,
         io: &mut Io<impl Nic>,
@@ -315,7 +315,7 @@ impl Connection {
         io.transport.start(io.nic, job, ([rail; _], 1))
     }
 
-    /// These `rails`, a bit for each, have written to our memory.
+    /// Notes that the rails in this mask have written to our memory, so that the next flush reads them.
     pub fn mark_unflushed(&mut self, rails: u8) {
         self.unflushed |= rails;
     }
@@ -323,7 +323,7 @@ impl Connection {
     /// Makes all that has been written here visible to the GPU, by reading a `byte` through each rail
     /// that carried some of it. `None` means that there is nothing to wait for.
     pub fn flush(&mut self, io: &mut Io<impl Nic>, item: u32, byte: Buffer) -> Option<TransferId> {
-        // It cannot lean on an earlier flush that has not ended.
+        // An earlier flush that has not ended proves nothing yet, so its rails are read again.
         self.flushing |= std::mem::take(&mut self.unflushed);
         (self.flushing != 0).then(|| {
             self.flushes += 1;
@@ -353,7 +353,7 @@ impl Connection {
         }
     }
 
-    /// Adds a stripe to the `arrival` of number `seq`. Returns false if it is
+    /// Adds a stripe to the `arrival` of buffer or operation `seq`. Returns false if the stripe is
     /// from a stranger, is a repeat, or is an attempt that no longer counts.
     #[inline(always)]
     pub fn on_landing(
@@ -387,7 +387,7 @@ impl Connection {
         counts && arrival.add(landing)
     }
 
-    /// The peer has written `len` bytes with no cookies, by any rails, and has said so by `rail`.
+    /// A `Written` frame has come by `rail`. Its `len` bytes may have come by any rail.
     pub fn on_written(&mut self, transport: &mut Transport, rail: u8, len: u32) -> Arrival {
         self.count_bytes(transport, rail, len as usize);
         self.count_received(transport);
@@ -395,12 +395,12 @@ impl Connection {
         Arrival::whole(len)
     }
 
-    /// Answers a question about a stripe `of` an arrival, which is `None` if all have landed.
+    /// Answers whether a stripe `of` an arrival has landed. `None` means that all of its stripes have.
     pub fn on_ask(&mut self, transport: &mut Transport, question: Question, of: Option<Arrival>) {
         let missing = of.is_some_and(|arrival| arrival.lacks(question.cookie));
         if missing {
             self.received_attempts.disown(question.seq, question.cookie);
-            // It may have landed all the same, by any rail, and must not show in the GPU later.
+            // The stripe may have landed unseen, by any rail, and must not reach the GPU after a flush.
             self.unflushed |= transport.peers()[self.peer].lanes.local_rails();
         }
         transport.reply(self.peer, self.remote, &Control::Answer(Answer { question, missing }));
@@ -415,10 +415,10 @@ impl Connection {
         is_awaited
     }
 
-    /// Called each second. Asks the peer for its count if the number that is `awaited` has stood
-    /// still, and fails if something that the peer has sent will never come.
+    /// Called each second. Asks the peer for its count if `awaited` has not changed for a while,
+    /// and fails if something that the peer has sent will never come.
     ///
-    /// Where nothing is lost in silence, it still asks now and then, since the peer may have given
+    /// On a network that is not lossy it still asks now and then, since the peer may have given
     /// this connection up during an outage and kept its endpoint for others.
     pub fn watch(
         &mut self,
@@ -453,7 +453,7 @@ impl Connection {
         self.loss.on_answer(sent.filter(|_| transport.config.is_lossy()));
     }
 
-    /// The peer has sent something that has no number, a welcome or a `Close`, and it has not come.
+    /// The peer's welcome or `Close` has not come. That counts as one missing arrival.
     pub fn on_missed_frame(&mut self, counts: Counts) {
         self.loss.on_answer(Some(counts.arrived.plus(1)));
     }

@@ -24,15 +24,15 @@ use crate::wire::{Answer, Contact, Control, Cookie, Introduction, Link, PROBE, Q
 const MESSAGE_OVERHEAD_BYTES: usize = 96;
 /// How many peers get a turn in one call, so that no call takes long.
 const TURNS: usize = 64;
-/// Of the calls that wait in vain, one in this many reads every rail.
+/// Of the calls that wait in vain, one in this many polls every rail.
 const SWEEP_INTERVAL: u8 = 8;
-/// A bit for each rail that there can be.
+/// The mask of all rails.
 pub const ALL_RAILS: u8 = u8::MAX;
-/// One call watches so many peers and connections, or stops after so many microseconds.
+/// The most peers and connections that one call watches, and the most microseconds that it takes.
 const WATCH_SLICE: (usize, u32) = (256, 25);
-/// After so many watches have begun, 2 s have passed, and no completion of an attempt is still to come.
+/// Once this many watches have begun, 2 s have passed, so no late completion is still to come.
 const LATE_WATCHES: u64 = 3;
-/// A peer that asks without listening gets no more answers once so many packets wait for it.
+/// A peer that asks without listening gets no more answers once this many packets wait for it.
 const MAX_BACKLOG: usize = 1024;
 
 /// A transport and the NIC that it runs on, for the time of one call.
@@ -42,26 +42,26 @@ pub struct Io<'a, N> {
 }
 
 impl<N: Nic> Io<'_, N> {
-    /// Adds a peer, which is forgotten once it is neither held nor has anything in flight.
+    /// Adds a peer. It is forgotten once nothing holds it and it has nothing in flight.
     pub fn add_peer(&mut self, contact: Contact) -> PeerId {
         self.transport.load.set_capacity(self.nic.reserve(self.transport.peers.len() + 1));
         self.transport.peers.add(&self.transport.config, contact)
     }
 
-    /// The peer of that identity, which is added unless it is known.
+    /// Finds the peer with the identity in `contact`, or adds it.
     pub fn peer_at(&mut self, contact: Contact) -> PeerId {
         self.transport.peers.find(contact.endpoint).unwrap_or_else(|| self.add_peer(contact))
     }
 
-    /// Takes note of a peer's rails, and lets the two ends write to each other if they `write`.
+    /// Records a peer's introduction. With `write`, also inserts the addresses that RDMA needs.
     pub fn meet(&mut self, id: PeerId, them: &Introduction, write: bool) -> Result<(), NicError> {
         let peer = &mut self.transport.peers[id];
         peer.introduce(&self.transport.config, them);
         if write { peer.lanes.open(self.nic, &them.rails) } else { Ok(()) }
     }
 
-    /// Meets a peer, and inserts all of its addresses while it is known to live. Later one of them
-    /// could belong to another peer, whose writes the provider would then put down to this one.
+    /// Like [`Self::meet`], but inserts all of the peer's addresses now, while it is known to be alive.
+    /// Later an address may be another peer's, whose writes the provider would attribute to this one.
     pub fn connect(&mut self, id: PeerId, them: &Introduction) -> Result<(), NicError> {
         self.meet(id, them, true)?;
         let peer = &mut self.transport.peers[id];
@@ -69,7 +69,7 @@ impl<N: Nic> Io<'_, N> {
     }
 }
 
-/// What runs on a [`Transport`].
+/// The callbacks of the protocol that runs on a [`Transport`].
 pub trait Client {
     /// A packet has come by `rail`.
     fn on_packet(&mut self, io: &mut Io<impl Nic>, rail: u8, bytes: &[u8]);
@@ -89,8 +89,8 @@ pub trait Client {
 /// Whether a part that has failed can be posted again at once. An error means that it never can.
 type Retry = Result<bool, NicError>;
 
-/// An ending that the client is told of only once the rails have been read to their ends. A peer that
-/// has left in good order fails what is sent to it, while its last words may still wait on another rail.
+/// An ending that the client is told of only once every rail has been drained. Operations to a peer
+/// that has left in good order fail, while its `Close` may still wait on another rail.
 #[derive(Debug)]
 enum Ending {
     Transfer(TransferId),
@@ -100,7 +100,7 @@ enum Ending {
 #[derive(Debug)]
 pub struct Transport {
     pub config: Config,
-    /// As of the last tick.
+    /// The time of the last tick, `connect` or `accept`.
     pub now: Instant,
     /// How many frames and writes were ignored: malformed, repeated, late, or from a stranger.
     pub dropped: u64,
@@ -108,16 +108,16 @@ pub struct Transport {
     peers: Peers,
     load: Load,
     transfers: Table<Transfer>,
-    /// Why those that have failed have.
+    /// The errors of the failed transfers that have not been reported yet.
     errors: BTreeMap<TransferId, NicError>,
     /// The uploads and flushes that have parts to post. Some may have ended since.
     local: VecDeque<TransferId>,
-    /// Each with the number of watches that had begun when it was found.
+    /// Each ending, with the value of `watches` when it was found.
     endings: VecDeque<(u64, Ending)>,
     watches: u64,
-    /// Questions that are put when that many watches have begun.
+    /// Questions that are held back, each with the value of `watches` at which it is sent.
     held_questions: VecDeque<(u64, Link, Question)>,
-    /// A bit for each rail whose provider works only while it is polled, and which every wait reads.
+    /// The mask of rails whose provider works only while polled. Every call that waits polls them.
     pub driven_rails: u8,
     /// Counts the calls that have waited in vain.
     idle_calls: u8,
@@ -127,7 +127,7 @@ pub struct Transport {
 }
 
 impl Transport {
-    /// It cuts the host memory `bounces` into bounce buffers.
+    /// `bounces` is the host memory that is cut into bounce buffers.
     pub fn new(mut config: Config, bounces: Buffer, now: Instant) -> Self {
         config.introduction.truncate();
         Self {
@@ -158,7 +158,7 @@ impl Transport {
         &self.peers
     }
 
-    /// For [`super::Connection`], which keeps a peer's counts and holds it.
+    /// Lets a [`super::Connection`] update its peer and the counters.
     pub(super) fn parts(&mut self) -> (&Config, &mut Peers, &mut Load) {
         (&self.config, &mut self.peers, &mut self.load)
     }
@@ -183,8 +183,8 @@ impl Transport {
         !outbox.is_empty() && outbox.has_room(MESSAGE_OVERHEAD_BYTES + len as usize)
     }
 
-    /// Posts a packet with the frames that wait for `peer`, the one that `encode` appends, and the
-    /// message in `payload`. If that cannot be done now, it leaves nothing behind.
+    /// Posts a packet with the frames that wait for peer `id`, the frame that `encode` appends, and
+    /// the message in `payload`. If that cannot be done now, it returns `None` and queues nothing.
     #[inline]
     pub fn send_now(
         &mut self,
@@ -213,8 +213,8 @@ impl Transport {
         None
     }
 
-    /// Starts the `job` of a write or a read, on the lanes from that whose `turn` it is. Stripes that
-    /// already wait go first.
+    /// Starts a write or a read, with its first stripe on the lane whose `turn` it is. Stripes that
+    /// already wait for the peer go first.
     #[inline(always)]
     pub(super) fn start_stripes(
         &mut self,
@@ -231,7 +231,7 @@ impl Transport {
             self.start_several(nic, id, turn);
             return id;
         }
-        // Most messages have one stripe, which is posted from the values at hand.
+        // Most messages have one stripe, which is posted here without the general loop.
         let peer = &mut self.peers[job.peer.unwrap_or(0) as PeerId];
         let lane = striping.choose(len, &mut peer.lanes, &self.load, turn);
         (transfer.ways[0], transfer.parts) = (lane, Parts::new(1));
@@ -259,7 +259,7 @@ impl Transport {
         self.post_now(nic, id, to as PeerId);
     }
 
-    /// Starts any other `job`, which has a part for each of the first so many `ways`.
+    /// Starts a `job` that is not striped. `ways` has the lane or rail of each part, and their number.
     pub(super) fn start(&mut self, nic: &mut impl Nic, job: Job, ways: (Ways, u8)) -> TransferId {
         let (id, transfer) = self.transfers.claim();
         (transfer.job, transfer.ways, transfer.parts) = (job, ways.0, Parts::new(ways.1));
@@ -286,14 +286,14 @@ impl Transport {
         }
     }
 
-    /// A part that has been refused or has failed does so again from the queue, where that is dealt with.
+    /// Queues a transfer that was not posted at once. The queue's code handles refusals and errors.
     #[inline(never)]
     fn post_from_queue(&mut self, nic: &mut impl Nic, id: TransferId) {
         self.enqueue(id);
         self.transmit(nic);
     }
 
-    /// The source of a write, and how that has been cut.
+    /// The source of a write, and how it is cut into stripes.
     pub fn cut(&self, id: TransferId) -> (Buffer, Cut) {
         let Job { buffer, work, .. } = self.transfers[id].job;
         (buffer, if let Work::Striped(stripes) = work { stripes.cut } else { Cut::default() })
@@ -306,7 +306,7 @@ impl Transport {
         }
     }
 
-    /// A bit for each rail that is worth reading for the end of a transfer.
+    /// The mask of rails to poll for the end of a transfer.
     #[inline]
     pub fn awaited_rails(&self, id: TransferId) -> u8 {
         self.transfers[id].parts.awaited_rails()
@@ -326,7 +326,7 @@ impl Transport {
         }
     }
 
-    /// Whether a transfer may yet touch that registration.
+    /// Whether a transfer may still touch the registration `region`.
     pub fn is_using(&self, region: u32) -> bool {
         self.transfers.iter().any(|(_, it)| it.job.buffer.is_in(region) && !it.parts.has_ended())
     }
@@ -360,7 +360,7 @@ impl Transport {
         self.take_turn(nic, id, self.peers[id].is_ready);
     }
 
-    /// Packets go first, since a grant must not wait behind a large write.
+    /// Gives one peer a turn. Packets go first, since a grant must not wait behind a large write.
     #[inline(always)]
     fn take_turn(&mut self, nic: &mut impl Nic, id: PeerId, stays_ready: bool) {
         let peer = &mut self.peers[id];
@@ -374,7 +374,7 @@ impl Transport {
         }
     }
 
-    /// Does the rest of a turn, in which the peer's packets have been `posted` or not.
+    /// Does the rest of a turn. `posted` is the outcome of posting the peer's packets.
     #[inline(never)]
     fn continue_turn(&mut self, nic: &mut impl Nic, id: PeerId, posted: Posted) {
         match posted {
@@ -418,7 +418,7 @@ impl Transport {
         }
     }
 
-    /// Posts what waits, and reads the `rails` that have their bits set. Returns whether anything happened.
+    /// Posts what waits, and polls the rails in the mask `rails`. Returns whether anything happened.
     #[inline(always)]
     pub fn poll(&mut self, nic: &mut impl Nic, client: &mut impl Client, rails: u8) -> bool {
         self.transmit(nic);
@@ -439,8 +439,8 @@ impl Transport {
         self.poll(nic, client, rails)
     }
 
-    /// A call has read the rails that it expects something on, and must still wait. Now and then
-    /// all are read, since peers may take any.
+    /// Notes that a call has polled the rails that it expected, and must still wait. Now and then
+    /// this polls all rails, since a peer may use any.
     #[inline]
     pub fn on_idle(&mut self, nic: &mut impl Nic, client: &mut impl Client) {
         self.idle_calls = self.idle_calls.wrapping_add(1);
@@ -451,7 +451,7 @@ impl Transport {
         }
     }
 
-    /// Like [`Self::poll`] for every rail, after which it reports what has ended badly.
+    /// Like [`Self::poll`] for every rail, after which it reports the [`Ending`]s that are due.
     #[inline(never)]
     pub fn poll_all(&mut self, nic: &mut impl Nic, client: &mut impl Client) -> bool {
         self.transmit(nic);
@@ -512,8 +512,8 @@ impl Transport {
         }
     }
 
-    /// Reports all endings if the rails are `quiet`, and else those that have waited from one watch to the
-    /// next. The clock would not do, since this process may have been stopped.
+    /// Reports the endings that are due: any if the rails are `quiet`, and otherwise those that have
+    /// waited for a whole watch. The clock would not do, since this process may have been stopped.
     #[cold]
     #[inline(never)]
     fn report_ended(&mut self, nic: &mut impl Nic, client: &mut impl Client, quiet: bool) -> bool {
@@ -599,7 +599,7 @@ impl Transport {
             _ => peer.lanes.end_packet(lane, &mut self.load),
         }
         let outcome = peer.lanes.fail(lane, error, &mut self.load);
-        // It may have arrived all the same, but every frame is harmless twice.
+        // The packet may have arrived all the same, but every frame is harmless twice.
         if outcome.is_ok() && op.purpose == Purpose::Packet {
             peer.lanes.get_mut(lane).count(&mut self.load, |it| it.retries += 1);
             peer.outbox.requeue(op.stamp, bytes);
@@ -632,7 +632,7 @@ impl Transport {
         }
     }
 
-    /// A part has failed with this `error`, or with none has been handed back.
+    /// A part has failed. With no `error`, the provider has only handed it back to be posted again.
     #[cold]
     #[inline(never)]
     fn on_part_failed(&mut self, rail: u8, op: Op, error: Option<NicError>) {
@@ -642,8 +642,8 @@ impl Transport {
         self.load.end(Pool::Transfers, rail, len);
         let outcome = match (transfer.job.peer, error) {
             (Some(peer), error) => self.on_stripe_failed(peer as PeerId, op, error),
-            // Nobody else is involved in an upload, so it is simply done again. But only a read through
-            // that very rail proves that its writes have reached the GPU, so a flush has failed.
+            // An upload involves no peer, so it is retried on the next rail. A flush is not: only a
+            // read through the same rail proves that the writes of that rail have reached the GPU.
             (None, Some(error)) => {
                 let rails = self.config.introduction.rails.len();
                 let may_retry = self.config.fails_over && error.fault == Fault::Path;
@@ -676,7 +676,7 @@ impl Transport {
         let asked = if transfer.parts.is_stopped() { None } else { transfer.on_timeout(id, part) };
         let may_retry = asked.is_none();
         match asked {
-            // Its answer makes the number of an earlier attempt count again.
+            // The answer wraps the attempt number, so it must wait until no late completion can come.
             Some((link, question)) if question.cookie.attempt() == Cookie::LAST_ATTEMPT => {
                 self.held_questions.push_back((self.watches + LATE_WATCHES, link, question))
             }
@@ -721,7 +721,7 @@ impl Transport {
         true
     }
 
-    /// The peer is lost, or a packet for it is, which may have held frames of any of its connections.
+    /// Gives a peer up. One lost packet is enough, since it may have held frames of any connection.
     #[cold]
     fn lose(&mut self, id: PeerId, error: NicError) {
         if self.peers[id].loss.is_none() {
@@ -739,7 +739,7 @@ impl Transport {
     fn drop_work(&mut self, peer: PeerId) {
         self.peers[peer].outbox.clear();
         for id in std::mem::take(&mut self.peers[peer].transfers) {
-            // One that the NIC has whole may yet succeed.
+            // A transfer whose remaining parts are all with the NIC may yet succeed.
             if self.transfers.get(id).is_some_and(|it| it.job.is_for(peer) && it.parts.is_held()) {
                 self.stop(id, self.peers[peer].loss.clone());
             }

@@ -1,7 +1,7 @@
-//! The ways to one peer, and which of them work.
+//! The lanes to one peer, and which of them work.
 //!
-//! A lane is *down* from a timeout on it until a probe gets through. That is old knowledge, so when
-//! all lanes are down, all are probed at once. The peer is lost only if each of those probes fails.
+//! A lane is *down* from a timeout on it until a probe gets through. It may have recovered unseen,
+//! so when all lanes are down, all are probed at once. The peer is lost only if each probe fails.
 
 use arrayvec::ArrayVec;
 use weft_status::{LaneState, Traffic};
@@ -12,7 +12,7 @@ use crate::limits::MAX_RAILS;
 use crate::nic::{Fault, Host, Nic, NicError, RailChange, Route};
 use crate::wire::Address;
 
-/// With this many more packets in flight, the next goes by the next lane.
+/// For each of this many packets in flight to a peer, the next packet goes one lane further on.
 const PACKETS_PER_LANE: u16 = 8;
 /// How many more writes, by any lane, are timed after a late one.
 const SUSPECT_WRITES: u8 = 3 * MAX_RAILS as u8;
@@ -22,22 +22,22 @@ const SUSPECT_WRITES: u8 = 3 * MAX_RAILS as u8;
 pub struct Lane {
     pub local: u8,
     pub remote: u8,
-    /// Where its writes go, and its packets. In a group the second is inserted when it is first
+    /// The routes for writes and for packets. A GIN group inserts the second only when it is
     /// needed, since a NIC has few address handles and most ranks of a large group never talk.
     pub write_route: Option<Route>,
     pub packet_route: Option<Route>,
-    /// What it has in flight.
+    /// How many writes and packets are in flight on this lane.
     pub writes: u16,
     pub packets: u16,
     traffic: Traffic,
     pace: Pace,
-    /// Why it went down, until the user has been told. That waits until a probe shows that the peer
-    /// lives, since a dead one fails every lane.
+    /// Why the lane went down, until the user has been told. That waits until a probe shows that
+    /// the peer is alive, since a dead peer fails every lane.
     unreported: Option<NicError>,
 }
 
 impl Lane {
-    /// Adds to its counts, and to those of its rail.
+    /// Applies `add` to the counters of this lane and of its rail.
     #[inline]
     pub fn count(&mut self, load: &mut Load, add: impl Fn(&mut Traffic)) {
         add(&mut load.rail_mut(self.local).traffic);
@@ -70,7 +70,7 @@ pub struct Lanes {
     /// The lane that packets take while few are in flight.
     home: u8,
     packets: u16,
-    /// A bit for each lane.
+    /// Masks, with a bit for each lane.
     all: u8,
     down: u8,
     slow: u8,
@@ -82,7 +82,7 @@ pub struct Lanes {
     cause: Option<NicError>,
     /// Counts the messages planned, to give slow lanes a turn.
     messages: u8,
-    /// How many more writes are timed. That is dear, so it is done in bursts unless one is late.
+    /// How many more writes to time. Timing is costly, so it is done in bursts, and after a late write.
     to_time: u8,
 }
 
@@ -130,34 +130,35 @@ impl Lanes {
         &mut self.lanes[usize::from(lane)]
     }
 
-    /// A bit for each lane that `is_wanted`.
+    /// The mask of the lanes for which `is_wanted` holds.
     pub fn select(&self, is_wanted: impl Fn(&Lane) -> bool) -> u8 {
         self.lanes.iter().rev().fold(0, |bits, lane| bits << 1 | u8::from(is_wanted(lane)))
     }
 
-    /// A bit for each local rail that a lane has.
+    /// The mask of the local rails that these lanes use.
     pub fn local_rails(&self) -> u8 {
         self.lanes.iter().fold(0, |bits, lane| bits | 1 << lane.local)
     }
 
     /// The most stripes of one message that reach one local rail. After a failover all of them may.
+    /// Stripes of one packet each are not counted, since their provider holds completions in software.
     pub fn stripes_per_rail(&self) -> usize {
         self.select(|lane| lane.local == 0 || self.fails_over).count_ones() as usize
     }
 
-    /// The lane of what came to `rail`, from that route if it is known, if it can be this peer's.
+    /// The lane that ends at `rail` and has the route `from`, if given. `None` means another sender.
     #[inline]
     pub fn arrival_lane(&mut self, rail: u8, from: Option<Route>) -> Option<&mut Lane> {
         let fits = |lane: &Lane| lane.local == rail && (from.is_none() || from == lane.write_route);
-        // It is the lane of that number, unless the peer has more rails than this end.
+        // A lane has the number of its local rail, unless the peer has more rails than this end.
         match fits(self.lanes.get(usize::from(rail))?) {
             true => self.lanes.get_mut(usize::from(rail)),
             false => self.lanes.iter_mut().find(|lane| fits(lane)),
         }
     }
 
-    /// The lanes for the next message: those that work, and for one in 16 the slow ones too, so that
-    /// their recovery is noticed.
+    /// The mask of lanes for the next message: those that work. Every 16th message may take the
+    /// slow lanes too, so that their recovery is noticed.
     #[inline]
     pub fn for_message(&mut self) -> u8 {
         if self.down | self.slow == 0 {
@@ -181,7 +182,7 @@ impl Lanes {
         Some(first_from((turn % self.lanes.len()) as u8, self.working()?))
     }
 
-    /// The lane for a message that is sent in place. It counts as a write, and moves on as packets do.
+    /// The lane for a message that is sent in place: that of packets, unless it has many writes.
     pub fn for_send(&self) -> u8 {
         let first = self.for_packet().unwrap_or(0);
         if !self.fails_over || self.get(first).writes < PACKETS_PER_LANE {
@@ -235,20 +236,20 @@ impl Lanes {
         load.end(Pool::Packets, lane.local, 0);
     }
 
-    /// A bit for each rail on which its packets may be in flight.
+    /// The mask of rails on which packets to this peer may be in flight.
     pub fn packet_rails(&self) -> u8 {
         let home = self.get(self.home);
         if home.packets == self.packets { 1 << home.local } else { u8::MAX }
     }
 
-    /// Something has failed on `lane`. Gives the error back unless another lane may take over.
+    /// An operation has failed on `lane`. Returns the error unless another lane may take over.
     #[cold]
     pub fn fail(&mut self, lane: u8, error: NicError, load: &mut Load) -> Result<(), NicError> {
         self.get_mut(lane).count(load, |it| it.errors += 1);
         if error.fault != Fault::Path || !self.fails_over {
             return Err(error);
         }
-        // The first failure tells most. A lane that was never used reports that it never answered.
+        // The first error says most. A lane that was never used reports only that it had no answer.
         if self.down == 0 {
             self.cause = Some(error.clone());
         }
@@ -261,7 +262,7 @@ impl Lanes {
         Ok(())
     }
 
-    /// Starts the last round of probes when it is due, and fails once that round has.
+    /// Once all lanes are down, starts the last round of probes. Fails once all of those have failed.
     #[cold]
     pub fn check_last_round(&mut self) -> Result<(), NicError> {
         let is_due = self.down == self.all && self.probing | self.to_probe == 0;
@@ -284,7 +285,7 @@ impl Lanes {
         self.to_probe
     }
 
-    /// The same, less those that are down and whose rails are crowded. The next watch asks for those again.
+    /// Like [`Self::to_probe`], but puts off until the next watch a down lane whose rail is crowded.
     pub fn due_probes(&mut self, load: &Load) -> u8 {
         if self.down != self.all {
             self.to_probe &= !(self.down & self.select(|lane| load.is_crowded(lane.local)));
@@ -329,13 +330,13 @@ impl Lanes {
         self.to_time = if self.fails_over { pace::WRITES * self.lanes.len() as u8 } else { 0 };
     }
 
-    /// When a write of `len` bytes is posted, or 0 if it is not timed.
+    /// The timestamp for a write of `len` bytes that is being posted, or 0 if it is not timed.
     #[inline]
     pub fn stamp(&self, nic: &impl Host, len: u32) -> u32 {
         if self.to_time > 0 && len >= pace::MIN_TIMED_BYTES { nic.micros().max(1) } else { 0 }
     }
 
-    /// A write that was `posted` with a stamp has reached the peer on `host`.
+    /// A timed write, whose timestamp is `posted`, has reached the peer on `host`.
     #[cold]
     #[inline(never)]
     pub fn on_timed(&mut self, nic: &mut impl Host, lane: u8, len: u32, posted: u32, host: &str) {
@@ -374,7 +375,7 @@ impl Lanes {
     }
 }
 
-/// The number of the first bit that is set, going round from bit `turn`.
+/// The index of the first bit that is set, starting at bit `turn` and wrapping round.
 pub fn first_from(turn: u8, bits: u8) -> u8 {
     turn.wrapping_add(bits.rotate_right(turn.into()).trailing_zeros() as u8) % 8
 }

@@ -14,7 +14,7 @@ use crate::nic::{Fault, NicError};
 pub struct Liveness {
     /// Whether the peer has given a sign of life.
     pub is_heard: bool,
-    /// Whether a call has had to wait for it.
+    /// Whether a call has had to wait for the peer.
     pub is_awaited: bool,
     pub packets: Backpressure,
     pub writes: Backpressure,
@@ -30,7 +30,7 @@ pub struct Backpressure {
 }
 
 impl Backpressure {
-    /// For how many watches everything has been refused. This one `counts` or does not.
+    /// Returns for how many watches all posts were refused. This watch is added only if it `counts`.
     fn watch(&mut self, counts: bool) -> u32 {
         let is_stuck = self.was_refused && !self.has_moved;
         let watches = if is_stuck { self.watches + u32::from(counts) } else { 0 };
@@ -49,7 +49,7 @@ impl Liveness {
         if config.is_lossy() {
             self.check_connections(config, is_heard)?;
         } else {
-            // A completion is the word of the peer's NIC.
+            // Here a completion means that the peer's NIC has answered.
             is_heard |= take(&mut self.packets.has_moved) | take(&mut self.writes.has_moved);
         }
         let is_silent = take(&mut self.is_awaited) && !is_heard;
@@ -64,8 +64,8 @@ impl Liveness {
         Ok(is_silent)
     }
 
-    /// A connection needs the peer's process, so a stopped peer has none either. For writes, only
-    /// the time in which the peer answers packets counts. For packets nothing tells the two apart.
+    /// Fails if no TCP connection could be made for too long. A stopped peer accepts none either, so
+    /// for writes only the time in which it is heard from counts. For packets there is no such test.
     fn check_connections(&mut self, config: &Config, is_heard: bool) -> Result<(), NicError> {
         let longest = config.connect_timeout.max(config.peer_timeout);
         let (what, timeout) = if self.writes.watch(is_heard) >= watches_in(config.peer_timeout) {

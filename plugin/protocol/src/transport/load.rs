@@ -14,7 +14,7 @@ pub enum Pool {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RailLoad {
-    /// The bytes that it has in flight to peers, other than in packets.
+    /// The bytes of the transfers with peers that are in flight on this rail.
     pub bytes: u64,
     pub traffic: Traffic,
     /// Its operations in flight, by their [`Pool`].
@@ -23,9 +23,9 @@ pub struct RailLoad {
 
 #[derive(Debug, Default)]
 pub struct Load {
-    /// By [`Pool`], how much of a rail is for peers that have something in flight, and for all peers.
+    /// For each [`Pool`], a rail's limit for peers that have operations in flight, and for the others.
     limits: [(u32, u32); 2],
-    /// The messages and operations to and from all peers that there have been.
+    /// How many messages and operations have been sent and received, over all peers.
     pub messages: (u64, u64),
     rails: [RailLoad; MAX_RAILS],
 }
@@ -43,8 +43,8 @@ impl Load {
         &mut self.rails[usize::from(rail) % MAX_RAILS]
     }
 
-    /// Whether a peer that has `own` such operations in flight on `rail` may post another. One for a
-    /// stopped peer may stay in flight for ever, so no peer may fill a rail.
+    /// Whether a peer with `own` operations of this `pool` in flight on `rail` may post another. An
+    /// operation for a stopped peer may stay in flight for ever, so no peer may fill a rail.
     ///
     /// A peer takes at most a third of what the others have left of the first three quarters. The rest
     /// is for peers with nothing in flight, but for a sixteenth that only probes and flushes use.
@@ -55,7 +55,7 @@ impl Load {
         used + 2 * u32::from(own) < shared || (own == 0 && used < all)
     }
 
-    /// Whether its packets take about half of what it has for them.
+    /// Whether packets take more than half of the rail's capacity for them.
     pub fn is_crowded(&self, rail: u8) -> bool {
         self.rail(rail).used[Pool::Packets as usize] > self.limits[Pool::Packets as usize].0 * 2 / 3
     }

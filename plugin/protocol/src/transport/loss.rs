@@ -9,7 +9,7 @@ use crate::wire::Seq;
 
 #[derive(Debug, Default)]
 pub struct LossDetector {
-    /// The peer's count, until that much has come.
+    /// The peer's count, until that many have arrived.
     expected: Option<Seq>,
     shortfall: Streak,
     silence: Streak,
@@ -23,7 +23,7 @@ struct Streak {
 }
 
 impl Streak {
-    /// `None` ends the streak.
+    /// Notes the `count` at this watch, and returns the streak's length. `None` ends the streak.
     fn watch(&mut self, count: Option<Seq>) -> u32 {
         let stands = std::mem::replace(&mut self.count, count) == count && count.is_some();
         self.watches = if stands { self.watches.saturating_add(1) } else { 0 };
@@ -46,7 +46,7 @@ impl LossDetector {
         watches.is_multiple_of(interval) && (watches / interval).is_power_of_two()
     }
 
-    /// For how many watches, with this one, what has `arrived` has stood short of the peer's count.
+    /// For how many watches `arrived` has stood still short of the peer's count.
     pub fn shortfall(&mut self, arrived: Seq) -> u32 {
         self.expected.take_if(|expected| !arrived.is_before(*expected));
         self.shortfall.watch(self.expected.map(|_| arrived))

@@ -7,7 +7,7 @@ use crate::limits::MAX_PACKET_BYTES;
 /// How far a packet's number may be past that of the oldest undelivered one.
 const WINDOW: u64 = u64::BITS as u64;
 
-/// How many packets there are up to the one that carries a frame. The default stands for no frame at all.
+/// Tracks a frame's delivery: the number of its packet, plus one. The default is always delivered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mark(u64);
 
@@ -16,7 +16,7 @@ pub struct Outbox {
     /// The packet that frames are being added to, which has the number `next`.
     open: Vec<u8>,
     next: u64,
-    /// Full packets, behind those that must go again.
+    /// The packets that go before the open one, with their numbers: first retries, then full ones.
     sealed: VecDeque<(u64, Vec<u8>)>,
     /// The first packet that has not been delivered, and a bit for each later one that has.
     undelivered: u64,
@@ -84,7 +84,7 @@ impl Outbox {
         self.sealed.push_front((self.undelivered + u64::from(self.offset(number)), bytes));
     }
 
-    /// Drops what waits. Its marks are never delivered.
+    /// Drops the waiting packets. Their marks never count as delivered.
     pub fn clear(&mut self) {
         (self.open, self.sealed) = Default::default();
         self.next += 1;
@@ -97,7 +97,7 @@ impl Outbox {
         self.delivered = self.delivered.unbounded_shr(run);
     }
 
-    /// Whether that packet and all before it have been delivered.
+    /// Whether the packet of `mark` and all before it have been delivered.
     pub fn is_delivered(&self, mark: Mark) -> bool {
         mark.0 <= self.undelivered
     }

@@ -1,6 +1,6 @@
 //! How fast a lane is.
 //!
-//! Avoiding a good rail costs far more than using a slow one. So a lane is held against the median
+//! Avoiding a good rail costs far more than using a slow one. So a lane is compared with the median
 //! of the others, and is slow only if many of its writes in a row were late.
 
 /// Smaller writes say more about latency than about speed.
@@ -16,11 +16,11 @@ const ROUND_TRIP_MICROS: f32 = 100.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {
-    /// Decaying sums over its writes.
+    /// Decaying sums of the times and the lengths of the lane's writes.
     micros: f32,
     bytes: f32,
     last_done: u32,
-    /// How many writes in a row have gone against `is_slow`.
+    /// How many writes in a row have contradicted `is_slow`.
     streak: u8,
     pub is_slow: bool,
 }
@@ -31,8 +31,8 @@ impl Pace {
         (self.bytes > 0.0).then(|| self.micros / self.bytes)
     }
 
-    /// Judges a write by the time for which it had the lane to itself, against the `usual`
-    /// microseconds a byte. Returns whether it was late.
+    /// Compares the time for which a write had the lane to itself with the `usual` microseconds a
+    /// byte of the other lanes. Returns whether the write was late.
     pub fn on_write(&mut self, len: u32, posted: u32, now: u32, usual: Option<f32>) -> bool {
         let since_posted = now.wrapping_sub(posted);
         let since_last = if self.bytes > 0.0 { now.wrapping_sub(self.last_done) } else { u32::MAX };

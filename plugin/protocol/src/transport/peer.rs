@@ -16,16 +16,16 @@ use crate::wire::{Address, Contact, Introduction, PROBE};
 /// Why something was not posted.
 #[derive(Debug)]
 pub enum Blocked {
-    /// The peer has all that it may in flight, or has no lane. One of its own completions ends that.
+    /// The peer has used up its share, or has no working lane. One of its own completions unblocks it.
     ByItself,
-    /// The rail has no room, so it is tried again at the next poll.
+    /// The rail has no room, so the post is tried again at the next poll.
     ByRail,
     Failed(Box<NicError>),
 }
 
 pub type Posted<T = ()> = Result<T, Blocked>;
 
-/// Makes sense of an attempt to post, and notes if it `was_refused` for now.
+/// Converts the outcome of a post, and sets `was_refused` if the provider was busy.
 #[inline]
 pub fn check(post: Post, was_refused: &mut bool) -> Posted {
     match post {
@@ -41,20 +41,20 @@ pub fn check(post: Post, was_refused: &mut bool) -> Posted {
 #[derive(Debug, Default)]
 pub struct Peer {
     pub endpoint: u64,
-    /// Empty until it has introduced itself.
+    /// Empty until the peer has introduced itself.
     pub host: String,
     pub lanes: Lanes,
     pub outbox: Outbox,
     pub liveness: Liveness,
     /// The transfers that have stripes to post, oldest first. Some may have ended since.
     pub transfers: VecDeque<u32>,
-    /// Why nothing can reach it any more, if so. A new connection to it then gets a new `Peer`.
+    /// Why the peer was lost, if it was. A new connection to its endpoint then gets a new `Peer`.
     pub loss: Option<NicError>,
-    /// How many messages and operations it has been sent, and has sent.
+    /// How many messages and operations we have sent to the peer, and received from it.
     pub messages: (u64, u64),
-    /// Where its kernel answers for it, until that has stopped.
+    /// The address of its keepalive listener, until the keepalive fails.
     pub keepalive: Option<Address>,
-    /// The connections that lead to it, and a report of its loss that has yet to be made.
+    /// Counts the connections to the peer, plus one while its loss has yet to be reported.
     pub holders: usize,
     /// Whether it is in the queue for a turn.
     pub is_ready: bool,
@@ -70,7 +70,7 @@ impl Peer {
     pub fn new(config: &Config, Contact { endpoint, first, second }: Contact) -> Self {
         let inboxes: Vec<_> = [first].into_iter().chain(second).collect();
         let rails = (config.introduction.rails.len(), inboxes.len());
-        // However many rails it has, these are the first lanes to it.
+        // Whatever number of rails the peer turns out to have, its first lanes are these.
         let count = if config.fails_over { rails.0.max(rails.1).min(2) } else { 1 };
         let mut peer = Self { endpoint, inboxes, ..Self::default() };
         peer.lanes.extend(count, rails, config.fails_over);
@@ -82,7 +82,7 @@ impl Peer {
         Contact::new(self.endpoint, &self.inboxes)
     }
 
-    /// Takes note of all of its rails.
+    /// Records the peer's introduction, and adds lanes for the rest of its rails.
     pub fn introduce(&mut self, config: &Config, them: &Introduction) {
         (self.host, self.process, self.rank) = (them.host.clone(), them.process, them.rank);
         (self.inboxes, self.keepalive) = (them.inboxes.clone(), them.keepalive.clone());
@@ -98,7 +98,7 @@ impl Peer {
         !self.outbox.is_empty() || !self.transfers.is_empty() || self.lanes.to_probe() != 0
     }
 
-    /// Whether a new transfer need not wait in its queue.
+    /// Whether a new transfer may be posted at once, without queueing.
     pub fn takes_transfer(&self) -> bool {
         self.transfers.is_empty() && self.loss.is_none()
     }
@@ -113,7 +113,7 @@ impl Peer {
         self.loss.is_some() || (self.outbox.is_empty() && self.lanes.is_silent())
     }
 
-    /// Posts the probes and the packets that wait. This is peer number `id`.
+    /// Posts the probes and the packets that wait. `id` is this peer's number.
     #[inline(always)]
     pub fn post_packets(&mut self, id: usize, nic: &mut impl Nic, load: &mut Load) -> Posted {
         let probes =
@@ -156,7 +156,7 @@ impl Peer {
         Ok(index)
     }
 
-    /// A rail that is full, as a dead one soon is, holds up no other lane.
+    /// Posts the probes that are due. A full rail, as a dead one soon is, holds up no other lane.
     #[cold]
     fn post_probes(&mut self, id: usize, nic: &mut impl Nic, load: &mut Load) -> Posted {
         let mut outcome = Ok(());
@@ -173,7 +173,7 @@ impl Peer {
         outcome
     }
 
-    /// Where the packets of `lane` go.
+    /// The route for the packets of `lane`, which is inserted on first use.
     #[cold]
     pub fn route(&mut self, nic: &mut impl Nic, lane: u8) -> Result<Route, NicError> {
         let lane = self.lanes.get_mut(lane);
@@ -188,8 +188,8 @@ impl Peer {
         self.liveness.is_heard = true;
     }
 
-    /// Looks after its lanes, and asks it for a sign of life if that is due. An error means that it
-    /// is lost.
+    /// Called each second. Probes the lanes that are down, and asks for a sign of life if that is
+    /// due. An error means that the peer is lost.
     pub fn watch(&mut self, nic: &mut impl Host, config: &Config) -> Result<(), NicError> {
         self.liveness.is_awaited |= self.has_work();
         self.lanes.watch();

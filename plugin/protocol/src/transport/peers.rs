@@ -16,9 +16,9 @@ pub type PeerId = usize;
 pub struct Peers {
     entries: Table<Peer>,
     len: usize,
-    /// Those that are not lost, by their identities.
+    /// The peers that are not lost, by their identities.
     by_endpoint: BTreeMap<u64, PeerId>,
-    /// Those that may have something to post.
+    /// The peers that may have something to post.
     ready: VecDeque<PeerId>,
 }
 
@@ -49,7 +49,7 @@ impl Peers {
         self.len
     }
 
-    /// More than any peer's number.
+    /// An exclusive upper bound on the peers' numbers.
     pub fn id_limit(&self) -> usize {
         self.entries.limit()
     }
@@ -90,7 +90,7 @@ impl Peers {
         self.ready.pop_front()
     }
 
-    /// It has had its turn. It is forgotten if it is unused, and else waits for what it has in flight.
+    /// Ends a peer's turn. An unused peer is forgotten once it has nothing in flight.
     pub fn end_turn(&mut self, nic: &mut impl Nic, id: PeerId) {
         let peer = &mut self[id];
         peer.is_parked = peer.holders == 0 || peer.has_work();

@@ -1,6 +1,6 @@
 //! Cutting a message into stripes, and choosing lanes for them.
 //!
-//! A connection's lanes take turns at the first stripe, so its receiver knows which rail to read next.
+//! A connection's lanes take turns at the first stripe, so its receiver knows which rail to poll next.
 
 use super::lanes::{Lanes, each_bit, first_from};
 use super::load::Load;
@@ -14,16 +14,16 @@ const SLACK_STRIPES: u64 = 8;
 /// How messages are spread over rails.
 #[derive(Clone, Copy, Debug)]
 pub struct Striping {
-    /// A message has a stripe for each time that this fits into it. It is at least 128.
+    /// A message has one stripe for each of this many bytes, up to one a lane. It is at least 128.
     pub stripe_bytes: u32,
-    /// Whether a remainder counts too, and the number of stripes then falls to a divisor of the
-    /// lanes' if all of those can be used.
+    /// Whether a remainder gets a stripe too. If every lane is usable, the number of stripes is
+    /// then lowered to a divisor of the number of lanes.
     pub rounds_up: bool,
-    /// Set if threads drive the rails after the first. Those then take the messages of this size or
-    /// more, and the first rail takes the rest, which spares them the way to another core.
+    /// Set if threads drive the rails after the first. Those rails take messages of this size or
+    /// more. The first rail takes smaller ones, which spares them the handover to another core.
     pub threaded_bytes: Option<u32>,
-    /// Not 0 if the provider makes writes out of packets of this size, which is a multiple of 128. A longer
-    /// write then costs another round trip, so a message of a few packets gets a stripe for each.
+    /// If the provider emulates writes with packets, their size, a multiple of 128; otherwise 0. A
+    /// longer write costs another round trip, so a message of up to 8 packets gets a stripe for each.
     pub packet_bytes: u32,
 }
 
@@ -49,7 +49,7 @@ impl Striping {
         }
     }
 
-    /// The lane for `len` bytes in one stripe, which is that whose `turn` it is.
+    /// Picks the lane for a message of one stripe, and advances `turn`.
     #[inline]
     pub fn choose(self, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> u8 {
         let usable = self.usable(len, lanes);
@@ -58,8 +58,8 @@ impl Striping {
         lane
     }
 
-    /// Cuts `len` bytes that are not whole. The first stripe goes by the lane whose `turn` it is. The
-    /// others are evenly spaced, so that the next message takes other lanes.
+    /// Cuts a message that fails [`Self::is_whole`]. The first stripe takes the lane whose `turn`
+    /// it is. The others are evenly spaced, so that the next message takes other lanes.
     #[inline]
     pub fn cut(self, len: u32, lanes: &mut Lanes, load: &Load, turn: &mut u8) -> (Cut, Ways) {
         if self.goes_in_packets(len) {
@@ -114,8 +114,8 @@ impl Cut {
 /// The lane of each stripe.
 pub type Ways = [u8; MAX_RAILS];
 
-/// The first of the `usable` lanes from `turn` on, or the next if all others have far less in flight.
-/// One other would not be enough: a rail that has just been polled always has less.
+/// The first `usable` lane from `turn` on, or the next if all the others have far less in flight.
+/// Comparing with one other would not do: a rail that has just been polled always has less.
 #[inline]
 fn pick(len: u32, lanes: &Lanes, load: &Load, usable: u8, turn: u8) -> u8 {
     let (lane, slack) = (first_from(turn, usable), u64::from(len) * SLACK_STRIPES);
@@ -138,7 +138,7 @@ mod tests {
         Striping { stripe_bytes: 1024, rounds_up: false, threaded_bytes: None, packet_bytes: 0 };
     const UP: Striping = Striping { rounds_up: true, ..DOWN };
 
-    /// Gives a function that plans a message of some length, on so many `rails` with that `load`.
+    /// Returns a function that plans a message of a given length, on `rails` rails with that `load`.
     fn planner(by: Striping, rails: usize, load: Load) -> impl FnMut(u32) -> (Cut, Vec<u8>) {
         let (mut lanes, mut turn) = (Lanes::default(), 0);
         lanes.extend(rails, (rails, rails), false);

@@ -1,7 +1,7 @@
 //! An operation on the application's memory, from its first part being queued to its last one ending.
 //!
-//! A stripe whose write has timed out may have landed all the same, and its buffer may be the
-//! target's again. So it is *unconfirmed* until the target has answered a question about it.
+//! A stripe whose write has timed out may have landed all the same, and the target may be reusing
+//! its buffer. So the stripe is *unconfirmed* until the target has answered a question about it.
 
 use weft_buffer::Buffer;
 
@@ -18,7 +18,7 @@ use crate::wire::{Answer, Cookie, Eager, Flow, Link, Question, Seq};
 /// Rails may fail in turn, so an upload goes round them more than once.
 const MAX_UPLOAD_FAILURES: u8 = 2 * MAX_RAILS as u8;
 
-/// It names its transfer until that has been reported to the client.
+/// Names a transfer until its end has been reported to the client.
 pub type TransferId = u32;
 
 /// The client's names for a transfer.
@@ -26,7 +26,7 @@ pub type TransferId = u32;
 pub struct Owner {
     /// The index of the connection's link.
     pub connection: u32,
-    /// A request, or a bounce buffer.
+    /// The index of a request, or of a bounce buffer.
     pub item: u32,
     /// The number of the buffer or operation.
     pub seq: Seq,
@@ -52,7 +52,7 @@ pub enum Kind {
     Read,
     /// The move of an eager message from a bounce buffer into GPU memory, with a bit for each rail tried.
     Upload(u8),
-    /// A packet whose message the NIC reads where it lies.
+    /// An eager message that the NIC reads in place.
     Send,
     #[default]
     Flush,
@@ -79,13 +79,13 @@ pub struct Stripes {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Work {
-    /// A write or a read. Its parts are stripes, and their ways are lanes.
+    /// A write or a read. Its parts are stripes, and `Transfer::ways` holds their lanes.
     Striped(Stripes),
-    /// It has one part, whose way is a lane.
+    /// An eager message that is sent in place, as one part on one lane.
     Send { to: Link, frame: Eager },
-    /// It has one part, whose way is a rail.
+    /// A loopback write from a bounce buffer into GPU memory, as one part on one local rail.
     Upload { from: Buffer, failures: u8 },
-    /// Its parts are reads, and their ways are rails.
+    /// One read for each local rail to be flushed.
     #[default]
     Flush,
 }
@@ -104,7 +104,7 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transfer {
     pub job: Job,
-    /// Those of a write.
+    /// The peer's keys, for a write or a read.
     pub keys: Keys,
     pub ways: Ways,
     pub parts: Parts,
@@ -113,19 +113,19 @@ pub struct Transfer {
 /// How far a transfer has come.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Parts {
-    /// A bit for each part.
+    /// Masks, with a bit for each part. A part is `counted` in the statistics when first posted.
     waiting: u8,
     posted: u8,
     unconfirmed: u8,
     counted: u8,
-    /// A bit for each rail that has one of them. It may lack a rail that had two.
+    /// The mask of rails that have posted parts. A rail with several is cleared when the first ends.
     rails: u8,
-    /// Whether it has failed or been cancelled, so that nothing more is posted.
+    /// Whether the transfer has failed or been cancelled, so that nothing more is posted.
     is_stopped: bool,
 }
 
 impl Parts {
-    /// So many, which all wait.
+    /// `count` parts, all waiting to be posted.
     pub fn new(count: u8) -> Self {
         Self { waiting: u8::MAX >> (8 - count), ..Self::default() }
     }
@@ -137,12 +137,12 @@ impl Parts {
         self.rails |= 1 << rail;
     }
 
-    /// The NIC has finished with a part, for better or worse.
+    /// A part has completed or failed on `rail`.
     pub fn on_completion(&mut self, part: u8, rail: u8) {
         (self.posted, self.rails) = (self.posted & !(1 << part), self.rails & !(1 << rail));
     }
 
-    /// Parts end at about the same time, so one rail is enough to watch until the first has.
+    /// The mask of rails to poll. Parts end at about the same time, so one will do until the first has.
     #[inline]
     pub fn awaited_rails(&self) -> u8 {
         match self.rails {
@@ -156,7 +156,7 @@ impl Parts {
         self.waiting | self.posted | self.unconfirmed == 0
     }
 
-    /// Whether it has parts that neither the NIC has nor have ended.
+    /// Whether some part waits to be posted or confirmed.
     pub fn is_held(&self) -> bool {
         self.waiting | self.unconfirmed != 0
     }
@@ -165,12 +165,12 @@ impl Parts {
         self.is_stopped
     }
 
-    /// Has a part posted again.
+    /// Marks a part to be posted again.
     pub fn retry(&mut self, part: u8) {
         self.waiting |= 1 << part;
     }
 
-    /// Gives up the parts that the NIC does not have. Returns whether that has ended it.
+    /// Gives up the parts that the NIC does not have. Returns whether that has ended the transfer.
     pub fn stop(&mut self) -> bool {
         let was_held = self.is_held();
         (self.is_stopped, self.waiting, self.unconfirmed) = (true, 0, 0);
@@ -183,13 +183,13 @@ impl Job {
         self.peer == Some(peer as u32)
     }
 
-    /// How many messages it sends to its peer.
+    /// How many sent messages this job counts as.
     #[inline]
     pub fn messages(&self) -> u64 {
         (self.kind != Kind::Read).into()
     }
 
-    /// Posts the part that `op` names to `peer`, and gives its rail. It `is_new` unless it has been counted.
+    /// Posts the part that `op` names to `peer`, and returns its rail. `is_new` is false for a retry.
     #[inline(always)]
     pub fn post(
         &self,
@@ -253,7 +253,7 @@ impl Job {
 }
 
 impl Transfer {
-    /// Posts the parts that wait. This is transfer `id`, and goes to `peer`.
+    /// Posts the waiting parts to `peer`. `id` is this transfer's number.
     #[inline(never)]
     pub fn post_to(
         &mut self,
@@ -276,7 +276,7 @@ impl Transfer {
         Ok(())
     }
 
-    /// Posts the waiting parts of an upload or a flush. This is transfer `id`.
+    /// Posts the waiting parts of an upload or a flush. `id` is this transfer's number.
     pub fn post_local(&mut self, id: TransferId, nic: &mut impl Nic, load: &mut Load) -> Posted {
         for part in each_bit(self.parts.waiting) {
             let (rail, op) = (self.ways[usize::from(part)], Op { part, id, ..Op::default() });
@@ -292,7 +292,7 @@ impl Transfer {
         Ok(())
     }
 
-    /// Has an upload posted again by the next of so many rails. Returns false if it has failed too often.
+    /// Moves a failed upload to the next rail. Returns false with one rail, or after many failures.
     pub fn retry_upload(&mut self, rail_count: usize) -> bool {
         let (Work::Upload { failures, .. }, Kind::Upload(rails)) =
             (&mut self.job.work, &mut self.job.kind)
@@ -304,8 +304,8 @@ impl Transfer {
         rail_count > 1 && *failures < MAX_UPLOAD_FAILURES
     }
 
-    /// A part has timed out. If it carried a cookie, this gives what the target must be asked about it.
-    /// Any other is harmless twice, and can be posted again at once.
+    /// A part has timed out. If it carried a cookie, it becomes unconfirmed, and this returns the
+    /// question for its target. Any other part is harmless twice, and can be posted again at once.
     pub fn on_timeout(&mut self, id: TransferId, index: u8) -> Option<(Link, Question)> {
         self.question(id, index).inspect(|_| self.parts.unconfirmed |= 1 << index)
     }
@@ -335,7 +335,7 @@ impl Transfer {
     }
 }
 
-/// The least loaded lane that works, for a part whose own is down.
+/// The least loaded lane that works, for a part whose lane is down.
 #[cold]
 fn relocate(peer: &Peer, load: &Load) -> Result<u8, Blocked> {
     Ok(stripe::lightest(&peer.lanes, load, peer.lanes.working().ok_or(Blocked::ByItself)?))

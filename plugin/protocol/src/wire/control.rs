@@ -12,7 +12,7 @@ use crate::limits::MAX_RAILS;
 
 const KIND: u8 = 4;
 
-/// One statement to a connection or a listener. Each is harmless if it comes twice.
+/// A frame for a connection or a listener. Each is harmless if it comes twice.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Control<'a> {
@@ -28,7 +28,7 @@ pub enum Control<'a> {
         credits: u8,
         receiver: Box<Introduction>,
     },
-    /// The listener has these required settings, and the sender has others.
+    /// The listener refuses, since its required `settings` differ from the sender's.
     Disagree {
         settings: &'a str,
     },
@@ -37,12 +37,12 @@ pub enum Control<'a> {
     /// This end starts nothing more.
     Close(Close),
 
-    /// The `len` bytes for number `seq` are in place. Their writes carried no cookies.
+    /// The `len` bytes of buffer or operation `seq` are in place. Their writes carried no cookies.
     Written {
         seq: Seq,
         len: u32,
     },
-    /// The checksums of the stripes that are written for number `seq`.
+    /// The checksums of the stripes that are written to buffer `seq`.
     Sums {
         seq: Seq,
         sums: Sums,
@@ -51,15 +51,15 @@ pub enum Control<'a> {
     Ask(Question),
     Answer(Answer),
 
-    /// Connection `from` waits in silence, gives its own [`Self::Count`] and wants that of `endpoint`.
-    /// The `asker` says where it is, since it may have been forgotten.
+    /// Connection `from` has waited in silence. It gives its own `count`, and asks `endpoint` for a
+    /// [`Self::Count`]. `asker` is the return address, since the peer may have forgotten it.
     CountRequest {
         endpoint: u64,
         from: Link,
         asker: Box<Contact>,
         count: Option<Seq>,
     },
-    /// How far what this end sends has left it, unless some of that is still being sent.
+    /// How many messages, grants or operations have left this end. `None` while some are being sent.
     Count(Option<Seq>),
 
     /// GIN operation number `seq`, with an [`Self::Ack`]. Any `data` follows it, and ends the packet.
@@ -88,13 +88,13 @@ pub enum Control<'a> {
     Pulled(Seq),
 }
 
-/// The `len` bytes at an `address` of the sender's, which go `to` a window of the target's.
+/// An offer of `len` bytes at `address` in the sender's memory, for the target to read into `to`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Pull {
     pub to: Place,
     pub len: u32,
-    /// How many operations it counts as. Data for GPU memory takes the staging slot of each.
+    /// How many operation numbers the pull takes. Data for GPU memory fills a staging slot for each.
     pub operations: u8,
     pub address: u64,
     pub keys: [u64; MAX_RAILS],
@@ -106,7 +106,7 @@ pub type Sums = ArrayVec<(u32, u32), MAX_RAILS>;
 /// What an end says as it closes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Close {
-    /// How far its messages or operations have got, if it says. They may arrive after this frame.
+    /// How many messages or operations it has sent, if it says. They may arrive after this frame.
     pub count: Option<Seq>,
     /// Why it closes.
     pub reason: Reason,
@@ -137,7 +137,7 @@ pub struct Question {
     pub cookie: Cookie,
 }
 
-/// If the stripe is `missing`, only its next attempt counts from now on.
+/// The reply to a [`Question`]. If the stripe is `missing`, only its next attempt counts from now on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Answer {
@@ -161,7 +161,7 @@ pub enum Action {
     None,
     /// Adds `value` to the 64-bit word `at`.
     Signal { at: Place, value: u64 },
-    /// Puts `len` bytes `from` its window `to` the sender's, followed by [`Action::Got`].
+    /// Asks the target to put `len` bytes `from` its window `to` the sender's, with an [`Action::Got`].
     Get { request: u32, from: Place, to: Place, len: u64 },
     /// Ends the get `request`.
     Got { request: u32 },

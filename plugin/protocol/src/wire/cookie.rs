@@ -16,16 +16,16 @@ impl Cookie {
     /// that a completion which the provider repeats fits nothing later.
     pub const SPAN: usize = 192;
 
-    /// After this attempt their numbers begin again.
+    /// The highest attempt number, after which the numbers wrap to 0.
     pub const LAST_ATTEMPT: u8 = 3;
 
-    /// For the first attempt at stripe 0 of `count`, which is 1 to 8.
+    /// The cookie of the first attempt at stripe 0 of `count` stripes, where `count` is 1 to 8.
     pub fn new(connection: usize, seq: Seq, count: u8) -> Self {
         let name = u32::from(connection as u16) << 8 | seq.0 & 0xff;
         Self(name << 6 | u32::from(count.wrapping_sub(1) & 7))
     }
 
-    /// From what [`Self::new`] gave, the cookie of an `attempt` at stripe `index`.
+    /// Turns a cookie from [`Self::new`] into the cookie of an `attempt` at stripe `index`.
     #[must_use]
     pub fn stripe(self, index: u8, attempt: u8) -> Self {
         Self(self.0 | u32::from(attempt) << 30 | u32::from(index & 7) << 3)
@@ -41,7 +41,7 @@ impl Cookie {
         first.plus(((self.0 >> 6) as u8).wrapping_sub(first.0 as u8).into())
     }
 
-    /// Whether it is that of the first attempt at the only stripe.
+    /// Whether this is the first attempt at a message's only stripe.
     pub fn is_plain(self) -> bool {
         self.0 & (3 << 30 | 0x3f) == 0
     }

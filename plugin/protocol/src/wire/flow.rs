@@ -1,4 +1,4 @@
-//! The three frames that messages involve. They cross the network as they lie in memory.
+//! The three frames of the data path. Their wire format is their layout in memory.
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, transmute};
@@ -10,16 +10,16 @@ const _: () = assert!(cfg!(target_endian = "little"));
 // EFA carries 32 bytes in the work request itself, which saves the NIC a read of host memory.
 const _: () = assert!(size_of::<(U64, Grant)>() == 32);
 
-/// The upper half of a grant's kind says how many keys follow it.
+/// The upper four bits of a grant's kind say how many keys follow the grant.
 const GRANT: u8 = 1;
 const EAGER: u8 = 2;
 const DELIVER: u8 = 3;
 
-/// A frame that moves a message along. A message's `len` bytes follow it, and end the packet.
+/// A frame of the data path. A message's `len` bytes follow its frame, and end the packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Flow<'a> {
-    /// With no keys, those of the buffer before it hold.
+    /// A grant and its keys. If it has none, the keys of the previous grant apply.
     Grant(Grant, &'a [U64]),
     Eager(Eager),
     Deliver(Deliver),
@@ -36,13 +36,13 @@ pub struct Grant {
     pub tag: i32,
     pub address: u64,
     pub capacity: u32,
-    /// The credits for eager messages that come with it.
+    /// The credits for eager messages that come with this grant.
     pub credits: u8,
-    /// Whether it is host memory, which a [`Deliver`] can fill.
+    /// Whether the buffer is host memory, which a [`Deliver`] can fill.
     pub on_host: bool,
-    /// Whether it is the last buffer of its receive.
+    /// Whether the buffer is the last of its receive.
     pub ends_group: bool,
-    /// Whether writes to it carry cookies. If not, a [`Written`](super::Control::Written) follows them.
+    /// Whether the writes carry cookies. If not, a [`Written`](super::Control::Written) follows them.
     pub takes_cookies: bool,
 }
 
@@ -94,20 +94,20 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// As [`Self::decode`], for a grant with no keys. Most frames are that.
+    /// A fast path of [`Self::decode`] for the commonest frame, a grant with no keys.
     #[inline]
     pub fn decode_grant(bytes: &[u8]) -> Option<(Link, Grant, &[u8])> {
         let (&Frame(lead, grant), rest) = Frame::try_ref_from_prefix(bytes).ok()?;
         (bytes[0] == GRANT).then_some((Link::from_lead(lead), grant, rest))
     }
 
-    /// The first frame of `bytes`, if it is one of these and is well formed: the connection that it
+    /// Decodes the first frame of `bytes`, if it is a well-formed `Flow`. Returns the link that it
     /// is for, the frame, and the bytes that follow it.
     #[inline]
     pub fn decode(bytes: &'a [u8]) -> Option<(Link, Self, &'a [u8])> {
         let (lead, body) = U64::read_from_prefix(bytes).ok()?;
         let to = Link::from_lead(lead);
-        // A packet that has been cut short or lengthened has no message.
+        // A message must fill the rest of its packet exactly.
         let message = |flow, len, rest: &'a [u8]| (len == rest.len()).then_some((to, flow, rest));
         match (bytes[0] & 0xf, usize::from(bytes[0] >> 4)) {
             (GRANT, count @ ..=MAX_RAILS) => {

@@ -39,7 +39,7 @@ impl Handle {
     /// NCCL's `NCCL_NET_HANDLE_MAXSIZE`.
     pub const BYTES: usize = 128;
 
-    /// The bytes for NCCL. EFA's addresses have 32 bytes, and a second that does not fit is left out.
+    /// The bytes for NCCL. A second address that does not fit is left out; EFA's 32 bytes do fit.
     pub fn encode(&self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
         if postcard::to_slice(&(MAGIC, VERSION, self), &mut bytes).is_ok() {

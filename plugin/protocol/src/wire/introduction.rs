@@ -27,11 +27,11 @@ impl Address {
 /// Enough to send an endpoint packets, even while one of its rails is down.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
-    /// Its random identity.
+    /// The endpoint's random identity.
     pub endpoint: u64,
     /// Where its first rail takes packets.
     pub first: Address,
-    /// Where its second rail does, if that can stand in for the first.
+    /// Where its second rail takes packets, if that rail can stand in for the first.
     pub second: Option<Address>,
 }
 
@@ -44,21 +44,21 @@ impl Contact {
 /// An endpoint's addresses, limits and required settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Introduction {
-    /// Its random identity.
+    /// The endpoint's random identity.
     pub endpoint: u64,
-    /// Where each rail writes from and takes writes: at least one.
+    /// The address that each rail uses for writes, in both directions. There is at least one.
     pub rails: Vec<Address>,
-    /// Where it takes packets: on every rail if rails fail over, and otherwise on the first alone.
+    /// The addresses that take packets: one for each rail if rails fail over, and otherwise rail 0's.
     pub inboxes: Vec<Address>,
-    /// Where its kernel answers for it, on a network whose NICs do not.
+    /// The address of its keepalive listener, on a network whose NICs acknowledge nothing.
     pub keepalive: Option<Address>,
     /// The largest message that it sends or takes in a packet.
     pub eager_bytes: u16,
-    /// Its host's name, for messages.
+    /// Its host's name, for logs and errors.
     pub host: String,
-    /// Its process id on that host, for messages too.
+    /// Its process id, for logs and errors.
     pub process: u32,
-    /// Its rank in its job, likewise.
+    /// Its rank in its job, for logs and errors.
     pub rank: Option<u32>,
     /// Lines of `name=value` that must be equal on both ends.
     pub settings: String,
@@ -75,7 +75,7 @@ impl Introduction {
         Contact::new(self.endpoint, &self.inboxes)
     }
 
-    /// Cuts its texts to their limits, between characters.
+    /// Truncates the host name and the settings to their limits, at a character boundary.
     pub(crate) fn truncate(&mut self) {
         let limits = [Self::MAX_HOST_BYTES, Self::MAX_SETTINGS_BYTES];
         for (text, limit) in [&mut self.host, &mut self.settings].into_iter().zip(limits) {
@@ -85,7 +85,7 @@ impl Introduction {
         }
     }
 
-    /// Whether a true endpoint could have sent it.
+    /// Whether its fields are within the limits that every endpoint keeps.
     pub(crate) fn is_sound(&self) -> bool {
         (1..=MAX_RAILS).contains(&self.rails.len())
             && [1, self.rails.len()].contains(&self.inboxes.len())

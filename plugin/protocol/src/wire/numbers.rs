@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Names a connection or a listener at its own endpoint, and proves a right to speak to it:
-/// 24 bits of index, and above them 32 of secret.
+/// Names a connection or a listener at its own endpoint: 24 bits of index, and above them a 32-bit
+/// secret that a frame must match.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Link(u64);
 
@@ -15,7 +15,7 @@ impl Link {
         Self(u64::from(secret) << 24 | index as u64 & 0xff_ffff)
     }
 
-    /// Its place in its endpoint's table.
+    /// The index in the endpoint's table of comms, listeners or ranks.
     pub fn index(self) -> usize {
         self.0 as usize & 0xff_ffff
     }
@@ -26,8 +26,8 @@ impl Link {
         Self::new(index, self.first_seq().0)
     }
 
-    /// Where the counters start, on a connection whose sender this is. A random start makes a stale
-    /// number unlikely to fit, and makes wrapping an everyday event.
+    /// The first sequence number of the connection whose sender has this link. A random start makes
+    /// a stale number unlikely to match, and makes wrapping an everyday event.
     pub fn first_seq(self) -> Seq {
         Seq((self.0 >> 24) as u32)
     }

@@ -15,12 +15,14 @@ pub(crate) fn set_has_ports(has_ports: bool) {
     OWNER.store(if has_ports { std::process::id() } else { 0 }, Ordering::Relaxed);
 }
 
-/// Whether the open ports are a parent's. Its child has none of its threads, and may find locks held.
+/// Whether the open ports are a parent's. A child has none of the parent's threads, and may find
+/// their locks held.
 pub(crate) fn is_child() -> bool {
     ![0, std::process::id()].contains(&OWNER.load(Ordering::Relaxed))
 }
 
-/// A bit for each descriptor, up to Linux's usual limit. A child can take no lock.
+/// A bit for each descriptor that a child must not keep, up to Linux's usual limit. They are
+/// atomics because the fork handler can take no lock.
 static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 
 pub(crate) struct Uninherited<T: AsRawFd>(T);
@@ -28,7 +30,7 @@ pub(crate) struct Uninherited<T: AsRawFd>(T);
 impl<T: AsRawFd> Uninherited<T> {
     pub fn new(owner: T) -> Self {
         static HANDLER: Once = Once::new();
-        // SAFETY: the handler takes nothing, and this library is never unmapped.
+        // SAFETY: the handler has no preconditions, and this library is never unmapped.
         HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(disown)) });
         let this = Self(owner);
         this.mark(AtomicU64::fetch_or, 0);
@@ -57,7 +59,7 @@ impl<T: AsRawFd> Drop for Uninherited<T> {
     }
 }
 
-/// Puts `/dev/null` in their place, so that their numbers stay taken.
+/// Runs in the child. Replaces each marked descriptor with `/dev/null`, so that its number stays taken.
 extern "C" fn disown() {
     for (index, word) in
         MARKED.iter().enumerate().filter(|(_, word)| word.load(Ordering::SeqCst) != 0)

@@ -8,8 +8,8 @@
 //!   which it has to itself while the NIC has plenty of queue pairs.
 //! - A [`Listener`] or a [`Comm`] is one end of a connection on a port.
 //!
-//! A [`gin::Comm`] is one rank of a GIN group, and has a port to itself. A [`gda::Comm`] is one rank of
-//! GPU-driven GIN, and has such a comm for its set-up.
+//! A [`gin::Comm`] is one rank of a GIN group, and has a port to itself. A [`gda::Comm`] is one
+//! rank of GPU-driven GIN, and uses a [`gin::Comm`] for its set-up.
 
 mod background;
 mod environment;
@@ -28,7 +28,7 @@ mod registration;
 mod setup;
 pub mod tuning;
 
-/// `tests/loom` puts loom's types in its place, for the files that it checks.
+/// `tests/loom` replaces this module with loom's, for the files that it checks.
 use std::sync::atomic;
 
 pub use background::on_error;

@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-/// What NCCL says that some memory is.
+/// The kind of memory, as NCCL states it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum MemoryKind {
@@ -18,7 +18,7 @@ pub struct DmaBuf<'a> {
     pub offset: u64,
 }
 
-/// One registration. A number that was never one, or is one no longer, is recognised as such.
+/// Names one registration. A handle that is stale or made up is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryHandle(pub u64);
 

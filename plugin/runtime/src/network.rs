@@ -37,7 +37,7 @@ pub struct Properties {
 #[derive(Clone)]
 pub struct GpuDirect {
     pub(crate) driver: Driver,
-    /// Whether by DMA-BUF, and not only by address.
+    /// Whether the NICs take DMA-BUFs as well as addresses.
     pub dmabuf: bool,
 }
 
@@ -76,7 +76,7 @@ pub(crate) struct Device {
     pub properties: Properties,
     /// A NIC for each rail. The same one may serve several.
     pub rails: Vec<Arc<NicInfo>>,
-    /// Held while rails are opened on it, so that its queue pairs are counted rightly.
+    /// Held while rails are opened on the device, so that the count of its queue pairs is exact.
     pub opening: Mutex<()>,
 }
 
@@ -86,7 +86,7 @@ impl Device {
     }
 }
 
-/// The devices of this process, and all that holds for every one of them.
+/// The devices of this process, and the settings and facts that they share.
 pub struct Network {
     pub(crate) settings: Settings,
     pub(crate) devices: Vec<Device>,
@@ -99,11 +99,11 @@ pub struct Network {
     pub(crate) rail_threads: bool,
     pub(crate) host: String,
     pub(crate) launch: Launch,
-    /// What peers must agree with, as lines of `name=value`.
+    /// The settings that peers must share, as lines of `name=value`.
     pub(crate) required_settings: String,
-    /// Set if the job must stop. The one device is then a placeholder.
+    /// Why the job must stop, if it must. The only device is then a placeholder.
     pub(crate) obstacle: Option<String>,
-    /// Loaded when GIN first needs it, unless GPUDirect has.
+    /// The CUDA driver, loaded when GIN first needs it. Unused if `gpudirect` has one.
     pub(crate) driver: OnceLock<weft_gpu::Result<Driver>>,
     /// The NCCL that has loaded the plugin.
     pub(crate) nccl: weft_tuner::Nccl,
@@ -134,7 +134,7 @@ impl Network {
         }
     }
 
-    /// At least one.
+    /// The number of devices, which is at least one.
     pub fn device_count(&self) -> usize {
         self.devices.len()
     }
@@ -154,8 +154,8 @@ impl Network {
         &self.tuning
     }
 
-    /// The same, unless a tuner file may be why the job must stop. Ranks that are all on one node
-    /// make no connection at which to learn of that.
+    /// Like [`Self::tuning`], but fails if the job must stop and a tuner file may be the cause. A
+    /// job on one node makes no connection, and so would not otherwise see that error.
     pub fn tuning_or_bad_file(&self) -> Result<&Tuning> {
         if self.settings.tuner_file.is_some() {
             self.check()?;
@@ -176,7 +176,7 @@ impl Network {
         }
     }
 
-    /// Whether GIN's data goes in packets. A group has one way for all its windows.
+    /// Whether GIN's data is staged, not written by the NICs. A group does alike for all its windows.
     pub(crate) fn stages_gin(&self) -> bool {
         match self.gin_writes {
             GinWrites::Everywhere => false,
@@ -191,8 +191,8 @@ impl Network {
         !self.writes_visible && !self.settings.gdr_flush_disable
     }
 
-    /// How many of its rails a new port on `device` gets. One with a thread costs descriptors and megabytes
-    /// too, and more threads than cores gain nothing.
+    /// How many of its rails a new port on `device` gets. A rail with a thread costs descriptors
+    /// and megabytes, and more threads than cores gain nothing.
     pub(crate) fn rails_for_new_port(&self, device: &Device) -> usize {
         let rails = device.rails.len();
         if !self.rail_threads {
@@ -214,7 +214,7 @@ impl Network {
         1
     }
 
-    /// A NIC is kept busy by fewer and larger writes than a core is.
+    /// How a port cuts messages. A NIC is kept busy by fewer and larger writes than a core is.
     pub(crate) fn striping(
         &self,
         profile: &Profile,
@@ -235,7 +235,7 @@ impl Network {
         }
     }
 
-    /// This process on `device`, for messages.
+    /// Names this host, rank and `device`, for logs and errors.
     pub(crate) fn place(&self, device: &Device) -> String {
         let rank = self.launch.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
         format!("{} ({rank}{})", self.host, device.properties.name)

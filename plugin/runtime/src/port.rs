@@ -19,8 +19,8 @@ use crate::rails::Rails;
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
 /// How long a port that is aborted, or whose process exits, tries to tell its peers.
 const ABORT_LINGER: Duration = Duration::from_millis(100);
-/// How long the background thread waits for the lock, if it must have it. A thread that spins on
-/// `test` hands it over within a millisecond, if it has a core.
+/// How long the background thread waits for the lock, when it must have it. A thread that spins on
+/// `test` hands the lock over within a millisecond, if that thread has a core.
 const PATIENCE: Duration = Duration::from_millis(20);
 /// How long a wait spins before it starts to sleep between polls.
 const SPIN: Duration = Duration::from_millis(2);
@@ -29,28 +29,29 @@ const SPIN: Duration = Duration::from_millis(2);
 pub(crate) trait Machine: Send + 'static {
     const KIND: Kind;
 
-    /// Drives it, and does a slice of its timed work. Returns whether anything happened.
+    /// Drives the network, and does a slice of the timed work. Returns whether anything happened.
     fn tick(&mut self, rails: &mut Rails) -> bool;
-    /// Does what is too rare for a tick. Only the background thread calls it.
+    /// Does the checks that are too rare for a tick. Only the background thread calls it.
     fn look_round(&mut self) {}
     /// Whether it has more timed work to do now.
     fn is_watching(&self) -> bool;
     /// Begins to close, or with `abort` to fail, and tells the peers.
     fn end(&mut self, rails: &mut Rails, abort: bool);
-    /// Whether closing the rails would keep nothing from a peer, or after an `abort` no `Close`.
+    /// Whether the rails can close without losing anything that a peer needs. After an `abort`,
+    /// peers need only our `Close`.
     fn has_ended(&self, abort: bool) -> bool;
     /// How many messages it has ignored.
     fn dropped(&self) -> u64;
-    /// What it has carried and what it waits for, from index `start` on.
+    /// One slice of its traffic and stalls, from index `start` on.
     fn report(&self, rails: &Rails, start: usize) -> ReportSlice;
-    /// Why nothing on it works any more, if so.
+    /// Why the whole machine has failed, if it has.
     fn failure(&self) -> Option<String>;
 }
 
 pub(crate) struct Port<M> {
     state: Mutex<Result<Box<Open<M>>>>,
     id: u64,
-    /// This end, for messages.
+    /// Names this host, rank and device, for logs and errors.
     place: String,
     pub device: String,
     pub gpudirect: Option<GpuDirect>,
@@ -58,12 +59,12 @@ pub(crate) struct Port<M> {
     nics: Vec<String>,
     /// What each rail had carried when the port was last read, or when it closed.
     carried: Mutex<Vec<Traffic>>,
-    /// How many times in a row the background thread has found it locked.
+    /// How many times in a row the background thread has found the port locked.
     missed: AtomicU32,
 }
 
 struct Open<M> {
-    /// First, so that they close before memory of the machine's that they may use goes.
+    /// Declared first, so that the rails close before the machine frees memory that they may use.
     rails: Rails,
     machine: M,
     /// Whether NCCL has called since the background thread last looked.
@@ -80,7 +81,8 @@ impl<M: Machine> Port<M> {
         })
     }
 
-    /// Like [`Self::with`], for clearing up, which a closed port has no need of.
+    /// Like [`Self::with`], for clean-up. It does nothing on a closed port, or in the child of a
+    /// `fork`.
     pub fn tidy(&self, body: impl FnOnce(&mut M, &mut Rails)) {
         if !fork::is_child() {
             let _ = self.with(|machine, rails| {
@@ -90,8 +92,8 @@ impl<M: Machine> Port<M> {
         }
     }
 
-    /// Drives the port until it `is_done`. It holds the lock only for a turn, since other threads may
-    /// be using the port meanwhile.
+    /// Drives the port until `is_done` holds. The lock is released between ticks, since other
+    /// threads may be using the port.
     pub fn wait(&self, mut is_done: impl FnMut(&mut M, &mut Rails) -> Result<bool>) -> Result<()> {
         let start = Instant::now();
         while !self.with(|machine, rails| {
@@ -106,7 +108,7 @@ impl<M: Machine> Port<M> {
         Ok(())
     }
 
-    /// This end, for messages.
+    /// Names this host, rank and device, for logs and errors.
     pub fn place(&self) -> String {
         self.place.clone()
     }
@@ -153,7 +155,8 @@ impl<M: Machine> Port<M> {
         self.nics.iter().zip(rails).map(rail).collect()
     }
 
-    /// Runs `body` under the lock if that can be had, and then lets a waiting thread have it.
+    /// Runs `body` under the lock if that comes within `patience`, and then hands the lock to any
+    /// waiter.
     fn visit<T>(
         &self,
         patience: Duration,
@@ -183,7 +186,8 @@ impl<M: Machine> Open<M> {
 
 impl<M: Machine> Pollable for Port<M> {
     fn poll(&self) -> bool {
-        // A thread that spins on `test` holds the lock nearly always, and only we keep the time.
+        // A thread that spins on `test` nearly always holds the lock, and may do no timed work. So
+        // after a few misses this thread waits for the lock.
         let is_overdue = self.missed.fetch_add(1, Ordering::Relaxed) >= 4;
         let turn = self.visit(if is_overdue { PATIENCE } else { Duration::ZERO }, |open| {
             open.machine.look_round();
@@ -205,7 +209,7 @@ impl<M: Machine> Pollable for Port<M> {
     }
 
     fn on_exit(&self) {
-        // Peers watch a GIN rank although they wait for nothing, so it must say that it leaves.
+        // Peers watch a GIN rank even when they wait for nothing, so it must tell them that it leaves.
         if M::KIND == Kind::Gin {
             self.visit(ABORT_LINGER, |open| open.wind_up(false, Instant::now() + ABORT_LINGER));
         }
@@ -249,11 +253,11 @@ impl<M: Machine> Pollable for Port<M> {
     }
 }
 
-/// After a panic nothing in the port can be trusted, so it is closed.
+/// Runs `body` on an open port. After a panic nothing in the port can be trusted, so it is closed.
 #[inline]
 fn run<S, T>(state: &mut Result<Box<S>>, body: impl FnOnce(&mut S) -> Result<T>) -> Result<T> {
     let open = state.as_mut().map_err(|error| error.clone())?;
-    // The value goes round `catch_unwind`, which would pack and unpack it.
+    // The value bypasses `catch_unwind`, which would cost instructions to pack and unpack it.
     let mut value = None;
     let outcome = catch_unwind(AssertUnwindSafe(|| body(open).map(|it| value = Some(it))));
     outcome.unwrap_or_else(|payload| {

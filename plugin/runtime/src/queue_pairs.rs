@@ -1,4 +1,4 @@
-//! Opening rails within what a NIC has, and saying what has run out.
+//! Opening rails within a NIC's limits, and saying what has run out.
 //!
 //! An EFA NIC has a few hundred queue pairs for all processes of its host, and each endpoint takes one.
 
@@ -27,8 +27,8 @@ fn needed(plan: &Plan<'_>, nic: &NicInfo) -> usize {
 
 /// How many ports of this `plan` a device should have before its communicators share them.
 ///
-/// Where sharing harms nobody, they leave most of the NIC to GIN and to other processes. Elsewhere
-/// they would share their fate, and so do it only when they must.
+/// Where an abort harms no other tenant, they share early, and leave most of the NIC to GIN and to
+/// other processes. Elsewhere one abort fails them all, so they share only when they must.
 pub(crate) fn most_ports(network: &Network, plan: &Plan<'_>) -> usize {
     let first = &plan.nics[0];
     match (first.profile.max_endpoints, network.settings.max_queue_pairs) {
@@ -39,7 +39,8 @@ pub(crate) fn most_ports(network: &Network, plan: &Plan<'_>) -> usize {
     }
 }
 
-/// How many more queue pairs this process may open on `nic`, if no other has any, and why no more.
+/// How many more queue pairs this process may open on `nic`, if no other process has any, and a
+/// text that explains the limit.
 pub(crate) fn room(network: &Network, nic: &NicInfo) -> (usize, String) {
     let (open, count) = (nic.open_endpoints(), nic.profile.max_endpoints.unwrap_or(usize::MAX));
     let (limit, whose) = match network.settings.max_queue_pairs.filter(|&cap| cap < count) {
@@ -50,7 +51,7 @@ pub(crate) fn room(network: &Network, nic: &NicInfo) -> (usize, String) {
     (limit.saturating_sub(open), why)
 }
 
-/// Opens rails, unless they would pass the user's cap. The caller holds the device's `opening` lock.
+/// Opens rails, unless they would exceed the user's cap. The caller holds the device's `opening` lock.
 pub(crate) fn open(network: &Network, plan: &Plan<'_>) -> Result<Rails, Refusal> {
     for nic in plan.nics.iter().filter(|nic| nic.profile.max_endpoints.is_some()) {
         let (name, open, needed) = (&nic.domain, nic.open_endpoints(), needed(plan, nic));

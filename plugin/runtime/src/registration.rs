@@ -12,7 +12,7 @@ use crate::network::GpuDirect;
 use crate::port::{Machine, Port};
 use crate::rails::{Backing, Region, Wanted};
 
-/// Gives a handle of its own, on a region that is new or shared.
+/// Registers memory, and returns a new handle on a region that is either new or shared.
 ///
 /// # Safety
 /// The memory is of that kind, and stays valid until the handle is released or the port is closed.
@@ -52,8 +52,9 @@ pub(crate) unsafe fn register<M: Machine>(
     }
 }
 
-/// Gives `register` each way in which a NIC may take GPU memory until one works: the `dmabuf` if there
-/// is one, and otherwise a DMA-BUF of our own and then the address. The memory's context is current.
+/// Calls `register` with each way in which a NIC may take GPU memory, until one works: the `dmabuf`
+/// if there is one, and otherwise our own DMA-BUF and then the address. The memory's context must
+/// be current.
 pub(crate) fn by_any_way<T>(
     gpu: &GpuDirect,
     (address, len): (u64, usize),
@@ -89,14 +90,14 @@ impl<M: Machine> Registration<'_, M> {
         shared.map_or_else(|| open(backing), Ok)
     }
 
-    /// GPU memory that came with no DMA-BUF. It gets one of ours where that works.
+    /// Registers GPU memory that came with no DMA-BUF: by one that we export, or else by address.
     fn gpu_by_address(&self, gpu: &GpuDirect) -> Result<MemoryHandle> {
         let Wanted { address, len, .. } = self.wanted;
         let backing = match gpu.driver.classify(address, len)? {
             weft_gpu::Memory::Device(memory) => {
                 Backing::Gpu { identity: memory.identity, exported_by_nccl: false }
             }
-            // `prepare` says what is wrong with it.
+            // `prepare`, below, reports what is wrong with such memory.
             _ => Backing::Unknown { on_host: false },
         };
         self.share_or(backing, |backing| {
@@ -130,7 +131,7 @@ impl<M: Machine> Registration<'_, M> {
         })
     }
 
-    /// Memory that NCCL has exported. It closes the descriptor when we return.
+    /// Registers memory by the DMA-BUF that NCCL has exported. NCCL closes the descriptor afterwards.
     fn by_dmabuf(
         &self,
         gpu: &GpuDirect,
@@ -145,7 +146,7 @@ impl<M: Machine> Registration<'_, M> {
                     Backing::Gpu { identity: memory.identity, exported_by_nccl: true },
                     Some(memory.ordinal),
                 ),
-                // It may mix segments of GPU and host. The DMA-BUF says all that the NIC needs.
+                // The range may mix GPU and host segments. The DMA-BUF says all that the NIC needs.
                 _ => {
                     let current = gpu
                         .driver
@@ -189,7 +190,8 @@ impl<M: Machine> Registration<'_, M> {
                             Some(rails.registry.registered_bytes),
                             &error,
                         );
-                        // SAFETY: nothing has been able to name it.
+                        // SAFETY: the region has no handle yet, so no operation or peer can be
+                        // using it.
                         unsafe { rails.close_region(&region) };
                         return Err(error);
                     }
@@ -200,7 +202,7 @@ impl<M: Machine> Registration<'_, M> {
     }
 }
 
-/// The error of a registration, beside which the communicator has a `total` of bytes registered.
+/// The error for a failed registration. `total` is how many bytes the communicator has registered.
 pub(crate) fn failure(
     nic: &str,
     len: usize,

@@ -13,7 +13,8 @@ use crate::network::Network;
 use crate::port::{Machine, PortOwner};
 use crate::rails::Rails;
 
-/// NCCL tests every unfinished request on each turn, and its host API may call nothing else.
+/// One in this many unfinished tests drives the network. Some must, since NCCL's host API may call
+/// nothing else, but not all, since NCCL tests every request on each turn.
 const TESTS_PER_TICK: u8 = 8;
 
 /// The most bytes that a rank may give to [`Comm::all_gather`].
@@ -29,7 +30,7 @@ pub struct Comm {
 }
 
 impl Comm {
-    /// Returns when all ranks of the group that runs on that port have joined it, or `is_aborted`.
+    /// Waits until all ranks have joined the group that runs on `owner`'s port, or until `is_aborted`.
     pub(super) fn join(
         network: &Arc<Network>,
         device: usize,
@@ -54,9 +55,9 @@ impl Comm {
         Ok(comm)
     }
 
-    /// Makes a window of `len` bytes at `address` and the other ranks' parts, and gives its number.
-    /// It returns when all have called it, and fails on all if it does on one: so a call that is
-    /// already known to be wrong comes here too, with that error for its `kind`.
+    /// Makes a window of `len` bytes at `address` and the other ranks' parts, and returns its
+    /// number. It returns once all ranks have called it, and fails on all if it fails on one. So a
+    /// caller whose arguments are wrong must call it too, and pass that error as `kind`.
     ///
     /// # Safety
     /// The memory is of that kind, and stays valid until the window is deregistered or this comm is
@@ -81,7 +82,7 @@ impl Comm {
         self.windows.lock().deregister(number)
     }
 
-    /// Gives every rank's `bytes`, by rank, once all have called it. Their lengths may differ.
+    /// Returns every rank's `bytes`, by rank, once all ranks have called it. The lengths may differ.
     pub(crate) fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         // Each rank's length goes first, so that all make as many rounds as the longest needs.
         let ours = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
@@ -111,8 +112,8 @@ impl Comm {
         self.owner.port.tidy(|rank, _| rank.lookout = Some(lookout));
     }
 
-    /// Puts `len` bytes `from` our window `to` that of `rank`, and then gives the `signal`. It
-    /// may wait for the next put to that rank, if NCCL hints that one `follows`.
+    /// Puts `len` bytes `from` our window `to` that of `rank`, and then gives the `signal`. If NCCL
+    /// hints that another put `follows`, this one may wait to share its doorbell.
     #[inline]
     pub fn put(
         &self,

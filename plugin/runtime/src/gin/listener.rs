@@ -19,11 +19,12 @@ use crate::rails::{Plan, Rails};
 /// Room for a write on 4 rails from each of 32,000 ranks. A NIC may have less.
 const LARGE_CQ_SIZE: usize = 1 << 17;
 
-/// Rails that wait to join a group. Nothing drives them yet: what comes early waits in the network.
+/// Rails that wait to join a group. Nothing polls them yet, so early packets wait in the network.
 pub struct Listener {
     network: Arc<Network>,
     device: usize,
-    /// Whether the group carries data. That of GPU-driven GIN only gathers, and watches its ranks.
+    /// Whether the group carries data. That of GPU-driven GIN only does all-gathers and watches its
+    /// ranks.
     has_data: bool,
     unused: Mutex<Option<Rails>>,
 }
@@ -34,7 +35,7 @@ impl Listener {
         Self::open_for(network, device, true)
     }
 
-    /// As [`Self::open`], for a [`gda::Comm`](crate::gda::Comm).
+    /// Like [`Self::open`], for a [`gda::Comm`](crate::gda::Comm), whose group carries no data.
     pub fn open_for_gda(network: Arc<Network>, device: i32) -> Result<(Self, HandleBytes)> {
         Self::open_for(network, device, false)
     }
@@ -80,7 +81,7 @@ impl Listener {
         ))
     }
 
-    /// Joins the group whose ranks have these `handles`. It returns when all have called it.
+    /// Joins the group whose ranks have these `handles`. It returns once all ranks have called it.
     pub fn connect(&self, handles: &[&HandleBytes], rank: usize) -> Result<Comm> {
         self.connect_unless(handles, rank, || false)
     }
@@ -89,7 +90,7 @@ impl Listener {
         (&self.network, self.device)
     }
 
-    /// As [`Self::connect`], which it gives up once `is_aborted`.
+    /// Like [`Self::connect`], but gives up once `is_aborted` holds.
     pub(crate) fn connect_unless(
         &self,
         handles: &[&HandleBytes],
@@ -120,7 +121,7 @@ impl Listener {
     }
 }
 
-/// Whether large puts are pulled. Only what goes in packets gets a checksum.
+/// Whether large puts are pulled. They are not with checksums on, since only packets get those.
 fn pulls(network: &Network, profile: &Profile) -> bool {
     profile.pulls && !network.settings.checksum
 }

@@ -30,12 +30,12 @@ const CQ_SIZE: usize = 4096;
 pub(super) struct Loopback(Arc<Mutex<Vec<Looped>>>);
 
 struct Looped {
-    /// The note of a read is its index among the copies.
+    /// Each read's note is its index in the slice of transfers.
     rail: Rail<usize>,
     itself: u64,
-    /// By start and end. The same range may be registered more than once.
+    /// The regions, by start and end address. A range may be registered more than once.
     regions: BTreeMap<(u64, u64), Vec<RegionId>>,
-    /// Where signals stop on their way.
+    /// The mover's scratch space, through which the values of signals pass.
     words: Range<u64>,
     /// Whether the GPU sees a NIC's writes only after a read through that NIC.
     flushes: bool,
@@ -44,15 +44,15 @@ struct Looped {
 
 /// Why some copies have not been made.
 enum Setback {
-    /// They have ended, and the rail may work again.
+    /// The reads have all ended, and the rail may work again.
     Failed(Error),
-    /// Only closing the rail ends them.
+    /// Reads may still be under way, and only closing the rail ends them.
     Broken(Error),
 }
 
 impl Loopback {
-    /// Opens rails on the first of the `nics` that have room, for copies to and from host memory: the `words`
-    /// in which signals stop on their way, and any `staging` buffers.
+    /// Opens rails on the first two of the `nics` that have room. It registers the host side of the
+    /// copies: the `words` through which signals pass, and any `staging` buffers.
     ///
     /// # Safety
     /// That memory stays valid while a copy names it.
@@ -84,10 +84,10 @@ impl Loopback {
         !self.0.lock().is_empty()
     }
 
-    /// Registers `memory` on every rail. A rail that refuses what another takes is closed.
+    /// Registers `memory` on every rail. A rail that refuses it is closed, unless all of them refuse.
     ///
     /// # Safety
-    /// The memory is what it is said to be, and stays valid while a copy names it.
+    /// The memory is of the kind that its `source` says, and stays valid while a copy names it.
     pub unsafe fn add(&self, memory: &Memory<'_>) -> Result<()> {
         let (range, mut rails) =
             ((memory.address, memory.address + memory.len as u64), self.0.lock());
@@ -137,8 +137,9 @@ impl weft_gpu::Loopback for Loopback {
                 Setback::Failed(_) => rails.rotate_left(1),
                 Setback::Broken(_) => drop(rails.remove(0)),
             }
-            // A kernel may have seen that store and reset the word, so a repeat could raise the signal twice.
-            // After a timeout the store has long landed or never will, and the caller can look which.
+            // A kernel may have seen the store and reset the word, so a repeat could raise the
+            // signal twice. After a timeout the store has landed or never will, and the caller
+            // reads the word to see which.
             if stores_signal && has_timed_out {
                 return Err(weft_gpu::Error::StoreTimedOut(cause));
             } else if stores_signal {
@@ -172,14 +173,15 @@ impl Looped {
 
     fn remove(&mut self, range: &Range<u64>) {
         let Some(ids) = self.regions.get_mut(&(range.start, range.end)) else { return };
-        // SAFETY: reads are under way only within `copy`.
+        // SAFETY: no read uses the region. `copy` holds the same lock, and returns only once its
+        // reads have ended or their rail is closed.
         ids.pop().into_iter().for_each(|id| unsafe { self.rail.deregister(id) });
         if ids.is_empty() {
             self.regions.remove(&(range.start, range.end));
         }
     }
 
-    /// A region that holds those bytes, and where they start in it.
+    /// A region that holds these bytes, and their offset in it.
     fn region(&self, address: u64, len: usize) -> Option<(RegionId, u64)> {
         let mut before = self.regions.range(..=(address, u64::MAX)).rev();
         let ((start, _), ids) = before.find(|((_, end), _)| address + len as u64 <= *end)?;
@@ -196,7 +198,8 @@ impl Looped {
             let ((sink, _), from) = (looped.find(to, len)?, looped.remote(from, len)?);
             let to =
                 Local { descriptor: looped.rail.descriptor(sink), address: to, len: len as u32 };
-            // SAFETY: both sides lie in regions, which stay while `run` waits or else closes the rail.
+            // SAFETY: both sides lie in regions of this rail. Those stay open until `run` has seen
+            // the read end, or the caller has closed the rail.
             unsafe { looped.rail.read(looped.itself, from, to, index) }
         });
         let uploaded = transfers.iter().find(|it| it.direction == Direction::Up);
@@ -204,9 +207,10 @@ impl Looped {
             *undone = left;
             return made;
         };
-        // Only this rail can flush what it has written, so after a failure all is done again.
+        // Only this rail can flush its own writes, so after a failure every copy is repeated.
         made?;
-        // SAFETY: the byte lies in a region, which stays while `run` waits or else closes the rail.
+        // SAFETY: the rail's route to itself is never removed, and the byte lies in a region that
+        // stays open until `run` has seen the read end, or the caller has closed the rail.
         self.run(&mut 1, |looped, index| unsafe {
             looped.rail.touch(looped.itself, looped.remote(device, 1)?, index)
         })
@@ -224,7 +228,8 @@ impl Looped {
         Ok(Remote { address: start.address + offset, ..start })
     }
 
-    /// Has `post` start a read for each bit of `undone`, and waits for them all.
+    /// Has `post` start a read for each bit of `undone`, waits for them all, and clears the bits of
+    /// those that succeed.
     fn run(
         &mut self,
         undone: &mut u64,
@@ -240,7 +245,8 @@ impl Looped {
                     Err(Refusal::Failed(error)) => return Err(Setback::Broken(*error)),
                 }
             }
-            // A process that was stopped finds its completions before it looks at the clock.
+            // The clock is read before the poll, so a process that was stopped still sees its
+            // completions.
             let is_late = Instant::now() >= deadline;
             if !self.rail.poll() {
                 self.rail.check_events();

@@ -16,12 +16,13 @@ use crate::error::Result;
 use crate::network::Network;
 use crate::rails::order_stores;
 
-/// A batch that has taken this long is reported.
+/// A batch of the GPU thread that has taken this long is reported as stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(3);
 const BLOCKS_BYTES: usize = BLOCKS as usize * BLOCK_BYTES;
 
-/// The unsafe calls below rest on the protocol's promises. It names only bytes of a live window,
-/// and uses a block or a slot again only once the work on it has completed.
+/// Carries out the protocol's work on memory. The unsafe calls below rest on two promises of the
+/// protocol: it names only bytes of a live window, and reuses a block or a slot only once the work
+/// on it has completed.
 #[derive(Default)]
 pub(super) struct Copier {
     gpu: Option<GpuSide>,
@@ -30,8 +31,8 @@ pub(super) struct Copier {
     is_stuck: bool,
 }
 
-/// Where a [`Copier`] leaves its GPU side when the port closes. To drop that waits for the GPU,
-/// which must not happen under the port's lock.
+/// Where a [`Copier`] leaves its [`GpuSide`] when the port closes. Dropping a `GpuSide` waits for
+/// the GPU, which must not happen under the port's lock.
 #[derive(Clone, Default)]
 pub(super) struct Retired(Arc<Mutex<Option<GpuSide>>>);
 
@@ -49,11 +50,11 @@ impl Drop for Copier {
     }
 }
 
-/// Made for the first GPU window.
+/// The GPU thread and its staging memory, which are made for the first GPU window.
 pub(super) struct GpuSide {
-    /// First, so that its thread has ended before the staging memory goes.
+    /// Declared first, so that its thread has ended before the staging memory is released.
     mover: Mover,
-    /// The blocks, then the slots, and their size. `None` where the NICs reach the GPU themselves.
+    /// The blocks followed by the slots, and their total size. `None` in a direct group.
     staging: Option<(Pinned, usize)>,
     /// The number of the staging memory's registration, if large puts are pulled.
     pub region: u32,
@@ -61,8 +62,8 @@ pub(super) struct GpuSide {
 }
 
 impl GpuSide {
-    /// With `staging_slots`, data is staged too. Without, only signals need the GPU thread. If the `nics`
-    /// can do its work, `loopback` is opened on them.
+    /// Starts the GPU thread. It serves signals, and with `staging_slots` it stages data too. If
+    /// the `nics` can make its copies, `loopback` is opened on them.
     pub fn start(
         network: &Network,
         context: &Context,
@@ -81,7 +82,7 @@ impl GpuSide {
             .map(|slots| BLOCKS_BYTES + slots * MAX_EAGER_BYTES)
             .map(|len| mover.pin(len).map(|pinned| (pinned, len)))
             .transpose()?;
-        // It also stands in for GDRCopy, on a page that this cannot map.
+        // The NIC is opened even with GDRCopy, for any page that GDRCopy cannot map.
         if settings.gin_loopback && network.gpudirect.is_some() {
             let staged = staging.as_ref().map(|(it, len)| it.address()..it.address() + *len as u64);
             // SAFETY: pinned memory is never unmapped.
@@ -111,7 +112,7 @@ impl Copier {
         (self.gpu, self.retired) = (Some(gpu), retired);
     }
 
-    /// Once the fence has been waited for, no work that was given before touches `range` again.
+    /// Returns a fence, after which no work that has been submitted touches `range` again.
     pub fn forget(&self, range: Range<u64>) -> Option<Fence> {
         self.gpu.as_ref().map(|gpu| gpu.mover.forget(range))
     }
@@ -174,7 +175,7 @@ impl Memory for Copier {
         assert!(word.on_host() && pointer.is_aligned(), "a signal is no word of host memory");
         // A kernel may be polling the signal, and must see the data first.
         order_stores();
-        // SAFETY: it is an aligned word of a host window.
+        // SAFETY: the assertion has shown an aligned word of host memory, and its window is live.
         unsafe { AtomicU64::from_ptr(pointer) }.fetch_add(value, Ordering::Release);
     }
 

@@ -10,16 +10,16 @@ use super::memory::Copier;
 use crate::port::Machine;
 use crate::rails::Rails;
 
-/// Looks for a failure that the group cannot see. It is told the group's own, if it has one.
+/// Looks for a failure that the group cannot see. Its argument is the group's own failure, if any.
 pub(crate) type Lookout = Box<dyn FnMut(Option<String>) -> Option<NicError> + Send>;
 
 pub(super) struct Rank {
     pub group: Group,
     pub copier: Copier,
     pub lookout: Option<Lookout>,
-    /// The unfinished tests since the last tick.
+    /// How many tests since the last tick have found their request unfinished.
     pub tests: u8,
-    /// How many puts may share a doorbell, and how many are waiting to.
+    /// How many puts may share a doorbell, and how many are waiting for one.
     batch: usize,
     waiting: usize,
 }

@@ -25,10 +25,10 @@ const DRAIN: Duration = Duration::from_millis(500);
 pub(super) struct Windows {
     network: Arc<Network>,
     port: Arc<Port<Rank>>,
-    /// The application's, since NCCL's GIN threads have none; or why there is none.
+    /// The application's CUDA context, since NCCL's GIN threads have none; or why there is none.
     context: Result<Context, String>,
     device: usize,
-    /// Set once the GPU thread runs, and shows in `weft status` when that is stuck.
+    /// Set once the GPU thread runs. It tells `weft status` when that thread is stuck.
     gpu_side: Option<Source>,
     retired: Retired,
     loopback: Loopback,
@@ -94,7 +94,8 @@ impl Windows {
             group.check()?;
             is_removed = group.try_remove_window(number);
             if is_removed && group.registers(own) {
-                // SAFETY: nothing of ours uses it, and closing it stops a NIC's own writes from peers.
+                // SAFETY: the window has been removed, so no operation of ours uses the region.
+                // Closing it stops the writes of peers, which only a NIC makes.
                 unsafe { rails.release(own.region()) };
             }
             if is_removed && !own.on_host() {
@@ -172,14 +173,14 @@ impl Windows {
                 log::info!("GIN: no NIC can copy to a window of {len} bytes: {error}");
             }
         }
-        // SAFETY: by the caller's promise. The protocol drops it when the window is removed.
+        // SAFETY: by the caller's promise. The protocol drops the buffer when the window is removed.
         Ok(unsafe { Buffer::new(region, address, len as u64, on_host) })
     }
 
-    /// Gives the number of the registration.
+    /// Registers host memory for pulls, and returns the number of the registration.
     ///
     /// # Safety
-    /// It is host memory, and stays valid until that is released or the port closes.
+    /// The range is host memory, and stays valid until the registration is released or the port closes.
     unsafe fn register_for_pulls(&self, address: u64, len: usize) -> Result<u32> {
         let wanted = Wanted { owner: None, address, len, access: Access::Pulled };
         // SAFETY: by the caller's promise.
@@ -188,7 +189,8 @@ impl Windows {
     }
 }
 
-/// The driver copies across segments of any kind, so long as all of the range is mapped.
+/// Checks a window that will be staged. The driver copies across segments of any kind, so long as
+/// all of the range is mapped.
 fn check_gpu_memory(driver: &Driver, address: u64, len: usize) -> Result<()> {
     match driver.classify(address, len) {
         Ok(weft_gpu::Memory::Device(_) | weft_gpu::Memory::Host { pinned: true })

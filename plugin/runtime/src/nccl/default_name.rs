@@ -1,8 +1,8 @@
 //! Answering to `libnccl-net.so`, which is what NCCL opens once it has forgotten the plugin's name.
 //!
-//! Before the loader searches for a name, it looks for a loaded library that has it as its SONAME.
-//! And `dlsym` looks in the libraries that one needs. So an empty library with that SONAME, which
-//! needs ours, leads NCCL back here. Ours cannot have the SONAME itself: `ldconfig` would then
+//! Before the loader searches for a name, it looks for a loaded library with that SONAME. And
+//! `dlsym` also looks in a library's dependencies. So an empty library with that SONAME, which
+//! depends on ours, leads NCCL back here. Ours cannot have the SONAME itself: `ldconfig` would then
 //! make it the default plugin of the whole host.
 
 use std::fs::File;
@@ -22,7 +22,8 @@ type Identity = [u8; 24];
 
 /// Makes `dlopen` of the default name give this library's tables, for the rest of the process.
 pub(crate) fn take_default_name() -> io::Result<()> {
-    /// The file stays open, since the loader would take a later one of its number for the same.
+    /// The file stays open. If its descriptor were reused, the loader would take the new file's
+    /// path in `/proc` for this library.
     static TAKEN: Mutex<Option<File>> = Mutex::new(None);
     let mut taken = TAKEN.lock();
     if taken.is_some() {
@@ -38,7 +39,7 @@ pub(crate) fn take_default_name() -> io::Result<()> {
     let mut file = File::from(memfd_create(NAME, MemfdFlags::CLOEXEC)?);
     file.write_all(&empty_library(identity, path.as_os_str().as_bytes()))?;
 
-    // A debugger opens the same path, and to it `self` would be another process.
+    // The path has our pid and not `self`, since a debugger opens it from another process.
     let path = std::fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd()));
     let refusal = || io::Error::other(format!("the loader refuses {}", path.display()));
     std::mem::forget(Library::open(path.as_os_str()).ok_or_else(refusal)?);
@@ -46,7 +47,7 @@ pub(crate) fn take_default_name() -> io::Result<()> {
     Ok(())
 }
 
-/// A 64-bit ELF file that has [`NAME`], needs the library at `needed`, and has no code or symbols.
+/// A 64-bit ELF file with the SONAME [`NAME`] and no code or symbols, which depends on `needed`.
 fn empty_library(identity: Identity, needed: &[u8]) -> Vec<u8> {
     const HEADER: u64 = size_of::<libc::Elf64_Ehdr>() as u64;
     const SEGMENT: u64 = size_of::<libc::Elf64_Phdr>() as u64;
@@ -73,7 +74,7 @@ fn empty_library(identity: Identity, needed: &[u8]) -> Vec<u8> {
     for (kind, start, size, alignment) in [
         (libc::PT_LOAD, 0, STRINGS + strings.len() as u64, rustix::param::page_size() as u64),
         (libc::PT_DYNAMIC, DYNAMIC, SYMBOLS - DYNAMIC, 8),
-        // Without this one, the loader would make every stack executable.
+        // Without this segment, the loader would make every stack executable.
         (libc::PT_GNU_STACK, 0, 0, 16),
     ] {
         file.extend([kind, libc::PF_R | libc::PF_W].map(u32::to_ne_bytes).as_flattened());

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::{self, NonNull};
 
-/// A reference to a loaded library. Two are equal if they are to the same one.
+/// A handle on a loaded library. Two handles are equal if they refer to the same library.
 #[derive(PartialEq)]
 pub(super) struct Library(NonNull<c_void>);
 
@@ -28,12 +28,12 @@ impl Library {
 
     fn with(name: &OsStr, flags: c_int) -> Option<Self> {
         let name = CString::new(name.as_bytes()).ok()?;
-        // SAFETY: it is a C string, and names a library that NCCL has loaded or is about to, or one
-        // that has no code.
+        // SAFETY: `name` is a C string. It names a library that NCCL has loaded or is about to, or
+        // one that has no code, so no unexpected constructor runs.
         NonNull::new(unsafe { libc::dlopen(name.as_ptr(), flags | libc::RTLD_LOCAL) }).map(Self)
     }
 
-    /// Looks in the library and in those that it needs.
+    /// Looks `name` up in the library and its dependencies.
     pub fn symbol(&self, name: &CStr) -> Option<*mut c_void> {
         // SAFETY: the handle is open, and the name is a C string.
         Some(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) }).filter(|it| !it.is_null())
@@ -60,12 +60,12 @@ pub(super) fn containing(address: *const c_void) -> Option<(PathBuf, *const u8)>
     if unsafe { libc::dladdr(address, &mut info) } == 0 || info.dli_fname.is_null() {
         return None;
     }
-    // SAFETY: it is a C string that lives as long as the library, whose code is running.
+    // SAFETY: the name is a C string that lives as long as the library, whose code is running.
     let path = OsStr::from_bytes(unsafe { CStr::from_ptr(info.dli_fname) }.to_bytes());
     Some((path.into(), info.dli_fbase.cast_const().cast()))
 }
 
-/// The same for this library.
+/// The path and the start address of this library.
 pub(super) fn own() -> Option<(PathBuf, *const u8)> {
     containing(own as *const c_void)
 }

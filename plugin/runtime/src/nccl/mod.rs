@@ -14,7 +14,7 @@ use self::library::Library;
 /// Asks the library that holds `function` for its version. A process may have several NCCLs, and
 /// the loader's global scope may hold none, so this goes by a function that NCCL has passed in.
 ///
-/// `net_table` is the version of the net table that it has chosen, if any.
+/// `net_table` is the version of the net table that NCCL has chosen, if any.
 pub fn identify_nccl(function: *const c_void, net_table: Option<u8>) -> Nccl {
     let fits = |release: &Release| net_table.is_none_or(|table| table == release.net_table());
     match (version(function).and_then(Release::from_code).filter(fits), net_table) {
@@ -40,8 +40,8 @@ pub(crate) fn own_path() -> Option<PathBuf> {
     library::own().map(|(path, _)| path)
 }
 
-/// Whether NCCL would take a plugin of this `kind` from this library. It looks here only if the
-/// `value` of that kind's variable leads to no other, and does not turn the kind off.
+/// Whether NCCL would take a plugin of this `kind` from this library. It does only if the `value`
+/// of that kind's variable neither leads to another library nor turns the kind off.
 pub(crate) fn comes_here_for(kind: &str, value: Option<&str>, nccl: Nccl) -> bool {
     let release = nccl.release().unwrap_or(Release::NEWEST);
     let entries = release.library_names(kind, value.map(OsStr::new));

@@ -86,7 +86,7 @@ impl Comm {
         })
     }
 
-    /// The same for a group of one, as in every collective. The loops over it compile to nothing.
+    /// Like [`Self::receive`] for one buffer, as in every collective, with the loops compiled away.
     #[inline]
     pub fn receive_one(&self, message: &Message) -> Result<Option<RequestId>> {
         self.call(
@@ -99,7 +99,7 @@ impl Comm {
         )
     }
 
-    /// Makes what has been received into `group` visible to the GPU. `None` means that it is.
+    /// Makes what has been received into `group` visible to the GPU. `None` means that it already is.
     pub fn flush(&self, group: &[Message]) -> Result<Option<RequestId>> {
         self.call(|endpoint, rails| {
             let (id, buffers) = (self.receiver()?, self.buffers(rails, group)?);

@@ -23,22 +23,22 @@ use crate::port::LINGER;
 pub struct Context {
     network: Arc<Network>,
     record: Arc<Record>,
-    /// Set if NCCL announces its end. It then leaves its ports when it is dropped, and not with their
-    /// last comm.
+    /// Set if NCCL will finalize the communicator. It then leaves its ports when it is dropped, and
+    /// not when their last comm closes.
     source: Option<Source>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Where new connections go, by device.
+    /// For each device, the tenant that new connections use.
     current: Vec<Weak<Tenant>>,
     dials: BTreeMap<(u64, Link), Dial>,
-    /// Empty unless the communicator is announced.
+    /// Keeps the tenants alive until `finalize`. Empty if NCCL will not call that.
     held: Vec<Arc<Tenant>>,
 }
 
-/// A connect that NCCL will call again.
+/// A connect under way, for which NCCL will call again.
 struct Dial {
     handle: Handle,
     tenant: Arc<Tenant>,
@@ -51,14 +51,14 @@ impl Drop for Dial {
 }
 
 impl Context {
-    /// For the communicator that has this `id`, which NCCL will finalize.
+    /// The context of the communicator with this `id`, which NCCL will finalize.
     pub fn new(network: Arc<Network>, id: u64) -> Self {
         let record = Record::announced(CommunicatorId(id));
         let source = record.publish(&network);
         Self::with(network, record, Some(source))
     }
 
-    /// For the communicator that the calling thread serves, whose end NCCL does not announce.
+    /// The context of the communicator that the calling thread serves, which NCCL will not finalize.
     pub fn unannounced(network: Arc<Network>) -> Self {
         Self::with(network, Record::unannounced(), None)
     }
@@ -73,7 +73,7 @@ impl Context {
         self.record.on_properties();
     }
 
-    /// NCCL is about to finalize it. If it still waits for ranks, that is an abort.
+    /// NCCL is about to finalize the communicator. If it still waits for ranks, that is an abort.
     pub fn on_finalize(&self) {
         if !fork::is_child() && self.record.is_stalled() {
             background::on_abort();
@@ -120,12 +120,12 @@ impl Context {
         Ok(id.map(|id| Comm::new(tenant, CommId::Send(id))))
     }
 
-    /// Its use of a port on `device`, which is replaced once it has been aborted.
+    /// The communicator's tenant on `device`. One that has failed or been aborted is replaced.
     fn tenant(&self, state: &mut State, device: usize) -> Result<Arc<Tenant>> {
         if let Some(tenant) = state.current[device].upgrade().filter(|tenant| tenant.is_usable()) {
             return Ok(tenant);
         }
-        // Without `finalize`, an error must not outlast the comms that met it.
+        // With no `finalize`, each tenant has its own record, so that an error goes with its comms.
         let record = match self.source {
             Some(_) => Arc::clone(&self.record),
             None => Record::unannounced(),
@@ -137,7 +137,7 @@ impl Context {
         let tenant = Arc::new(tenant?);
         state.current[device] = Arc::downgrade(&tenant);
         if self.source.is_some() {
-            // One that has failed stays for as long as it has comms, which must be told why.
+            // A failed tenant is kept while it has comms, which must be told why it failed.
             state.held.retain(|tenant| Arc::strong_count(tenant) > 1 || tenant.is_usable());
             state.held.push(Arc::clone(&tenant));
         }
@@ -155,7 +155,7 @@ impl Drop for Context {
     }
 }
 
-/// Takes connections. Dropping it closes it, and leaves the comms that it has given alone.
+/// Accepts connections. Dropping it closes it, and leaves the accepted comms open.
 pub struct Listener {
     id: ListenerId,
     device: i32,

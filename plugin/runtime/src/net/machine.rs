@@ -21,8 +21,8 @@ impl Net {
         Self { endpoint, draining: Vec::new() }
     }
 
-    /// Ends all that one communicator has on the port, and closes its regions. Those that the NIC is
-    /// reading stay open until it has finished.
+    /// Closes one communicator's comms, listeners and regions on this port. A region that the NIC
+    /// is still reading stays open until its transfers end.
     ///
     /// # Safety
     /// The provider's keys fence writes, or the communicator has no registrations.
@@ -33,7 +33,8 @@ impl Net {
             if is_source && self.endpoint.is_transferring(number) {
                 self.draining.push((communicator, number));
             } else {
-                // SAFETY: the endpoint posts nothing more for it, and its key fences what is in flight.
+                // SAFETY: the evicted comms post nothing more, and the region is not the source of
+                // a running transfer. Closing it fences peers' writes, by the caller's promise.
                 unsafe { rails.release(number) };
             }
         }
@@ -43,14 +44,15 @@ impl Net {
         self.draining.iter().any(|&(owner, _)| owner == communicator)
     }
 
-    /// Closes the regions that an eviction has left open. Their numbers stay taken until the writes end.
+    /// Closes the regions that an eviction left open. Their numbers stay taken until their writes end.
     ///
     /// # Safety
     /// As for [`Self::evict`].
     pub unsafe fn revoke(&self, rails: &mut Rails, communicator: Communicator) {
         for &(_, number) in self.draining.iter().filter(|&&(owner, _)| owner == communicator) {
             if let Some(region) = rails.registry.take_region(number) {
-                // SAFETY: the endpoint posts nothing more for it, and its key fences what is in flight.
+                // SAFETY: the evicted comms post nothing more, and closing the region fences the
+                // writes in flight, by the caller's promise.
                 unsafe { rails.close_region(&region) };
             }
         }
@@ -63,7 +65,7 @@ impl Machine for Net {
     fn tick(&mut self, rails: &mut Rails) -> bool {
         let has_events = self.endpoint.tick(rails, Instant::now());
         for (_, number) in self.draining.extract_if(.., |it| !self.endpoint.is_transferring(it.1)) {
-            // SAFETY: its last write has ended.
+            // SAFETY: the last transfer from this region has ended, and its comm posts no more.
             unsafe { rails.release(number) };
         }
         if self.endpoint.has_overflowed() {
@@ -83,7 +85,7 @@ impl Machine for Net {
     }
 
     fn end(&mut self, rails: &mut Rails, abort: bool) {
-        // Otherwise each comm has sent its own `Close`.
+        // In an orderly close, each comm has already sent its own `Close`.
         if abort {
             self.endpoint.abort(rails);
         }

@@ -21,9 +21,9 @@ static PORTS: Mutex<Vec<Weak<SharedPort>>> = Mutex::new(Vec::new());
 /// A port, which stays open for as long as a communicator holds it.
 pub(super) struct SharedPort {
     pub owner: PortOwner<Net>,
-    /// How many communicators use it. None joins while this is locked.
+    /// How many communicators use the port. None can join while this is locked.
     pub tenants: Mutex<usize>,
-    /// Whether one of them can be aborted with no harm to the others.
+    /// Whether one tenant can be aborted with no harm to the others.
     pub can_evict: bool,
     network: Arc<Network>,
     device: usize,
@@ -43,13 +43,13 @@ impl SharedPort {
     }
 }
 
-/// A port on device `index` with one more tenant: a new one, or else the least shared.
+/// Adds a tenant on device `index`, to a new port or else to the port with the fewest tenants.
 pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPort>> {
     network.check()?;
     let (device, settings) = (&network.devices[index], &network.settings);
     let has_bounce_buffers = settings.eager_max_size.is_some();
 
-    // Declared first, so that a port whose last holder this turns out to be closes after the unlocking.
+    // Declared before the guard, so that if this holds a port last, the port closes after the unlock.
     let mut ports: Vec<_>;
     let _opening = device.opening.lock();
     let nics = &device.rails[..network.rails_for_new_port(device)];
@@ -105,7 +105,7 @@ pub(super) fn join(network: &Arc<Network>, index: usize) -> Result<Arc<SharedPor
 
 /// How the comms of a port behave. On EFA the defaults follow what aws-ofi-nccl has measured there.
 fn options(profile: &Profile, settings: &Settings, bounces: Buffer) -> Options {
-    // A checksum is made of a packet that the CPU has put together.
+    // A checksum needs the whole packet to be put together by the CPU.
     let sends_in_place = profile.sends_in_place && !settings.checksum;
     let has_class = sends_in_place && settings.use_low_latency_tc;
     let copied_bytes = has_class.then_some(settings.low_latency_max_size as u32);

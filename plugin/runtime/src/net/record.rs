@@ -16,7 +16,7 @@ use crate::network::Network;
 
 pub(super) struct Record {
     pub id: Option<CommunicatorId>,
-    /// The communicator, for messages.
+    /// Names the communicator in logs and errors.
     pub name: String,
     state: Mutex<State>,
 }
@@ -38,11 +38,11 @@ struct Creation {
     has_read_properties: bool,
 }
 
-/// Counts as a listener that waits until it is dropped.
+/// Marks a listener as waiting for its first connection, until that comes or this is dropped.
 pub(super) struct Listening(Arc<Record>, u64);
 
 impl Record {
-    /// For the communicator that NCCL has begun to create on this thread.
+    /// The record of the communicator that NCCL has begun to create on this thread.
     pub fn announced(id: CommunicatorId) -> Arc<Self> {
         let creation =
             Some(Creation { thread: gettid(), since: Instant::now(), has_read_properties: false });
@@ -50,7 +50,7 @@ impl Record {
         Arc::new(Self { id: Some(id), name: format!("communicator {id}"), state })
     }
 
-    /// For the communicator that this thread serves.
+    /// The record of the communicator that this thread serves, whose id NCCL does not give.
     pub fn unannounced() -> Arc<Self> {
         let name = format!("the communicator of thread {}", gettid().as_raw_nonzero());
         Arc::new(Self { id: None, name, state: Mutex::default() })
@@ -70,7 +70,7 @@ impl Record {
         self.state.lock().creation.take_if(is_second);
     }
 
-    /// It has opened a listener, or has begun or finished a connection.
+    /// The communicator has opened a listener, or has begun or accepted a connection.
     pub fn on_opened(&self) {
         let mut state = self.state.lock();
         (state.creation, state.last_opened) = (None, Some(Instant::now()));
@@ -85,13 +85,15 @@ impl Record {
         Listening(Arc::clone(self), number)
     }
 
-    /// Names the communicator and the `place` in an error that goes back to NCCL, and keeps the first.
+    /// Adds the communicator and the `place` to an error that goes back to NCCL. The first error is
+    /// kept for `weft status`.
     #[cold]
     pub fn explain(&self, error: &Error, place: impl Display, peer: Option<Party>) -> Error {
         let error = error.at(place);
         if !fork::is_child() {
             let kept = &mut self.state.lock().error;
-            // NCCL survives some errors that concern no peer, as in registering a user's buffer.
+            // NCCL survives some errors that concern no peer, as in registering a user's buffer. So
+            // an error that names a peer replaces one that does not.
             if kept.as_ref().is_none_or(|(_, kept)| kept.is_none() && peer.is_some()) {
                 *kept = Some((error.clone(), peer));
             }
@@ -116,7 +118,7 @@ impl Record {
         }
     }
 
-    /// Whether it waits for ranks that it has no connection to yet.
+    /// Whether the communicator has long waited for ranks that it has no connection to yet.
     pub fn is_stalled(&self) -> bool {
         self.read().wait_ms().is_some()
     }

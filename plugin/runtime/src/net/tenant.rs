@@ -22,8 +22,8 @@ use crate::rails::Rails;
 
 /// How long a deregistration waits for the writes of a comm that has failed, before it aborts.
 const FAILED_WRITES: Duration = Duration::from_millis(200);
-/// How long an eviction waits for the NIC to finish reading the communicator's memory. A write that
-/// is still under way then fails by its key, which is the less proven way of ending it.
+/// How long an eviction waits for the NIC to finish reading the communicator's memory. After that
+/// the regions are closed under their writes, which is a less proven way to end them.
 const EVICTED_WRITES: Duration = Duration::from_millis(500);
 
 pub(super) struct Tenant {
@@ -31,11 +31,11 @@ pub(super) struct Tenant {
     pub id: Communicator,
     pub flushes: bool,
     pub record: Arc<Record>,
-    /// Shows the record of a communicator whose end NCCL does not announce.
+    /// Publishes the record of a communicator that NCCL will not finalize.
     _source: Option<Source>,
     /// Keeps the port open until the communicator is finalized. It is locked for the whole of an abort.
     shared: Mutex<Option<Arc<SharedPort>>>,
-    /// Set once it has been aborted or evicted. The protocol then no longer knows its ids.
+    /// Set once the tenant has been aborted or evicted. The protocol then no longer knows its ids.
     ended: OnceLock<Error>,
 }
 
@@ -58,7 +58,7 @@ impl Tenant {
         Ok(tenant)
     }
 
-    /// For an error that concerns no one peer.
+    /// Adds the communicator and this host to an error that concerns no particular peer.
     #[cold]
     pub fn explain(&self, error: Error) -> Error {
         self.record.explain(&error, self.port.place(), None)
@@ -77,7 +77,7 @@ impl Tenant {
         outcome.map_err(|error| self.ended.get().cloned().unwrap_or(error))
     }
 
-    /// Like [`Self::with`], for clearing up, which a tenant that has ended has no need of.
+    /// Like [`Self::with`], for clean-up. It does nothing once the tenant has ended.
     pub fn tidy(&self, body: impl FnOnce(&mut Endpoint, &mut Rails)) {
         self.port.tidy(|net, rails| {
             if self.ended.get().is_none() {
@@ -90,12 +90,13 @@ impl Tenant {
         self.with(|endpoint, _| Ok(endpoint.check()?)).is_ok()
     }
 
-    /// Gives a new `handle` back, unless another thread has evicted this tenant while it was made.
+    /// Returns a new `handle`. If another thread has evicted the tenant meanwhile, releases it and
+    /// fails.
     pub fn confirm(&self, handle: MemoryHandle) -> Result<MemoryHandle> {
         self.with(|_, _| Ok(handle)).inspect_err(|_| {
             self.port.tidy(|_, rails| {
                 if let Ok((number, _)) = rails.registry.user_of(handle, self.id) {
-                    // SAFETY: nobody has been given it.
+                    // SAFETY: the handle has not been given out, so no transfer can use it.
                     unsafe { rails.release(number) };
                 }
             })
@@ -114,7 +115,7 @@ impl Tenant {
                 let (number, user) = rails.registry.user_of(handle, self.id)?;
                 fence = rails.checksum_fence();
                 if !endpoint.is_using(user, number) {
-                    // SAFETY: nothing uses it.
+                    // SAFETY: `is_using` has just shown, under the lock, that no transfer can touch it.
                     unsafe { rails.release(number) };
                     return Ok(Some(true));
                 }
@@ -143,7 +144,7 @@ impl Tenant {
         Ok(())
     }
 
-    /// Deregisters what a `comm` that is closing has left, or with `None` what all its comms have.
+    /// Deregisters what a closing `comm` has left registered, or with `None` what any comm has.
     pub fn deregister_all(&self, comm: Option<CommId>) {
         if fork::is_child() {
             return;
@@ -192,20 +193,21 @@ impl Tenant {
         self.port.abort(error);
     }
 
-    /// Ends all that the communicator has on the port. Later calls get the `error`. Unless the port
-    /// `can_evict`, the communicator has no registration left.
+    /// Evicts the communicator from the port. Later calls get the `error`. Unless the port
+    /// `can_evict`, the communicator must have no registration left.
     fn evict(&self, error: Error) {
         let _ = self.ended.set(error);
-        // SAFETY: the caller has seen that this port's keys fence writes, or that there are no keys.
+        // SAFETY: the caller has checked that the port `can_evict`, so that its keys fence writes,
+        // or that the communicator has no registration.
         self.port.tidy(|net, rails| unsafe { net.evict(rails, self.id) });
         let deadline = Instant::now() + EVICTED_WRITES;
         let _ =
             self.port.wait(|net, _| Ok(!net.is_draining(self.id) || Instant::now() >= deadline));
-        // SAFETY: as above.
+        // SAFETY: the caller's check for `evict` covers `revoke` too.
         self.port.tidy(|net, rails| unsafe { net.revoke(rails, self.id) });
     }
 
-    /// The communicator has been finalized. If it is the port's last, that closes by the `deadline`.
+    /// Leaves the port, as the communicator ends. The last tenant closes the port, by the `deadline`.
     pub fn leave(&self, deadline: Instant) {
         if fork::is_child() {
             return;

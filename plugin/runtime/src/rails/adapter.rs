@@ -1,8 +1,8 @@
 //! The protocol's [`Nic`] and [`Host`].
 //!
-//! The protocol cannot make a [`Buffer`], so each is a part of one that the registry or the rails have
-//! given it. The unsafe calls below also rest on two of its promises. It names a route only between
-//! its `insert` and its `remove`. It names a buffer only while `is_using` says so, which keeps
+//! The protocol cannot make a [`Buffer`], so each is a part of one that the registry or the rails
+//! have given it. The unsafe calls below also rest on two promises of the protocol. It uses a route
+//! only between `insert` and `remove`. It uses a buffer only while `is_using` says so, which keeps
 //! `deregMr` from returning.
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
@@ -41,7 +41,7 @@ impl Nic for Rails {
 
     #[inline(always)]
     fn send(&mut self, rail: u8, to: Route, frames: &[u8], payload: Buffer, op: Op) -> Post {
-        // SAFETY: NCCL has lent us these bytes for this send.
+        // SAFETY: the payload is the source of a send or a put under way, which nothing may write to.
         let payload = unsafe { host_bytes(payload) };
         let (head, body) = match &mut self.checksums {
             Some(checksums) => (checksums.seal(frames, payload), &[][..]),
@@ -155,13 +155,15 @@ impl Host for Rails {
     #[inline]
     fn place(&mut self, bytes: &[u8], to: Buffer) {
         if !bytes.is_empty() {
-            // SAFETY: NCCL has lent us that much host memory for this receive, and it holds no packet.
+            // SAFETY: `host_room` checks that `to` has that much host memory, which is lent to us.
+            // `bytes` is in a packet or a bounce buffer, so the two do not overlap.
             unsafe { place(bytes, host_room(to, bytes.len())) }
         }
     }
 
     fn stash(&mut self, bytes: &[u8], bounce: Buffer) {
-        // SAFETY: that much host memory is there, and nothing else uses a buffer or slot that is taken.
+        // SAFETY: `host_room` checks the length, and nothing else uses a bounce buffer or a staging
+        // slot while the protocol holds it.
         unsafe { host_room(bounce, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 
@@ -172,7 +174,7 @@ impl Host for Rails {
     }
 }
 
-/// Panics for GPU memory.
+/// The bytes of a buffer in host memory. Panics for GPU memory.
 ///
 /// # Safety
 /// Nothing writes to the buffer during `'a`.
@@ -180,12 +182,13 @@ impl Host for Rails {
 unsafe fn host_bytes<'a>(buffer: Buffer) -> &'a [u8] {
     match buffer.len() as usize {
         0 => &[],
-        // SAFETY: a buffer of host memory can be read, and the caller vouches for the rest.
+        // SAFETY: `host_room` checks that it is host memory, and the caller promises that it is not
+        // written.
         len => unsafe { std::slice::from_raw_parts(host_room(buffer, len), len) },
     }
 }
 
-/// The start of `buffer`. Panics unless that has `len` bytes of host memory.
+/// A pointer to the start of `buffer`. Panics unless the buffer has `len` bytes of host memory.
 #[inline]
 fn host_room(buffer: Buffer, len: usize) -> *mut u8 {
     assert!(buffer.on_host() && len as u64 <= buffer.len(), "the CPU cannot reach those bytes");

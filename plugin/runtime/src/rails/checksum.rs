@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use weft_gpu::{Context, Fence, Job, Mover, MoverOptions, Pinned};
 use weft_protocol::Buffer;
 
-/// What a packet's checksum adds to it.
+/// How many bytes a checksum adds to a packet.
 pub(super) const TRAILER_BYTES: usize = 4;
 const CHUNK_BYTES: usize = 1 << 20;
 /// How long a write may take to show in GPU memory, where nothing has flushed it.
@@ -16,14 +16,14 @@ const COPY_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 30
 #[derive(Default)]
 pub(crate) struct Checksums {
     sealed: Vec<u8>,
-    /// Reads GPU memory. The thread ends before its buffer goes.
+    /// The mover that reads GPU memory, and its buffer. The mover's thread ends before the buffer goes.
     gpu: Option<(Mover, Pinned)>,
-    /// The ticket of the last copy. It is unfinished between calls only if it has timed out.
+    /// The ticket of the last copy. Between calls, that copy is unfinished only if it has timed out.
     last_ticket: Cell<u64>,
 }
 
 impl Checksums {
-    /// Must come before any GPU buffer is summed.
+    /// Starts the mover. It must be called before any GPU buffer is summed.
     pub fn expect_gpu(&mut self, context: &Context) -> weft_gpu::Result<()> {
         if self.gpu.is_none() {
             let mover =
@@ -41,7 +41,7 @@ impl Checksums {
         self.is_stuck(mover).then(|| mover.fence())
     }
 
-    /// A mover that has failed touches no memory.
+    /// Whether the last copy is unfinished. A failed mover does not count, since it touches no memory.
     fn is_stuck(&self, mover: &Mover) -> bool {
         mover.completed().is_ok_and(|completed| completed < self.last_ticket.get())
     }
@@ -56,15 +56,15 @@ impl Checksums {
         &self.sealed
     }
 
-    /// The length of a packet without its checksum, if that is right.
+    /// The length of a packet without its checksum, or `None` if the checksum is wrong.
     pub fn unseal(packet: &[u8]) -> Option<usize> {
         let (bytes, &sum) = packet.split_last_chunk::<TRAILER_BYTES>()?;
         (crc32fast::hash(bytes) == u32::from_le_bytes(sum)).then_some(bytes.len())
     }
 
     /// # Safety
-    /// `buffer` is memory of its kind that can be read. After an error it stays so until
-    /// [`Self::fence`] has been waited for, or `self` is dropped.
+    /// `buffer` can be read. After an error it must stay readable until [`Self::fence`] has been
+    /// waited for, or `self` is dropped.
     pub unsafe fn sum(&self, buffer: Buffer) -> Result<u32, String> {
         if buffer.on_host() {
             // SAFETY: by the caller's promise.
@@ -139,7 +139,7 @@ mod tests {
         checksums.expect_gpu(&driver.current_context().unwrap().unwrap()).unwrap();
         // SAFETY: the memory outlives `checksums`.
         let buffer = unsafe { Buffer::new(0, memory.address(), 4, false) };
-        // SAFETY: as above.
+        // SAFETY: the memory outlives `checksums`.
         let sum = || unsafe { checksums.sum(buffer) };
 
         stand_in.set("FAKE_CUDA_STALLED", "1");

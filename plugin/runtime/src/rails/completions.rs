@@ -10,8 +10,8 @@ use super::worker::Outcome;
 
 type Handler<'a> = dyn FnMut(&mut Rails, u8, Event<'_>) + 'a;
 
-/// Reads the rails that have their bits set in `wanted`. Most polls find nothing, so only the search
-/// is inlined into the caller.
+/// Polls the rails in the mask `wanted`. Most polls find nothing, so only the polling is inlined,
+/// and not the handling of completions.
 #[inline(always)]
 pub(super) fn poll(
     rails: &mut Rails,
@@ -69,7 +69,7 @@ fn pass_on(
             handle(rails, rail as u8, Event::Landed(landing));
         }
         Completion::Packet(packet) => {
-            // SAFETY: no handler closes a rail.
+            // SAFETY: the rail stays open while the bytes are used, since no handler closes a rail.
             let bytes = unsafe { packet.bytes() };
             match if rails.checksums.is_some() {
                 Checksums::unseal(bytes)
@@ -79,7 +79,7 @@ fn pass_on(
                 Some(len) => handle(rails, rail as u8, Event::Packet(bytes[..len].into())),
                 None => pass_on_damage(rails, rail, handle),
             }
-            // SAFETY: it came from that rail.
+            // SAFETY: the packet came from this rail.
             unsafe { rails.set.own[rail].recycle(packet) };
         }
         Completion::Trouble(trouble) => pass_on_trouble(rails, rail, *trouble, handle),

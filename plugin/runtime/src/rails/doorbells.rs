@@ -7,8 +7,8 @@ use super::state::Rails;
 
 impl Rails {
     /// Runs `body`, and then posts the writes that it has made. The rails must be on `efa-direct`.
-    /// Writes that a rail cannot take yet stay for the next call. After an error a write is lost, and
-    /// will have no completion.
+    /// Writes that a rail cannot take yet stay for the next call. After an error the held writes
+    /// are lost, and will have no completions.
     pub fn with_one_doorbell(&mut self, body: impl FnOnce(&mut Self)) -> Result<(), NicError> {
         self.held.is_holding = true;
         body(self);
@@ -21,7 +21,8 @@ impl Rails {
         !self.held.writes.is_empty()
     }
 
-    /// A rail is done before the next is begun, since the provider may lock its queue until the last write.
+    /// Posts all held writes of one rail together, since the provider may lock its queue until the
+    /// last.
     fn post_held(&mut self, rail: u8) -> Result<(), NicError> {
         let (writes, own) = (&mut self.held.writes, &mut self.set.own[usize::from(rail)]);
         while let Some(place) = writes.iter().position(|it| it.0 == rail) {

@@ -9,7 +9,7 @@ use weft_protocol::{MAX_RAILS, RailChange};
 pub(crate) struct Health([[u64; 4]; MAX_RAILS]);
 
 impl Health {
-    /// Logs the first four of each kind, and then every power of two.
+    /// Logs the first four changes of each kind on a rail, and then one at each power of two.
     pub(super) fn report(&mut self, rail: u8, nic: &str, host: &str, change: &RailChange) {
         let (kind, what) = match change {
             RailChange::Failed(error) => {

@@ -1,7 +1,7 @@
 //! Copying into a buffer that a GPU may be polling.
 //!
-//! LL looks for a flag in each aligned 8 bytes, and LL128 in the last 8 of each 128, whatever `test`
-//! says. `memcpy` stores in any order that it likes, so it could show a flag before its data.
+//! NCCL's LL protocol polls a flag in each aligned 8 bytes, and LL128 one in the last 8 of each 128,
+//! whatever `test` says. `memcpy` stores in any order, so it could show a flag before its data.
 
 const WORD: usize = 8;
 const WORDS_PER_LINE: usize = 128 / WORD;
@@ -13,7 +13,7 @@ const WORDS_PER_LINE: usize = 128 / WORD;
 /// `to` is valid for writes of that many bytes, and does not overlap them.
 #[inline]
 pub(super) unsafe fn place(bytes: &[u8], to: *mut u8) {
-    // Buffers of either protocol are aligned, and their messages are whole words.
+    // LL and LL128 use aligned buffers and whole words, so any other message needs no order.
     if !(to.addr() | bytes.len()).is_multiple_of(WORD) {
         // SAFETY: by the caller's promise.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
@@ -34,7 +34,7 @@ pub(super) unsafe fn place(bytes: &[u8], to: *mut u8) {
     order_stores();
 }
 
-/// Earlier stores show before later ones, to a GPU too.
+/// A barrier that makes earlier stores visible before later ones, to a GPU too.
 #[inline]
 pub(crate) fn order_stores() {
     // Arm's usual fence holds only among the CPUs.

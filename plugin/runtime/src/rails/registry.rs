@@ -31,7 +31,7 @@ pub(crate) struct Owner {
 /// A range that a comm wants registered.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Wanted {
-    /// A window has none.
+    /// `None` for a GIN window.
     pub owner: Option<Owner>,
     pub address: u64,
     pub len: usize,
@@ -49,7 +49,7 @@ impl Wanted {
         Ok(())
     }
 
-    /// Why these bytes cannot go through this registration.
+    /// The error for bytes that lie outside this registration.
     #[cold]
     #[inline(never)]
     fn misfit(&self, address: u64, len: usize) -> Error {
@@ -63,7 +63,7 @@ impl Wanted {
         self.owner.map(|owner| owner.communicator)
     }
 
-    /// How the cache sorts it, as the entry at `index`.
+    /// The key in `by_address` of this range, as the entry at `index`.
     fn key(&self, index: usize) -> (Option<Communicator>, Access, u64, usize) {
         (self.communicator(), self.access, self.address, index)
     }
@@ -74,17 +74,17 @@ impl Wanted {
     }
 }
 
-/// What stands behind a range of addresses.
+/// What memory backs a range of addresses, which decides whether its region can be shared.
 #[derive(Clone, Debug)]
 pub(crate) enum Backing {
     Host,
-    /// The driver tells this memory from any that later has its addresses. NCCL's DMA-BUF may map
-    /// it by another path than ours, so the two do not share.
+    /// GPU memory. Its `identity` tells it from any later allocation at the same addresses. NCCL's
+    /// DMA-BUF may map it by another path than ours does, so the two share no region.
     Gpu {
         identity: Identity,
         exported_by_nccl: bool,
     },
-    /// A DMA-BUF that cannot be told from another.
+    /// Memory whose identity is not known, so that its region is never shared.
     Unknown {
         on_host: bool,
     },
@@ -109,9 +109,9 @@ pub(crate) struct Region {
     pub on_rail: ArrayVec<RegionId, MAX_RAILS>,
     pub descriptors: ArrayVec<Descriptor, MAX_RAILS>,
     pub keys: ArrayVec<u64, MAX_RAILS>,
-    /// Added to an address, this gives what peers call it.
+    /// Added to a local address, this gives the address that peers write to.
     pub to_remote: u64,
-    /// Tells it from every other region that the port has had.
+    /// A number that no other region of this port has had.
     pub serial: u64,
     pub len: usize,
 }
@@ -151,7 +151,8 @@ impl Registry {
         }
     }
 
-    /// Checks a message of `user` against its registration. Room past the largest message is ignored.
+    /// Checks a message of the comm `user` against its registration, and returns its buffer. A
+    /// length beyond the largest message is cut to that.
     #[inline]
     pub fn buffer(
         &mut self,
@@ -169,7 +170,8 @@ impl Registry {
             return Err(entry.wanted.misfit(address, len));
         }
         let len = len.min(MAX_MESSAGE_BYTES as usize) as u64;
-        // SAFETY: it lies within memory of that kind that whoever registered it has vouched for.
+        // SAFETY: the range has been checked against a live registration, whose maker has vouched
+        // for the memory and its kind.
         Ok(unsafe { Buffer::new(index as u32, address, len, entry.on_host) })
     }
 
@@ -209,7 +211,7 @@ impl Registry {
         Ok((index as u32, (!entry.is_lent).then_some(owner.comm)))
     }
 
-    /// A handle of that `comm`, or with `None` of any comm of the communicator.
+    /// Any handle that `comm` owns, or with `None` that any comm of the communicator owns.
     pub fn first_of(
         &self,
         communicator: Communicator,
@@ -232,7 +234,7 @@ impl Registry {
         theirs.map(|(index, entry)| (index as u32, entry.wanted.access == Access::Source)).collect()
     }
 
-    /// A handle on a region that is there already, if one will serve.
+    /// A new handle on an existing region, if one covers the `wanted` range.
     pub fn share(&mut self, wanted: Wanted, backing: &Backing) -> Option<MemoryHandle> {
         // Peers keep a window's key, and only closing its region takes that back.
         let shares = self.shares && !matches!(wanted.access, Access::Window | Access::Pulled);
@@ -257,7 +259,7 @@ impl Registry {
         self.add_entry(wanted, backing, Region { serial: self.regions, ..region }.into())
     }
 
-    /// Forgets a handle, and gives its region if that was its last.
+    /// Forgets a handle. Returns its region if no other handle shares that.
     pub fn remove(&mut self, number: u32) -> Option<Region> {
         let (index, region) = (number as usize, self.take_region(number));
         let Entry { wanted, .. } = self.entries.remove(index);
@@ -266,14 +268,14 @@ impl Registry {
         region
     }
 
-    /// Leaves a handle with no region, and gives the one that it had if it was the last on that.
+    /// Takes the region from a handle, which stays. Returns the region if no other handle shares it.
     pub fn take_region(&mut self, number: u32) -> Option<Region> {
         let region = std::mem::take(&mut self.entries[number as usize].region);
         Arc::into_inner(region).inspect(|region| self.registered_bytes -= region.len as u64)
     }
 
     fn add_entry(&mut self, wanted: Wanted, backing: Backing, region: Arc<Region>) -> MemoryHandle {
-        // The low half is odd, so that a handle is never null nor like a pointer.
+        // The low half is odd, so that a handle is never null and never looks like an aligned pointer.
         static SERIAL: AtomicU32 = AtomicU32::new(1);
         let index = self.entries.vacant_key();
         let handle =
@@ -294,7 +296,7 @@ impl Registry {
 }
 
 impl Entry {
-    /// Lets another comm than its owner use it.
+    /// Lets `user`, which is not the owner, use this registration, if communicator and direction match.
     #[cold]
     fn lend(&mut self, user: Owner) -> Result<()> {
         if self.wanted.communicator() != Some(user.communicator) {

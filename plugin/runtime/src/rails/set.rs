@@ -10,7 +10,7 @@ use super::checksum::TRAILER_BYTES;
 use super::worker::{self, Transfer, Worker};
 use crate::network::Network;
 
-/// Room for a checksum, which keeps the buffers on cache lines.
+/// Room for a checksum, rounded up to keep the buffers aligned to cache lines.
 const PACKET_PADDING: usize = TRAILER_BYTES.next_multiple_of(64);
 
 /// How rail `index` of a device is opened.
@@ -32,11 +32,11 @@ pub(crate) fn rail_options(nic: &NicInfo, settings: &Settings, index: usize) -> 
 pub(crate) struct RailSet {
     /// The first rails, which the port's callers drive. Only these carry packets or reach a GPU.
     pub own: Vec<Rail<Op>>,
-    /// A bit for each of those.
+    /// The mask of the rails in `own`.
     pub own_bits: u8,
-    /// The rest.
+    /// The remaining rails, each of which has a thread.
     pub workers: Vec<Worker>,
-    /// Of each rail's NIC.
+    /// The name of each rail's NIC.
     pub names: Vec<String>,
 }
 
@@ -56,7 +56,7 @@ impl RailSet {
         Ok(Self { own_bits: u8::MAX >> (MAX_RAILS - own.len()), own, workers, names })
     }
 
-    /// Prepares each rail for the packets of so many `peers`, and says what each can have in flight.
+    /// Prepares the rails for the packets of `peers` peers, and returns what each can have in flight.
     pub fn reserve(&mut self, peers: usize) -> Capacity {
         self.own.iter_mut().for_each(|rail| rail.expect_peers(peers));
         let packets = self.own.iter().map(Rail::packet_capacity).filter(|&count| count > 0).min();
@@ -86,7 +86,7 @@ impl RailSet {
         }
     }
 
-    /// Makes a peer known to a rail, which must be driven from then on.
+    /// Inserts a peer's address. A rail with a thread starts that, since it must be polled from now on.
     pub fn insert(&mut self, rail: usize, address: &[u8]) -> Result<u64, Error> {
         if rail >= self.own.len() {
             self.worker(rail).start()?;
@@ -107,7 +107,7 @@ impl RailSet {
         }
     }
 
-    /// Posts the read that is the reverse of `write`.
+    /// Posts a read from `write.at` into `write.from`.
     ///
     /// # Safety
     /// As for [`Self::write`].

@@ -18,7 +18,7 @@ use crate::network::Network;
 
 /// Enough for 32 connections to have a full pipeline of eager messages.
 const BOUNCE_BUFFERS: usize = 256;
-/// The number of no registration.
+/// The region number of the bounce buffers, which no registration has.
 pub(super) const BOUNCE_REGION: u32 = u32::MAX;
 
 /// What a port's rails are opened for.
@@ -30,21 +30,21 @@ pub(crate) struct Plan<'a> {
 }
 
 pub(crate) struct Rails {
-    /// First, so that they close before the memory that they use goes.
+    /// Declared first, so that the rails close before the memory that they use is freed.
     pub set: RailSet,
     pub registry: Registry,
     pub checksums: Option<Checksums>,
     pub health: Health,
-    /// What the protocol is told of them.
+    /// The transport's configuration for these rails.
     pub config: Config,
     bounces: (Arena, usize),
-    /// By rail. Empty unless there is GPU memory, which only a NIC can reach.
+    /// One for each rail. Empty without GPUDirect.
     pub(super) loopback: Vec<Loopback>,
     pub(super) keepalive: Option<Keepalive>,
     pub(super) held: Held,
 }
 
-/// Writes that wait to share a doorbell, each with its rail. The protocol takes them for posted.
+/// Writes that wait to share a doorbell, each with its rail. The protocol counts them as posted.
 #[derive(Default)]
 pub(super) struct Held {
     pub is_holding: bool,
@@ -134,7 +134,8 @@ impl Rails {
 
     /// The memory of the bounce buffers, for the one endpoint that runs on these rails.
     pub fn bounces(&self) -> Buffer {
-        // SAFETY: only these rails access a buffer, and they keep the arena, which has no other use.
+        // SAFETY: the arena is host memory with no other use. It lives as long as these rails, and
+        // the protocol reaches a buffer only through them.
         unsafe { Buffer::new(BOUNCE_REGION, self.bounces.0.address(), self.bounces.1 as u64, true) }
     }
 
@@ -143,8 +144,8 @@ impl Rails {
         self.set.own.iter().all(Rail::writes_natively)
     }
 
-    /// Looks for errors and connections that no completion tells of. Returns whether it has left work
-    /// undone, and should be called again soon.
+    /// Looks for errors and keepalive connections, which come with no completion. Returns whether
+    /// work is left, so that it should be called again soon.
     pub fn check_events(&mut self) -> bool {
         self.set.own.iter_mut().for_each(Rail::check_events);
         self.keepalive.as_mut().is_some_and(Keepalive::tidy)
@@ -155,14 +156,15 @@ impl Rails {
         self.checksums.as_ref()?.fence()
     }
 
-    /// Forgets the handle that has this number, and closes its region if no other shares that.
+    /// Forgets the handle with this number, and closes its region if no other handle shares it.
     ///
     /// # Safety
     /// No operation of ours reads through that handle, and the protocol has none of its buffers left.
     /// Peers' writes to it have ended, or the provider's keys fence them.
     pub unsafe fn release(&mut self, number: u32) {
         if let Some(region) = self.registry.remove(number) {
-            // SAFETY: that was its last handle, and the caller's promise held for each.
+            // SAFETY: this was the region's last handle, and the caller's promise held for each of
+            // them.
             unsafe { self.close_region(&region) };
         }
     }
@@ -176,7 +178,7 @@ impl Rails {
         }
     }
 
-    /// The protocol's form of an `error` of `rail`.
+    /// Converts an `error` of `rail` for the protocol, and decides whose fault it is.
     #[cold]
     #[inline(never)]
     pub(super) fn blame(&self, rail: usize, error: Error) -> NicError {

@@ -23,11 +23,11 @@ impl Sleeper {
         }
     }
 
-    /// Runs `wait`, which must look for work and block only if there is none. A ring must end the
-    /// blocking even if it came first, as that of an eventfd does.
+    /// Runs `wait`, which must look for work and block only if there is none. A `ring` must end the
+    /// blocking even if it came first, as a write to an eventfd does.
     pub fn sleep<T>(&self, wait: impl FnOnce() -> T) -> T {
-        // Stores would do. But loom does not order a store against another thread's swap, and then
-        // reports a lost wake-up that the memory model forbids.
+        // Plain stores would do for these swaps. But loom does not order a store against another
+        // thread's swap, and then reports a lost wake-up that the memory model forbids.
         self.asleep.swap(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         let outcome = wait();

@@ -1,8 +1,9 @@
 //! A rail that a thread of its own drives.
 //!
-//! On tcp the kernel copies each byte on the thread that posts or polls, and one core fills no fast
-//! link. Such a rail carries only writes, and GIN's reads: they go to its thread through one queue, and completions
-//! come back through another. The thread starts with the rail's first peer, and sleeps when idle.
+//! On tcp the kernel copies each byte on the thread that posts or polls, and one core cannot fill a
+//! fast link. Such a rail carries only writes and GIN's reads. They go to its thread through one
+//! queue, and completions come back through another. The thread starts with the rail's first peer,
+//! and sleeps when idle.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -28,9 +29,9 @@ pub(super) const DEPTH: usize = 512;
 const REFUSAL: Duration = Duration::from_millis(100);
 /// How long the thread keeps polling after its last work. Waking it costs some 50 µs.
 const LINGER: Duration = Duration::from_millis(1);
-/// Its longest sleep, should a provider not ring for something.
+/// The thread's longest sleep, in case the provider fails to wake it.
 const SLEEP: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
-/// Its sleep while it has work that cannot go on: a peer that does not connect, or a full queue.
+/// The thread's sleep while its work is blocked, by a peer that does not connect or by a full queue.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 /// Set when the process exits. The threads then end, since libfabric's destructor frees what a poll
@@ -39,7 +40,7 @@ static EXITING: AtomicBool = AtomicBool::new(false);
 /// Each thread holds this for reading while it is awake.
 static AWAKE: RwLock<()> = RwLock::new(());
 
-/// A write, or the read that is its reverse.
+/// A write, or a read from `at` into `from`.
 #[derive(Clone, Copy)]
 pub(crate) enum Transfer {
     Write(Write),
@@ -60,7 +61,7 @@ impl Transfer {
     }
 }
 
-/// What the thread has to tell.
+/// What the thread reports back.
 pub(crate) enum Outcome {
     Completed(Completion<Op>),
     /// The provider has refused this write for a while, so the protocol gets it back.
@@ -70,11 +71,11 @@ pub(crate) enum Outcome {
 pub(crate) struct Worker {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    /// The writes whose outcomes have not been read.
+    /// How many posted transfers have outcomes that have not been read.
     unfinished: usize,
 }
 
-/// Whoever holds this takes the queued writes, and queues the outcomes.
+/// Only the holder of this state's lock pops from `writes` and pushes to `outcomes`.
 struct State {
     rail: Rail<Op>,
     /// The writes that the provider would not take yet, and when it first refused each.
@@ -85,7 +86,7 @@ struct Shared {
     state: Mutex<State>,
     writes: ArrayQueue<(Transfer, Op)>,
     outcomes: ArrayQueue<Outcome>,
-    /// Rung by the provider, and by us.
+    /// What wakes the thread: the provider's `doorbell`, and our `alarm`.
     doorbell: OwnedFd,
     alarm: OwnedFd,
     sleeper: Sleeper,
@@ -108,7 +109,7 @@ impl Worker {
         Ok(Self { shared: shared.into(), thread: None, unfinished: 0 })
     }
 
-    /// Takes the rail from the thread, which lets go of it between two copies.
+    /// Locks the rail. The thread releases it between two steps.
     pub fn rail(&self) -> MappedMutexGuard<'_, Rail<Op>> {
         MutexGuard::map(self.shared.state.lock(), |state| &mut state.rail)
     }
@@ -117,7 +118,7 @@ impl Worker {
     pub fn start(&mut self) -> Result<(), Error> {
         if self.thread.is_none() {
             static AT_EXIT: Once = Once::new();
-            // SAFETY: this library is never unmapped.
+            // SAFETY: the handler stays valid until exit, since this library is never unmapped.
             AT_EXIT.call_once(|| _ = unsafe { libc::atexit(stop_at_exit) });
             let shared = Arc::clone(&self.shared);
             let thread =
@@ -201,7 +202,8 @@ impl Shared {
         }
     }
 
-    /// Drives the rail until it is idle. Gives how long to sleep then, or `None` at the end.
+    /// Drives the rail until it is idle. Returns how long to sleep then, or `None` if the thread
+    /// must end.
     fn work(&self, rung: bool) -> Option<&'static Timespec> {
         let _awake = AWAKE.read();
         let mut until = Instant::now() + if rung { LINGER } else { Duration::ZERO };
@@ -240,7 +242,7 @@ impl Shared {
             refused.pop_front();
             self.tell(Outcome::Returned(op));
         }
-        // One that was refused must neither hold up other peers' nor starve behind them.
+        // A refused write and a new one take turns, so that neither peer's writes starve the other's.
         let retried = refused.pop_front().map(|(write, op, since)| (write, op, Some(since)));
         for (write, op, since) in
             retried.into_iter().chain(self.writes.pop().map(|(write, op)| (write, op, None)))
@@ -269,15 +271,16 @@ impl Shared {
         moved
     }
 
-    /// The caller holds the state, and has seen that there is room.
+    /// Queues an outcome. The caller holds the state's lock, and has checked that there is room.
     fn tell(&self, outcome: Outcome) {
         assert!(self.outcomes.push(outcome).is_ok(), "an outcome found no room");
     }
 
-    /// Returns whether it was woken before its time.
+    /// Sleeps for at most `limit`. Returns whether it was woken early.
     fn sleep(&self, limit: &Timespec) -> bool {
         let mut bells = [&self.alarm, &self.doorbell].map(|fd| PollFd::new(fd, PollFlags::IN));
-        // Before a nap the provider has not been asked, so its doorbell may ring all the time.
+        // A nap skips `may_sleep`, so the provider's doorbell may be readable throughout, and is
+        // ignored.
         let bells = &mut bells[..if *limit == NAP { 1 } else { 2 }];
         let rung = self.sleeper.sleep(|| {
             !self.writes.is_empty() || self.is_over() || poll(bells, Some(limit)) != Ok(0)

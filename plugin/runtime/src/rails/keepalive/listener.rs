@@ -1,4 +1,4 @@
-//! The end that is watched.
+//! The keepalive's listening end, to which *watchers* connect.
 
 use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
@@ -30,7 +30,7 @@ pub(super) struct Listener {
 impl Listener {
     pub fn open(ip: IpAddr, identity: u64) -> io::Result<Self> {
         let socket = Uninherited::new(socket((ip, 0).into())?);
-        // Those who have a firewall let libfabric through it by this range.
+        // Users with a firewall open this range for libfabric, so the listener keeps to it too.
         let bound =
             |end| std::env::var(format!("FI_TCP_PORT_{end}_RANGE")).ok()?.trim().parse().ok();
         let range = bound("LOW").zip(bound("HIGH")).filter(|(low, high)| low <= high);
@@ -83,7 +83,7 @@ impl Listener {
         }
         let ready = (start..).zip(fds).filter(|(_, fd)| !fd.revents().is_empty());
         let ready: ArrayVec<_, WATCHERS_PER_SWEEP> = ready.map(|(index, _)| index).collect();
-        // From the last, so that a removal moves none of those that remain.
+        // This goes backwards, so that a removal moves none of the watchers still to be looked at.
         for &index in ready.iter().rev() {
             // A query is read and dropped. Unread data would turn our close into a reset.
             let has_left = match (&*self.watchers[index]).read(&mut [0; 256]) {

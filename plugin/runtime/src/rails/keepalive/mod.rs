@@ -30,7 +30,7 @@ pub(super) struct Keepalive {
     listener: Listener,
     /// By the peer's identity.
     watches: BTreeMap<u64, Watch>,
-    /// The identity at which `tidy` goes on.
+    /// The peer at which the next `tidy` resumes.
     next_watch: u64,
     peer_timeout: Duration,
 }
@@ -42,7 +42,7 @@ impl Keepalive {
         Ok(Self { listener, watches: BTreeMap::new(), next_watch: 0, peer_timeout })
     }
 
-    /// The TCP port, then the IP address.
+    /// The listener's address, encoded as the TCP port followed by the IP address.
     pub fn address(&self) -> Option<Address> {
         let address = self.listener.address().ok()?;
         let ip = match address.ip() {
@@ -52,7 +52,7 @@ impl Keepalive {
         Address::new(&[&address.port().to_le_bytes()[..], &ip].concat())
     }
 
-    /// Gives the likely cause once the peer that has this identity is dead. A peer that cannot be
+    /// Fails, with the likely cause, once the `peer` with this identity is dead. A peer that cannot be
     /// asked counts as alive. Call it every second for as long as the peer is awaited in silence.
     pub fn check(&mut self, peer: u64, address: &Address) -> Result<(), String> {
         let Some(address) = decode(address) else { return Ok(()) };

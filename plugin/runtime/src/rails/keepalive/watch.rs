@@ -1,8 +1,8 @@
 //! The end that watches one peer.
 //!
 //! The kernel's timeout cannot judge an outage: it counts from the last answer, and it retries ever
-//! more rarely. So a connection is given up after a few seconds of silence and new ones are tried.
-//! The peer is lost when one that began a whole timeout after the first unanswered probe fails too.
+//! more rarely. So a connection is given up after a few seconds of silence and new ones are tried. The
+//! peer is lost when a connect that began a whole timeout after the first unanswered probe fails.
 
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
@@ -18,14 +18,14 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const UNANSWERED: Duration = Duration::from_secs(3);
 /// How long a connect may take before another replaces it.
 const CONNECT_TIME: Duration = Duration::from_millis(2500);
-/// The least time that a listener gets to answer, which is a little less than that between checks.
+/// The least time that a listener gets to answer. It is a little less than the time between checks.
 const ANSWER_TIME: Duration = Duration::from_millis(900);
-/// How long after a connect a reset counts as the listener's answer, and a greeting may be due.
+/// How long after a connect a reset means that the listener has gone, and a greeting may still come.
 const GREETING_TIME: Duration = Duration::from_secs(4);
 /// A longer gap between two checks means that the wait ended in between.
 const PAUSE: Duration = Duration::from_millis(1900);
-/// For a listener that has not greeted. Most programs that wait for their client to speak first
-/// answer this or hang up. It is longer than the header that libfabric's own listener waits for.
+/// What is sent to a listener that has not greeted. Most programs that wait for their client to speak
+/// first answer it or hang up. It is longer than the header that libfabric's own listener waits for.
 const QUERY: &[u8] = b"Weft keepalive: is the process that listened at this address there?\r\n\r\n";
 
 /// Why a peer is taken for dead.
@@ -44,7 +44,7 @@ pub(super) struct Watch {
     last_check: Instant,
     /// Whether the kernel sends probes, which it does only while the peer is awaited.
     is_probing: bool,
-    /// When the first of the probes that are all unanswered was sent, or a little later.
+    /// When the present run of unanswered probes began, or a little later.
     silent_since: Option<Instant>,
     /// Set when the peer's end closed while nobody waited, which a proxy may do to an idle
     /// connection. Only a greeting then shows that the peer still lives.
@@ -140,7 +140,7 @@ impl Watch {
             State::WrongGreeting => return Err(Loss::Replaced),
             State::Closed | State::Refused => return Err(Loss::Closed),
             State::Reset if !is_greeted && age < GREETING_TIME => return Err(Loss::Closed),
-            // A firewall may have done it. If the peer is gone, the next connect is refused.
+            // A firewall may have sent the reset. If the peer is gone, the next connect is refused.
             State::Reset => false,
             State::Up => {
                 self.silent_since = None;
@@ -180,7 +180,7 @@ impl Connection {
 
     fn state(&mut self, greeting: &Greeting) -> State {
         let mut bytes = Greeting::default();
-        // This ends, since bytes past the greeting are a wrong greeting.
+        // The loop ends, since any byte past the greeting makes it a wrong greeting.
         loop {
             return match (&*self.socket).read(&mut bytes).map_err(|error| error.kind()) {
                 Ok(0) if self.was_closed_by_the_peer() => State::Closed,
@@ -201,8 +201,8 @@ impl Connection {
         }
     }
 
-    /// Tells the peer's close from a failure whose error a send has taken, since both read as empty.
-    /// After a close the socket is still connected, or has a later error that reads do not take.
+    /// Tells the peer's close from a failure whose error a send has consumed, since both read as empty.
+    /// After a close the socket is still connected, or has a later error that reads do not consume.
     fn was_closed_by_the_peer(&self) -> bool {
         self.socket.peer_addr().is_ok() || self.socket.take_error().is_ok_and(|it| it.is_some())
     }

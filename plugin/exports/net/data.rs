@@ -17,7 +17,7 @@ pub unsafe extern "C" fn reg_mr<Size: TryInto<usize>>(
     kind: c_int,
     mhandle: *mut *mut c_void,
 ) -> ncclResult_t {
-    // SAFETY: the arguments are NCCL's.
+    // SAFETY: NCCL passes an open comm, memory that it keeps until `deregMr`, and an out-parameter.
     guard("regMr", || unsafe { register(comm, data, size, kind, None, mhandle) })
 }
 
@@ -30,7 +30,8 @@ pub unsafe extern "C" fn reg_mr_dmabuf(
     fd: c_int,
     mhandle: *mut *mut c_void,
 ) -> ncclResult_t {
-    // SAFETY: the arguments are NCCL's, which keeps the descriptor open for the call.
+    // SAFETY: NCCL passes an open comm, memory that it keeps until `deregMr`, and an out-parameter.
+    // It keeps the descriptor open for the call.
     guard("regMrDmaBuf", || unsafe {
         register(comm, data, size, kind, boundary::dmabuf(fd, offset), mhandle)
     })
@@ -44,7 +45,7 @@ unsafe fn register(
     dmabuf: Option<DmaBuf<'_>>,
     mhandle: *mut *mut c_void,
 ) -> Result<()> {
-    // SAFETY: they are NCCL's out-parameter and an open comm.
+    // SAFETY: `mhandle` is NCCL's out-parameter, and `comm` is an open comm.
     let (mhandle, Held { comm, .. }) =
         unsafe { (out("mhandle", mhandle, null_mut())?, handles::comm(comm)?) };
     let kind = boundary::memory_kind(kind)?;
@@ -60,7 +61,7 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, mhandle: *mut c_void) -> nc
         if mhandle.is_null() {
             return Ok(());
         }
-        // SAFETY: it is an open comm.
+        // SAFETY: `comm` is null or an open comm.
         unsafe { handles::comm(comm) }?.comm.deregister(MemoryHandle(mhandle.addr() as u64))
     })
 }
@@ -79,14 +80,14 @@ pub unsafe extern "C" fn isend(
         "isend",
         #[inline(always)]
         || {
-            // SAFETY: they are NCCL's out-parameter and an open comm.
+            // SAFETY: `request` is NCCL's out-parameter, and `comm` is an open comm.
             let (request, Held { comm: sender, profile }) =
                 unsafe { (out("request", request, null_mut())?, handles::comm(comm)?) };
             let message = message(data, size, tag, mhandle)?;
             let posted = sender.send(&message).inspect_err(|error| profile.fail(error))?;
             *request = handles::give_request(comm, posted);
             if let Some(posted) = posted {
-                // SAFETY: it is NCCL's handle for this send.
+                // SAFETY: `phandle` is NCCL's profiler handle for this send.
                 unsafe { profile.start(posted, phandle, message.len) };
             }
             Ok(())
@@ -111,7 +112,8 @@ pub unsafe extern "C" fn irecv(
         "irecv",
         #[inline(always)]
         || {
-            // SAFETY: they are NCCL's out-parameter, an open comm, and arrays of `n`.
+            // SAFETY: `request` is NCCL's out-parameter, `comm` is an open comm, and each array is
+            // null or has `n` entries.
             unsafe {
                 let (request, held) = (out("request", request, null_mut())?, handles::comm(comm)?);
                 let group = Group::new(n, data, sizes, tags, mhandles)?;
@@ -129,7 +131,7 @@ pub unsafe extern "C" fn irecv(
     )
 }
 
-/// As [`irecv`], for the tables in which a size is an `int`.
+/// Like [`irecv`], for the tables in which a size is an `int`.
 pub unsafe extern "C" fn irecv_of_ints(
     comm: *mut c_void,
     n: c_int,
@@ -140,7 +142,8 @@ pub unsafe extern "C" fn irecv_of_ints(
     request: *mut *mut c_void,
 ) -> ncclResult_t {
     let mut wide = [0; MAX_GROUP];
-    // SAFETY: the arguments are NCCL's. Those that are wrong are left for `irecv` to refuse.
+    // SAFETY: `sizes` is read only if it is not null and `n` is a valid count, and then it has `n`
+    // entries. The other arguments go unchanged to `irecv`, which refuses wrong ones.
     unsafe {
         let is_sound = !sizes.is_null() && (1..=MAX_GROUP as c_int).contains(&n);
         for (place, size) in wide.iter_mut().enumerate().take(if is_sound { n as usize } else { 0 })
@@ -169,7 +172,7 @@ impl Held {
     /// Tells the profiler the `outcome` of posting `messages`, and passes it on.
     ///
     /// # Safety
-    /// `phandles` is null, or has NCCL's handle for each of them.
+    /// `phandles` is null, or has NCCL's profiler handle for each of the `messages`.
     #[inline]
     unsafe fn note_receive(
         &self,
@@ -198,7 +201,8 @@ pub unsafe extern "C" fn iflush(
 ) -> ncclResult_t {
     guard("iflush", || {
         let tags = [0; MAX_GROUP];
-        // SAFETY: they are NCCL's out-parameter, an open comm, and arrays of `n`.
+        // SAFETY: `request` is NCCL's out-parameter, `comm` is an open comm, and each array is null
+        // or has at least `n` entries.
         let (request, Held { comm: receiver, profile }, group) = unsafe {
             (
                 out("request", request, null_mut())?,
@@ -221,10 +225,11 @@ pub unsafe extern "C" fn test(
         "test",
         #[inline(always)]
         || {
-            // SAFETY: they are NCCL's out-parameter, and a request of an open comm.
+            // SAFETY: `done` is NCCL's out-parameter, and `request` belongs to an open comm.
             let (done, (Held { comm, profile }, request)) =
                 unsafe { (out("done", done, 0)?, handles::request(request)?) };
-            // SAFETY: NCCL gives room for a size for each buffer of the request.
+            // SAFETY: `sizes` is not null when this is called, and has room for each buffer of the
+            // request.
             let tell = |place: usize, bytes: u32| unsafe { sizes.add(place).write(bytes as c_int) };
             let report = |moved: &[u32]| match *moved {
                 _ if sizes.is_null() => {}
@@ -265,7 +270,7 @@ struct Group<'a, Size> {
 
 impl<Size: TryInto<usize> + Copy> Group<'_, Size> {
     /// # Safety
-    /// Each pointer is null, or points to `n` values if that is a size that a group can have.
+    /// Each pointer is null, or points to `n` values if `n` is from 1 to [`MAX_GROUP`].
     #[inline]
     unsafe fn new(
         n: c_int,

@@ -19,7 +19,7 @@ pub enum Completion<T> {
     Landed {
         /// The writer, if the provider can tell.
         from: Option<u64>,
-        /// The data that came with it.
+        /// The write's immediate data.
         data: u32,
         /// How many bytes it wrote.
         len: u32,
@@ -33,11 +33,11 @@ pub(super) struct Batch {
     entries: Box<[sys::fi_cq_data_entry]>,
     sources: Box<[sys::fi_addr_t]>,
     unread: std::ops::Range<usize>,
-    /// An error that waits to be told.
+    /// An error that has yet to be reported.
     pub error: Option<(Subject, Box<Error>)>,
-    /// Whether there may be an error to tell or a receive to post, so that an idle poll looks once.
+    /// Whether there may be an error to report or a receive to post. An idle poll checks only this.
     pub pending: bool,
-    /// How many receives have been taken back since any were posted, and at how many they are.
+    /// How many receives wait to be posted again, and how many make a batch worth posting.
     idle_receives: usize,
     receive_batch: usize,
 }
@@ -60,16 +60,16 @@ impl Batch {
 }
 
 impl<T: Copy + Default> Rail<T> {
-    /// Drives the provider and takes a batch of completions, once all of the last have been read.
-    /// Returns whether there is anything to read.
+    /// Drives the provider and takes a batch of completions. The last batch must have been read to
+    /// its end. Returns whether there is anything to read.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
         if self.batch.pending && !self.do_pending() {
             return true;
         }
         let Batch { entries, sources, .. } = &mut self.batch;
-        // SAFETY: both arrays have room for that many, and the queue has the format of the entries.
-        // `open` has seen that the function is there.
+        // SAFETY: both arrays have room for `entries.len()`, and the queue has the format of the
+        // entries. `open` has checked that the provider has this function.
         let status = unsafe {
             call_known!(
                 self.cq,
@@ -90,7 +90,7 @@ impl<T: Copy + Default> Rail<T> {
         !self.batch.unread.is_empty()
     }
 
-    /// Returns false if there is an error to tell.
+    /// Posts the idle receives. Returns false if there is an error to report.
     #[inline(never)]
     fn do_pending(&mut self) -> bool {
         // The first poll always comes here.
@@ -106,7 +106,7 @@ impl<T: Copy + Default> Rail<T> {
         true
     }
 
-    /// Has a later poll post a receive again, which keeps that off the way of the message.
+    /// Leaves a receive for a later poll to post again, so that posting does not delay the message.
     #[inline]
     pub(super) fn repost(&mut self, context: usize) {
         self.contexts.release(context);

@@ -8,12 +8,12 @@ use libfabric_sys as sys;
 use super::{Descriptor, Trouble};
 use crate::{Arena, Chunk, Error};
 
-/// What a context is for. That never changes.
+/// What a context is for. A context never changes its role.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
-    /// A packet's receive.
+    /// A receive for a packet.
     Receive,
-    /// A receive for a write to use up.
+    /// A receive for a peer's write to consume, where writes with data need one.
     WriteReceive,
     Send,
     /// A write or a read.
@@ -22,28 +22,28 @@ pub(super) enum Role {
 
 pub(super) struct Context<T> {
     pub role: Role,
-    /// The completions that it awaits. It ends with the last, and with the first `error` among them.
+    /// How many completions the operation awaits. It ends with the last, and reports the first `error`.
     pub parts: u8,
     pub error: Option<Box<Error>>,
     pub note: T,
-    /// Its buffer, and how much of that a send has filled.
+    /// The context's buffer, and how much of it a send has filled.
     pub chunk: Chunk,
     pub len: u32,
-    /// Of the region that holds its buffer.
+    /// The descriptor of the region that holds `chunk`.
     pub descriptor: Descriptor,
     next_idle: u32,
 }
 
 pub(super) struct Contexts<T> {
     /// The provider's bytes, for as many contexts as there can ever be. They never move, so a
-    /// pointer gives an index by arithmetic, and their pages are not touched before they are used.
+    /// pointer gives an index by arithmetic. Their pages are not touched until they are used.
     scratch: Chunk,
     scratch_slots: usize,
     pub all: Vec<Context<T>>,
-    /// The first of the receives, the sends and the transfers that are not posted.
+    /// The heads of the lists of idle receives, sends and transfers.
     idle: [u32; 3],
-    /// Transfers' contexts that are out of use, longest first. One that fails changes places with the
-    /// first, so that a late report of its failure cannot be taken for a new operation's.
+    /// Transfer contexts that are kept out of use, oldest first. The context of a failed transfer swaps
+    /// with the oldest, so that a repeated report of that failure is not taken for a new operation's.
     resting: VecDeque<usize>,
 }
 
@@ -64,7 +64,7 @@ impl Role {
 }
 
 impl<T: Copy + Default> Contexts<T> {
-    /// An empty set, with room for `most`.
+    /// An empty set, with room for `most` contexts.
     pub fn new(most: usize) -> Result<Self, Error> {
         let scratch = Arena::new(most * BYTES)?.take(most * BYTES);
         let (all, resting) = Default::default();
@@ -82,7 +82,7 @@ impl<T: Copy + Default> Contexts<T> {
         (first..self.all.len()).rev().for_each(|index| self.release(index));
     }
 
-    /// Puts `spares` of the idle transfers' contexts to rest.
+    /// Moves `spares` idle transfer contexts to `resting`.
     pub fn rest(&mut self, spares: usize) {
         for _ in 0..spares {
             let Some((index, context, _)) = self.take(Role::Transfer) else { return };
@@ -91,7 +91,7 @@ impl<T: Copy + Default> Contexts<T> {
         }
     }
 
-    /// Takes an idle context, which then awaits one completion. Both kinds of receive count as one.
+    /// Takes an idle context, which then awaits one completion. Both kinds of receive share one list.
     #[inline]
     pub fn take(&mut self, role: Role) -> Option<(usize, &mut Context<T>, *mut c_void)> {
         let index = self.idle[role.list()] as usize;
@@ -101,7 +101,7 @@ impl<T: Copy + Default> Contexts<T> {
         Some((index, context, pointer))
     }
 
-    /// Takes back a context that is not posted, and is not idle yet.
+    /// Makes a context idle. It must be neither posted nor idle already.
     #[inline]
     pub fn release(&mut self, index: usize) {
         let context = &mut self.all[index];
@@ -128,14 +128,14 @@ impl<T: Copy + Default> Contexts<T> {
         self.scratch.for_nic().wrapping_byte_add(index.wrapping_mul(BYTES))
     }
 
-    /// `None` for a pointer that is not that of a posted context of ours, such as null.
+    /// The posted context at `pointer`, and its index. `None` for any other pointer, such as null.
     #[inline]
     pub fn find(&mut self, pointer: *mut c_void) -> Option<(usize, &mut Context<T>)> {
         let index = self.index_of(pointer);
         Some((index, self.all.get_mut(index).filter(|context| context.parts > 0)?))
     }
 
-    /// `None` unless the pointer is that of a context of ours which is not posted.
+    /// The role of the context at `pointer`, if that is one of ours and is not posted.
     pub fn role_of_unposted(&self, pointer: *mut c_void) -> Option<Role> {
         let context = self.all.get(self.index_of(pointer))?;
         (context.parts == 0).then_some(context.role)
@@ -143,13 +143,13 @@ impl<T: Copy + Default> Contexts<T> {
 
     #[inline]
     fn index_of(&self, pointer: *mut c_void) -> usize {
-        // An offset that is no multiple of the size comes out huge.
+        // The rotation turns a misaligned offset into an index that is far out of range.
         let offset = pointer.addr().wrapping_sub(self.scratch.for_nic().addr());
         offset.rotate_right(BYTES.ilog2())
     }
 
-    /// Takes a completion for a send or a transfer that has failed, now or in an earlier part, and
-    /// frees its context if that was its last.
+    /// Takes a completion of a send or a transfer that has failed, now or in an earlier part. With
+    /// the last completion, it frees the context and returns the failure.
     #[cold]
     #[inline(never)]
     pub fn fail(&mut self, index: usize, failure: Option<Box<Error>>) -> Option<Box<Trouble<T>>> {

@@ -13,15 +13,16 @@ const TRANSFERS: usize = 1024;
 const FIRST_PACKETS: usize = 128;
 const MOST_PACKETS: usize = 1024;
 const PACKETS_PER_PEER: usize = 2;
-/// On tcp a packet can wait in its socket. Receives take turns, and so few stay in the CPU's cache.
+/// The receives posted on tcp, where a packet can wait in its socket. They are used in turn, so
+/// there must be few for their buffers to stay in the CPU's cache.
 const SOCKET_RECEIVES: usize = 16;
-/// The receives posted for writes to use up.
+/// How many receives are posted for peers' writes to consume.
 const WRITE_RECEIVES: usize = 256;
 /// A NIC's completion queue has this many entries beyond those asked for, so that growth takes no
 /// room from peers' writes.
 pub(super) const CQ_ENTRIES_FOR_GROWTH: usize = 2 * (MOST_PACKETS - FIRST_PACKETS);
 
-/// A number of contexts for packets.
+/// How many contexts there are for receiving packets, and for sending them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Packets {
     pub receives: usize,
@@ -38,7 +39,7 @@ pub(super) struct Pools {
     pub transfers: usize,
     /// The entries of a NIC's completion queue that are kept for the rail's own operations.
     cq_reserve: usize,
-    /// The number of packets that growth last aimed at, whether or not it succeeded.
+    /// The pool size that growth last aimed at, whether or not it succeeded.
     aim: usize,
 }
 
@@ -57,12 +58,12 @@ impl Pools {
             // Packets may take an eighth of a short queue.
             (_, Some(entries)) => (entries / 16).clamp(FIRST_PACKETS, MOST_PACKETS),
         };
-        // On an endpoint that takes packets too, the packets' receives serve.
+        // If one endpoint takes both packets and writes, the writes consume the packets' receives.
         let shares_endpoint = packet_bytes.is_some() && !has_control;
         let write_receives = match profile.writes_name_receives && !shares_endpoint {
             true => WRITE_RECEIVES.min(profile.rx_depth),
-            // In one tcp domain, all packets that wait for a receive form one queue. A stray one at
-            // the data endpoint would head that for ever.
+            // In one tcp domain, all packets that wait for a receive form one queue. A stray packet at
+            // the data endpoint would block that queue for ever, so that endpoint gets one receive.
             false => usize::from(profile.copies_in_kernel && has_control),
         };
         let depth = profile.tx_depth.unwrap_or(usize::MAX);
@@ -82,7 +83,7 @@ impl Pools {
         }
     }
 
-    /// How many contexts there are at the largest growth.
+    /// How many contexts there are once the pools have grown to their limits.
     pub fn most_contexts(&self) -> usize {
         self.most.total() + self.write_receives + self.transfers
     }
@@ -93,7 +94,7 @@ impl Packets {
         self.receives + self.sends
     }
 
-    /// The role of each.
+    /// The role of each of these contexts.
     pub fn roles(self) -> impl Iterator<Item = Role> {
         repeat_n(Role::Receive, self.receives).chain(repeat_n(Role::Send, self.sends))
     }
@@ -104,7 +105,7 @@ impl Packets {
 }
 
 impl<T: Copy + Default> Rail<T> {
-    /// How many packets can be in flight now. Only [`Self::expect_peers`] changes it, and upwards.
+    /// How many packets can be in flight now. It changes only when [`Self::expect_peers`] raises it.
     pub fn packet_capacity(&self) -> usize {
         self.pools.packets.sends
     }

@@ -9,7 +9,7 @@ use super::{Descriptor, Packet, Rail, Remote};
 use crate::fid::{call, call_known};
 use crate::{Error, WriteStyle};
 
-/// Bytes of a region.
+/// A range of our own registered memory.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Local {
@@ -25,7 +25,7 @@ pub struct Write {
     pub to: u64,
     /// The bytes to write.
     pub from: Local,
-    /// Where they go.
+    /// The destination.
     pub at: Remote,
     /// What the target's completion carries. With `None` the target gets no completion, and ours
     /// comes only once the bytes are in place.
@@ -37,9 +37,9 @@ pub struct Write {
 pub enum Refusal {
     /// The provider cannot take it now.
     Busy,
-    /// As many of its kind are in flight as there are contexts for.
+    /// The rail has no idle context for this kind of operation.
     Full,
-    /// It is wrong, or the rail has failed.
+    /// The operation is invalid, or the rail has failed.
     Failed(Box<Error>),
 }
 
@@ -70,19 +70,19 @@ impl<T: Copy + Default> Rail<T> {
             back.copy_from_slice(body);
         }
         // SAFETY: the bytes are in the region of that descriptor. They and the context are left
-        // alone until the completion. `open` has seen that the function is there.
+        // alone until the completion. `open` has checked that the provider has this function.
         match unsafe { call_known!(endpoint, msg.send(bytes, len, descriptor, to, pointer)) } {
             0.. => Ok(()),
             status => Err(self.refuse(index, "fi_send", status)),
         }
     }
 
-    /// Sends a copy of `head` followed by `body`, which the NIC reads where it lies. It leaves from the
-    /// endpoint for writes, and ends as a write does. Panics unless the profile
+    /// Sends a copy of `head` followed by `body`, which the NIC reads in place. It leaves from the
+    /// endpoint for writes, and completes as a write does. Panics unless the profile
     /// [`sends_in_place`](crate::Profile::sends_in_place) and `head` has at most 32 bytes.
     ///
     /// # Safety
-    /// As for [`Self::write`], whose source is `body` here.
+    /// As for [`Self::write`], with `body` as the source.
     pub unsafe fn send_in_place(
         &mut self,
         to: u64,
@@ -101,7 +101,8 @@ impl<T: Copy + Default> Rail<T> {
             sys::iovec { iov_base: body.address as *mut c_void, iov_len: body.len as usize },
         ];
         let (parts, descriptors) = (parts.as_ptr(), descriptors.as_mut_ptr());
-        // SAFETY: each part is in the region of its descriptor. The provider copies both lists.
+        // SAFETY: each part is in the region of its descriptor: the head in the context's own buffer,
+        // and the body by the caller's promise. The provider copies both lists during the call.
         match unsafe { call!(self.data, msg.sendv(parts, descriptors, 2, to, pointer)) } {
             0.. => Ok(()),
             status => Err(self.refuse(index, "fi_sendv", status)),
@@ -111,10 +112,12 @@ impl<T: Copy + Default> Rail<T> {
     /// Posts a write.
     ///
     /// # Safety
-    /// As for [`Self::send`]. Its source lies in an open region of this rail that has its descriptor.
+    /// `write.to` is from [`Self::insert`], and has not been removed. `write.from` lies in the open
+    /// region of this rail that has its descriptor.
     #[inline]
     pub unsafe fn write(&mut self, write: Write, note: T) -> Result<(), Refusal> {
-        // Made anew where it is passed by reference, or it would go through memory on every way.
+        // The cold arm builds its own copy of `write`. Passing the original would force that into
+        // memory on the hot path too.
         let Write { to, from, at, data } = write;
         // SAFETY: by the caller's promise.
         unsafe {
@@ -127,7 +130,7 @@ impl<T: Copy + Default> Rail<T> {
         }
     }
 
-    /// What the provider carries to the target of `write`.
+    /// The immediate data of `write`, with its length in the upper half if the profile needs that.
     #[inline]
     fn cq_data(&self, write: &Write) -> u64 {
         let len = if self.profile.length_in_data { write.from.len } else { 0 };
@@ -150,7 +153,7 @@ impl<T: Copy + Default> Rail<T> {
     unsafe fn post_writedata(&self, write: Write, data: u64, context: *mut c_void) -> isize {
         let Write { to, from: Local { descriptor, address, len }, at, .. } = write;
         let (bytes, len) = (address as *const c_void, len as usize);
-        // SAFETY: by the caller's promise. `open` has seen that the function is there.
+        // SAFETY: by the caller's promise. `open` has checked that the provider has this function.
         unsafe {
             call_known!(
                 self.data,
@@ -159,7 +162,7 @@ impl<T: Copy + Default> Rail<T> {
         }
     }
 
-    /// Writes with no data, or in one of the styles that steer round a provider's fault.
+    /// Posts a write that has no immediate data, or whose [`WriteStyle`] works round a provider's bug.
     ///
     /// # Safety
     /// As for [`Self::write`].
@@ -167,7 +170,7 @@ impl<T: Copy + Default> Rail<T> {
     #[inline(never)]
     unsafe fn write_with_care(&mut self, write: Write, note: T) -> Result<(), Refusal> {
         if write.data.is_none() {
-            // A NIC's acknowledgement means delivery. A software protocol has to be asked.
+            // A NIC's acknowledgement means delivery. A software protocol must be asked for delivery.
             let flags = if self.profile.direct { 0 } else { sys::FI_DELIVERY_COMPLETE };
             // SAFETY: by the caller's promise.
             return unsafe { self.write_with_flags(write, flags, note) };
@@ -180,7 +183,8 @@ impl<T: Copy + Default> Rail<T> {
             // SAFETY: by the caller's promise.
             return unsafe { self.write_plainly(write, note) };
         }
-        // Asked for delivery, the provider starts its handshake and is busy until that is over.
+        // `FI_DELIVERY_COMPLETE` makes the provider start its handshake, and refuse writes until
+        // that ends.
         let flags = sys::FI_REMOTE_CQ_DATA | sys::FI_DELIVERY_COMPLETE;
         // SAFETY: by the caller's promise.
         unsafe { self.write_with_flags(write, flags, note) }?;
@@ -200,10 +204,10 @@ impl<T: Copy + Default> Rail<T> {
                 rma.write(bytes, len, from.descriptor.0, to, at.address, at.key, context)
             )
         })?;
-        // These providers keep nothing in a context, so the two can share one. The second is never
-        // tried again: on a new connection it would announce bytes that were lost with the old.
+        // These providers keep nothing in a context, so the two writes can share one. The second is
+        // never retried: on a new connection it would announce bytes that were lost with the old one.
         let empty = Write { from: Local { len: 0, ..from }, ..write };
-        // SAFETY: as above.
+        // SAFETY: by the caller's promise. The context stays posted, since the first write holds it.
         let status = unsafe {
             self.post_writedata(empty, self.cq_data(&write), self.contexts.pointer(index))
         };
@@ -239,29 +243,30 @@ impl<T: Copy + Default> Rail<T> {
                 context,
                 data,
             };
-            // SAFETY: as in `write`. The provider copies the message and its lists during the call.
+            // SAFETY: by the caller's promise. The provider copies the message and its lists during
+            // the call.
             unsafe { call!(rail.data, rma.writemsg(&raw const message, flags)) }
         })
         .map(drop)
     }
 
-    /// Like [`Self::write`], on `efa-direct`, but the NIC need not start on it before the next write,
-    /// which the caller posts at once.
+    /// Like [`Self::write`], but with `FI_MORE`, so that the doorbell waits for the next write. The
+    /// caller must post that write at once. It is only for `efa-direct`.
     ///
     /// # Safety
     /// As for [`Self::write`].
     pub unsafe fn write_with_more(&mut self, write: Write, note: T) -> Result<(), Refusal> {
-        // With no context for it, the next write would never reach the provider.
+        // If no context is left for the next write, that cannot ring the doorbell, so this one must.
         let more = if self.contexts.has_two_idle(Role::Transfer) { sys::FI_MORE } else { 0 };
         let flags = more | if write.data.is_some() { sys::FI_REMOTE_CQ_DATA } else { 0 };
         // SAFETY: by the caller's promise.
         unsafe { self.write_with_flags(write, flags, note) }
     }
 
-    /// Fills the bytes `to` from the memory of `peer`.
+    /// Posts a read from `at` in the memory of `peer` into `to`.
     ///
     /// # Safety
-    /// As for [`Self::write`], whose source is `to` here.
+    /// As for [`Self::write`], with `peer` as the address and `to` as the local bytes.
     pub unsafe fn read(
         &mut self,
         peer: u64,
@@ -280,7 +285,7 @@ impl<T: Copy + Default> Rail<T> {
         .map(drop)
     }
 
-    /// Reads one byte, for the sake of the ordering that a read brings.
+    /// Reads one byte and discards it, for the sake of the ordering that a read brings.
     ///
     /// # Safety
     /// As for [`Self::send`].
@@ -317,11 +322,11 @@ impl<T: Copy + Default> Rail<T> {
                 context: pointer,
                 data: 0,
             };
-            // The doorbell rings with the last of a run, or with one that is refused.
+            // The doorbell rings with the last receive for an endpoint, or with one that is refused.
             let has_more = self.profile.direct && self.contexts.next_receive() == Some(role);
             let flags = sys::FI_COMPLETION | if has_more { sys::FI_MORE } else { 0 };
-            // SAFETY: the chunk is in the region of that descriptor. A packet's is not handed out
-            // before its completion, and nothing reads the sink. `open` has seen the function.
+            // SAFETY: the chunk is in the region of that descriptor. A packet's chunk is not handed out
+            // before its completion, and nothing reads the sink. `open` has checked for this function.
             let status = unsafe { call_known!(endpoint, msg.recvmsg(&raw const message, flags)) };
             if status < 0 {
                 let Refusal::Failed(error) = self.refuse(index, "fi_recv", status) else { break };
@@ -331,7 +336,7 @@ impl<T: Copy + Default> Rail<T> {
         Ok(())
     }
 
-    /// Calls `post` with a context that is the operation's until it completes, and gives its number.
+    /// Calls `post` with a context, which the operation keeps until it completes. Returns its index.
     #[inline(always)]
     fn transfer(
         &mut self,
@@ -349,7 +354,7 @@ impl<T: Copy + Default> Rail<T> {
         }
     }
 
-    /// The provider has not taken the operation that has context `index`.
+    /// Releases the context `index` of an operation that the provider has refused, and says why.
     #[cold]
     #[inline(never)]
     fn refuse(&mut self, index: usize, call: &'static str, status: isize) -> Refusal {

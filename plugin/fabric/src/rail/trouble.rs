@@ -6,10 +6,10 @@ use crate::Error;
 pub enum Trouble<T> {
     /// A write or a read of ours has failed.
     Failed(T, Error),
-    /// A packet of ours has failed. These were its bytes.
+    /// A packet of ours has failed. Its bytes come back, so that it can be sent again.
     Undelivered(T, Error, Vec<u8>),
-    /// A transfer with one peer has failed, and the provider does not say with which. The rail
-    /// still serves the others.
+    /// A transfer has failed, and the provider does not say whose it was. The rail still serves the
+    /// other peers.
     Unattributed(Error),
     /// The rail is of no more use.
     Broken(Error),

@@ -3,6 +3,7 @@
 mod accept;
 mod bench;
 mod check;
+mod child;
 mod cluster;
 mod cuda;
 mod doctor;

@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal, geteuid, kill_process, set_parent_process_dea
 use super::hosts::Hosts;
 use super::options::{Options, Part};
 use super::trials::{self, Trial};
-use crate::ranks::wait_for;
+use crate::child::wait_for;
 use crate::selection::{LIBRARY_PATH, NET, NET_NAME, NET_PLUGIN, REF_COUNT};
 
 const COLLECTIVES: [&str; 4] = ["all_reduce", "all_gather", "reduce_scatter", "alltoall"];

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use weft_host::Pattern;
 
-use super::Test;
 use super::contestant::{Buffers, Contestant};
+use super::plan::Test;
 use crate::ranks::Rank;
 
 /// One test by one contestant. Every message has its own memory and contents, so that all of them

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use weft_host::{HostMemory, Memory};
 
-use super::Test;
-pub use super::link::PluginLink;
+use super::plan::Test;
 use crate::cuda::{Gpu, GpuMemory};
 use crate::ranks::Socket;
 

@@ -4,9 +4,9 @@ use anyhow::Result;
 use weft_host::Context;
 
 use super::burst::Burst;
-use super::contestant::{Buffers, Contestant, PluginLink};
-use super::plan::SMALLEST;
-use super::{Measure, Test};
+use super::contestant::{Buffers, Contestant};
+use super::link::PluginLink;
+use super::plan::{Measure, SMALLEST, Test};
 use crate::ranks::Rank;
 
 /// How many pairs are made at once.
@@ -47,7 +47,7 @@ impl Crowd {
             burst.check(1 - rank.index)?;
             self.batches.push(link);
             self.pairs += test.connections;
-            rank.progress()?;
+            rank.parent.progress()?;
         }
         rank.peer.barrier()
     }

@@ -15,8 +15,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::child::Alarm;
 use crate::cluster::dial;
-use crate::ranks::{Alarm, Seat};
+use crate::ranks::Seat;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAX_MESSAGE_BYTES: u64 = 1 << 20;

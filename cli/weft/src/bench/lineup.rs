@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::Common;
+use super::common::Common;
 use crate::locate;
 
 /// The name of the contestant that is no plugin.
 pub const SOCKET: &str = "socket";
 
 /// The options of a benchmark that compares plugins.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Lineup {
     /// Another plugin to compare with. It may be given many times [default name: from the file's]
     #[arg(long, value_name = "[NAME=]PATH")]
@@ -25,7 +25,7 @@ pub struct Lineup {
 }
 
 /// A plugin that takes part.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Entrant {
     pub name: String,
     pub path: PathBuf,
@@ -39,17 +39,39 @@ struct Peer {
     path: PathBuf,
 }
 
+/// One `--env`.
 #[derive(Clone)]
-struct Setting {
+pub struct Setting {
+    /// The name of the plugin that it is for, or `None` if it is for all.
     entrant: Option<String>,
     variable: String,
     value: String,
 }
 
 impl Lineup {
+    pub fn without_peers(env: Vec<Setting>) -> Self {
+        Self { peer: Vec::new(), env }
+    }
+
     /// The plugin under test, then its peers.
-    pub(super) fn entrants(&self, common: &Common) -> Result<Vec<Entrant>> {
-        let first = (None, common.plugin.as_deref());
+    pub fn entrants(&self, common: &Common) -> Result<Vec<Entrant>> {
+        self.entrants_with(common.plugin.as_deref(), common.rails)
+    }
+
+    /// Enters the first peer a second time, as the last one, with this `name` and one variable.
+    /// Returns whether it did, which needs a peer and a `name` that is still free.
+    pub fn repeat_first_peer(&mut self, name: &str, variable: &str, value: &str) -> bool {
+        let is_free = self.peer.iter().all(|peer| peer.name.as_deref() != Some(name));
+        let Some(first) = self.peer.first().filter(|_| is_free) else { return false };
+        let (name, variable, value) = (Some(name.to_owned()), variable.into(), value.into());
+        self.peer.push(Peer { name: name.clone(), path: first.path.clone() });
+        self.env.push(Setting { entrant: name, variable, value });
+        true
+    }
+
+    /// Like [`Self::entrants`], for a command that does not take the [`Common`] options.
+    pub fn entrants_with(&self, plugin: Option<&Path>, rails: Option<u8>) -> Result<Vec<Entrant>> {
+        let first = (None, plugin);
         let peers = self.peer.iter().map(|peer| (peer.name.as_ref(), Some(&*peer.path)));
         let mut entrants: Vec<Entrant> = Vec::new();
         for (name, given) in [first].into_iter().chain(peers) {
@@ -64,7 +86,7 @@ impl Lineup {
             ensure!(is_free(&name), "two contestants are named {name}");
             entrants.push(Entrant { name, path, env: BTreeMap::new() });
         }
-        entrants[0].env.extend(common.rails.map(|n| ("WEFT_RAILS".into(), n.to_string())));
+        entrants[0].env.extend(rails.map(|n| ("WEFT_RAILS".into(), n.to_string())));
         self.apply_settings(&mut entrants)?;
         Ok(entrants)
     }

@@ -9,7 +9,7 @@ use nccl_sys::NCCL_PTR_DMABUF;
 use weft_host::{Comm, Context, Handle, Memory, RecvComm, Registration, Request, SendComm};
 
 use super::contestant::{Buffers, Contestant};
-use super::{Measure, Test};
+use super::plan::{Measure, Test};
 use crate::cuda;
 use crate::ranks::{Socket, spin};
 

@@ -1,5 +1,6 @@
 //! What is to be measured.
 
+use std::fmt;
 use std::ops::Range;
 
 use clap::{ValueEnum, value_parser};
@@ -11,7 +12,7 @@ use crate::size::Size;
 const BURST_BYTES: usize = 64 << 20;
 const MAX_BURST_MESSAGES: usize = 512;
 /// NCCL receives into a whole pipeline step, however small the message.
-const STEP_BYTES: usize = 512 << 10;
+pub const STEP_BYTES: usize = 512 << 10;
 /// The rate is taken over several connections, as NCCL has one for each channel.
 const RATE_CHANNELS: usize = 8;
 const RATE_MESSAGES: usize = 4096;
@@ -33,7 +34,7 @@ pub struct Plan {
     window: u8,
     /// Where the messages lie. The GPU is the first that is visible
     #[arg(long, value_name = "MEMORY", default_value = "host")]
-    pub buffers: Location,
+    pub buffers: Place,
     /// Flush each receive into GPU memory, as NCCL does before Hopper and on Grace
     #[arg(long)]
     pub flush: bool,
@@ -70,11 +71,25 @@ pub enum Measure {
     Setup,
 }
 
+/// The kind of memory that holds the messages.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Location {
+pub enum Place {
     Host,
     Gpu,
+}
+
+impl Place {
+    /// Its name on the command line and in JSON.
+    pub fn name(self) -> &'static str {
+        if self == Self::Gpu { "gpu" } else { "host" }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Gpu { "GPU" } else { "host" })
+    }
 }
 
 /// One kind of burst.

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use super::table::number;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
-const COLOURS: [&str; 7] =
+pub const COLOURS: [&str; 7] =
     ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999"];
-const GREY: &str = r##"fill="#555""##;
+pub const GREY: &str = r##"fill="#555""##;
 const MARGIN: f64 = 20.0;
 const PANEL_WIDTH: f64 = 440.0;
 const LABEL_WIDTH: f64 = 110.0;
@@ -133,13 +133,18 @@ impl fmt::Display for Plot {
             ends[column] = panel.draw(&mut body, x, ends[column])?;
         }
         let (width, height) = (2.0 * (MARGIN + PANEL_WIDTH), ends[0].max(ends[1]));
-        writeln!(
-            f,
-            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">"#
-        )?;
-        writeln!(f, r#"<rect width="100%" height="100%" fill="white"/>"#)?;
-        writeln!(f, "{body}</svg>")
+        document(f, width, height, &body)
     }
+}
+
+/// Writes a whole picture: `body` on a white ground.
+pub fn document(f: &mut impl Write, width: f64, height: f64, body: &str) -> fmt::Result {
+    writeln!(
+        f,
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">"#
+    )?;
+    writeln!(f, r#"<rect width="100%" height="100%" fill="white"/>"#)?;
+    writeln!(f, "{body}</svg>")
 }
 
 fn rectangle(svg: &mut String, x: f64, y: f64, width: f64, series: usize) -> fmt::Result {

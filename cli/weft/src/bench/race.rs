@@ -1,23 +1,50 @@
-//! Starts the contestants' processes, and gives them their turns.
+//! The plain `weft bench`: plugins beside each other and beside a bare socket.
+//!
+//! Each contestant has a pair of processes of its own, since plugins load libfabric, set variables
+//! and start threads. A run is a number of rounds. In each round, every contestant makes one short
+//! burst of every [`Test`] while the others sleep. Ratios are taken within a round, so that the
+//! machine's drift cancels.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
+use serde_json::json;
+use weft_host::Version;
 
-use super::hosts::Hosts;
-use super::lineup::{Entrant, SOCKET};
-use super::plan::Location;
-use super::rank::{Cost, Identity, Job, Times, Turn};
-use super::report::{Kind, Profile, Report, Row, Series};
-use super::{Measure, Options, RANK_COMMAND, Test, simulator};
+use super::common::{Common, print, progress_bar};
+use super::hosts::{Hosts, Meeting};
+use super::lineup::{Entrant, Lineup, SOCKET};
+use super::plan::{Measure, Place, Plan, Test};
+use super::rank::{self, Cost, Identity, Job, Times, Turn};
+use super::report::{Kind, Metric, Profile, Report, Row, Series};
+use super::simulator;
 use crate::ranks::Crew;
 
 /// A sleeping contestant that takes more of a core than this is reported.
 const RESTLESS_SHARE: f64 = 0.1;
 /// A shorter sleep spans no other's turn, and is mostly the cost of waking.
 const LEAST_REST_US: f64 = 5000.0;
+
+#[derive(clap::Args)]
+#[group(id = "race")]
+pub struct Options {
+    #[command(flatten)]
+    common: Common,
+    /// Also draw the figures in this file
+    #[arg(long, value_name = "PATH")]
+    svg: Option<PathBuf>,
+    #[command(flatten)]
+    lineup: Lineup,
+    /// The version of the plugins' table to drive, 6 to 12
+    #[arg(long, value_name = "N", default_value = "11")]
+    table: Version,
+    #[command(flatten, next_help_heading = "What to measure")]
+    plan: Plan,
+    #[command(flatten, next_help_heading = "Between two hosts")]
+    meeting: Meeting,
+}
 
 struct Race<'a> {
     options: &'a Options,
@@ -46,12 +73,30 @@ struct Team {
     crew: Crew,
 }
 
+pub fn run(options: &Options) -> Result<()> {
+    let Options { common, plan, .. } = options;
+    ensure!(!plan.flush || plan.buffers == Place::Gpu, "--flush needs --buffers gpu");
+    let entrants = options.lineup.entrants(common)?;
+    let mut terms = serde_json::to_value(plan)?;
+    terms["table"] = json!(options.table as u8);
+    terms["rounds"] = json!(common.rounds);
+    terms["peer"] = entrants[1..].iter().map(|entrant| &*entrant.name).collect();
+    let hosts = Hosts::meet(&options.meeting, terms, common.patience())?;
+    let report = hosts.part(measure(options, entrants, &hosts))?;
+    if hosts.is_listening() {
+        eprintln!("Every byte arrived intact. The connecting side has the figures.");
+        return Ok(());
+    }
+    print(&report, common.json)?;
+    options.svg.as_ref().map_or(Ok(()), |path| report.plot().save(path))
+}
+
 /// On the listening host, the report has no rows.
-pub fn run(options: &Options, entrants: Vec<Entrant>, hosts: &Hosts) -> Result<Report> {
+fn measure(options: &Options, entrants: Vec<Entrant>, hosts: &Hosts) -> Result<Report> {
     let (plan, plugins) = (&options.plan, entrants.len());
     let mut runners: Vec<_> =
         entrants.into_iter().map(|it| Runner::new(it.name, Some(it.path), it.env)).collect();
-    if plan.buffers == Location::Host {
+    if plan.buffers == Place::Host {
         runners.push(Runner::new(SOCKET.into(), None, BTreeMap::new()));
     }
     // The counts are of a whole network, so two commands could not tell whose they are.
@@ -63,7 +108,7 @@ pub fn run(options: &Options, entrants: Vec<Entrant>, hosts: &Hosts) -> Result<R
         runners,
         plugins,
         counts_operations: matches!(counting, Some(Ok(_))),
-        bar: super::progress(0),
+        bar: progress_bar(0),
         serial: 0,
         shown: HashSet::new(),
     };
@@ -125,13 +170,13 @@ impl Race<'_> {
             }
         }
         self.dismiss(teams)?;
-        let rows = turns.into_iter().map(|(test, _, series)| (Kind::Burst(*test), series));
+        let rows = turns.into_iter().map(|(test, _, series)| (Kind::of(test), series));
         Ok(self.rows(rows.collect()))
     }
 
     fn burst(&mut self, team: &mut Team, test: &Test) -> Result<Series> {
         let name = self.name(team.runner);
-        self.bar.set_message(format!("{}: {name}", Kind::Burst(*test)));
+        self.bar.set_message(format!("{}: {name}", Kind::of(test)));
         let counts = self.counts_operations && team.runner < self.plugins;
         let operations = || counts.then(simulator::nic_operations).transpose();
         self.serial += 1;
@@ -172,12 +217,12 @@ impl Race<'_> {
                 }
             }
         }
-        let mut rows = self.rows(vec![(Kind::StartTime, times.remove(0))]);
-        rows.extend(self.rows(vec![(Kind::StartMemory, memories.remove(0))]));
-        for (kind, series) in
-            [(Kind::SetupTime as fn(_) -> _, times), (Kind::SetupMemory, memories)]
-        {
-            rows.extend(self.rows(checkpoints.iter().copied().map(kind).zip(series).collect()));
+        let start = |metric, series| self.rows(vec![(Kind::setup(metric, 1), series)]);
+        let mut rows = start(Metric::StartTime, times.remove(0));
+        rows.extend(start(Metric::StartMemory, memories.remove(0)));
+        for (metric, series) in [(Metric::SetupTime, times), (Metric::SetupMemory, memories)] {
+            let kinds = checkpoints.iter().map(|&pairs| Kind::setup(metric, pairs));
+            rows.extend(self.rows(kinds.zip(series).collect()));
         }
         Ok(rows)
     }
@@ -190,7 +235,8 @@ impl Race<'_> {
         let mut costs = vec![start];
         let (mut made, mut time_us, mut memory_kib) = (0, 0.0, 0.0);
         for &pairs in checkpoints {
-            self.bar.set_message(format!("{}: {}", Kind::SetupTime(pairs), self.name(runner)));
+            let kind = Kind::setup(Metric::SetupTime, pairs);
+            self.bar.set_message(format!("{kind}: {}", self.name(runner)));
             let cost: Cost = team.crew.ask(&(pairs - made))?;
             (made, time_us, memory_kib) =
                 (pairs, time_us + cost.time_us, memory_kib + cost.memory_kib);
@@ -218,7 +264,7 @@ impl Race<'_> {
             tests: tests.to_vec(),
         };
         let (seats, patience) = (self.hosts.seats()?, common.patience());
-        let crew = Crew::start(RANK_COMMAND, &job, seats, patience, |_, command| {
+        let crew = Crew::start(rank::COMMAND, &job, seats, patience, |_, command| {
             command.envs(&profile.env);
         })?;
         Ok(Team { runner, crew: crew.heeding(self.hosts.alarm()) })

@@ -9,12 +9,15 @@ use serde::{Deserialize, Serialize};
 use weft_host::{Context, Plugin, Properties, log};
 
 use super::burst::{Burst, micros};
-use super::contestant::{BareSocket, Buffers, Contestant, PluginLink};
+use super::contestant::{BareSocket, Buffers, Contestant};
 use super::crowd::Crowd;
-use super::plan::Location;
+use super::link::PluginLink;
+use super::plan::{Measure, Place, Test};
 use super::process::{self, Core};
-use super::{Measure, Test};
 use crate::ranks::Rank;
+
+/// The hidden command that runs a rank.
+pub const COMMAND: &str = "bench-rank";
 
 /// What a pair of ranks is for.
 #[derive(Serialize, Deserialize)]
@@ -23,7 +26,7 @@ pub struct Job {
     pub plugin: Option<PathBuf>,
     pub table: u8,
     pub device: u16,
-    pub buffers: Location,
+    pub buffers: Place,
     pub flush: bool,
     pub verbose: bool,
     /// They all need the same connections. With none, the ranks time set-up.
@@ -69,15 +72,15 @@ pub fn run(rank: &mut Rank, job: &Job) -> Result<()> {
     log::echo();
     // As in NCCL, the GPU's context is current before the plugin is set up.
     let buffers = &match job.buffers {
-        Location::Host => Buffers::new(&job.tests)?,
-        Location::Gpu => Buffers::on_gpu(&job.tests)?,
+        Place::Host => Buffers::new(&job.tests)?,
+        Place::Gpu => Buffers::on_gpu(&job.tests)?,
     };
     match (&job.plugin, job.tests.first()) {
         (Some(path), Some(test)) => race_plugin(rank, job, path, test, buffers),
         (Some(path), None) => time_setup(rank, job, path),
         (None, _) => {
             let socket = rank.peer.try_clone()?;
-            rank.answer(&Identity::default())?;
+            rank.parent.answer(&Identity::default())?;
             take_turns(rank, buffers, &mut BareSocket { socket, buffers })
         }
     }
@@ -91,7 +94,7 @@ fn race_plugin(
     buffers: &Buffers,
 ) -> Result<()> {
     let Started { plugin, context, properties, identity } = start(job, path)?;
-    let (device, is_on_gpu) = (job.device.into(), job.buffers == Location::Gpu);
+    let (device, is_on_gpu) = (job.device.into(), job.buffers == Place::Gpu);
     ensure!(
         !is_on_gpu || properties.ptr_support & NCCL_PTR_CUDA != 0,
         "device {device} takes no GPU memory, so it needs --buffers host"
@@ -110,9 +113,9 @@ fn race_plugin(
     let mut link = PluginLink::connect_each(&owners, device, &rank.peer, buffers)?;
     link.flushes = is_on_gpu && (job.flush || properties.force_flush == Some(1));
     let mut crowd = Crowd::new()?;
-    rank.progress()?;
+    rank.parent.progress()?;
     crowd.add(idle, rank, &contexts[0], device)?;
-    rank.answer(&identity)?;
+    rank.parent.answer(&identity)?;
 
     take_turns(rank, buffers, &mut link)?;
     crowd.close()?;
@@ -124,13 +127,13 @@ fn take_turns(rank: &mut Rank, buffers: &Buffers, contestant: &mut dyn Contestan
     let core = Core::of_rank(rank.index);
     loop {
         let (asleep, cpu) = (Instant::now(), process::cpu_time());
-        let Some(Turn { test, serial }) = rank.next_order()? else {
+        let Some(Turn { test, serial }) = rank.parent.next_order()? else {
             return rank.peer.barrier();
         };
         let (rest_us, rest_cpu_us) = (micros(asleep.elapsed()), micros(process::cpu_time() - cpu));
         core.iter().for_each(Core::enter);
         let samples_us = Burst { test: &test, buffers, serial }.run(rank, contestant)?;
-        rank.answer(&Times { samples_us, rest_us, rest_cpu_us })?;
+        rank.parent.answer(&Times { samples_us, rest_us, rest_cpu_us })?;
     }
 }
 
@@ -142,10 +145,10 @@ fn time_setup(rank: &mut Rank, job: &Job, path: &Path) -> Result<()> {
         crowd.add(1, rank, &context, device)?;
         Ok((context, identity))
     })?;
-    rank.answer(&(identity, cost))?;
-    while let Some(pairs) = rank.next_order()? {
+    rank.parent.answer(&(identity, cost))?;
+    while let Some(pairs) = rank.parent.next_order()? {
         let ((), cost) = cost_of(rank, |rank| crowd.add(pairs, rank, &context, device))?;
-        rank.answer(&cost)?;
+        rank.parent.answer(&cost)?;
     }
     crowd.close()?;
     Ok(context.finalize()?)

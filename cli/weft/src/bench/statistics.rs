@@ -1,15 +1,13 @@
 //! From samples to medians, and to ratios with their spread.
 
-use std::fmt;
-
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The samples of one test and contestant, by round. A round has one per message for latency, and
 /// otherwise just one.
 pub type Rounds = Vec<Vec<f64>>;
 
 /// One contestant's figure over another's, taken in each round: the median and the quartiles.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ratio {
     pub median: f64,
     pub p25: f64,
@@ -27,13 +25,6 @@ impl Ratio {
     /// The median and the spread, for a table.
     pub fn cells(&self) -> [String; 2] {
         [format!("{:.2}x", self.median), format!("{:.2} to {:.2}", self.p25, self.p75)]
-    }
-}
-
-impl fmt::Display for Ratio {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [median, spread] = self.cells();
-        write!(f, "{median:>9}  {spread}")
     }
 }
 

@@ -2,42 +2,49 @@
 
 use std::fmt;
 
-/// A heading and rows. A column in which no row has text is left out.
+use comfy_table::{CellAlignment, ColumnConstraint, presets};
+
+/// A heading and rows, with names set to the left and numbers to the right. A column in which
+/// no row has text is left out.
 pub struct Table {
-    /// How many columns, from the first, hold names and so are set to the left.
-    labels: usize,
-    lines: Vec<Vec<String>>,
+    heading: Vec<String>,
+    rows: Vec<Vec<String>>,
+    /// The columns that hold names.
+    names: Vec<usize>,
 }
 
 impl Table {
+    /// The first `labels` columns hold names.
     pub fn new(labels: usize, heading: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { labels, lines: vec![heading.into_iter().map(Into::into).collect()] }
+        let heading = heading.into_iter().map(Into::into).collect();
+        Self { heading, rows: Vec::new(), names: (0..labels).collect() }
+    }
+
+    /// Says that these further columns hold names.
+    pub fn with_names_in(mut self, columns: &[usize]) -> Self {
+        self.names.extend(columns);
+        self
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.lines.push(cells.into_iter().collect());
+        self.rows.push(cells.into_iter().collect());
     }
 }
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let widest = |lines: &[Vec<String>], column: usize| {
-            let cells = lines.iter().filter_map(|line| line.get(column));
-            cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
-        };
-        for line in &self.lines {
-            let mut text = String::new();
-            for (column, cell) in line.iter().enumerate() {
-                let width = widest(&self.lines, column);
-                if column < self.labels {
-                    text += &format!("{cell:<width$}   ");
-                } else if widest(&self.lines[1..], column) > 0 {
-                    text += &format!("{cell:>width$}   ");
-                }
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING).set_header(&self.heading).add_rows(&self.rows);
+        for (index, column) in table.column_iter_mut().enumerate() {
+            let has_text = |row: &Vec<String>| row.get(index).is_some_and(|cell| !cell.is_empty());
+            column.set_padding((0, 3));
+            if !self.rows.iter().any(has_text) {
+                column.set_constraint(ColumnConstraint::Hidden);
+            } else if !self.names.contains(&index) {
+                column.set_cell_alignment(CellAlignment::Right);
             }
-            writeln!(f, "{}", text.trim_end())?;
         }
-        Ok(())
+        writeln!(f, "{}", table.trim_fmt())
     }
 }
 

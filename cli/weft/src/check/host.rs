@@ -56,8 +56,7 @@ impl<'a> Host<'a> {
         let settings = environment.settings().settings;
         let job = worker::Job { patience: self.timeout / 4 };
         Crew::alone(worker::COMMAND, self.rank, &job, self.timeout, |command| {
-            // Debian's libfabric links a library that would catch a crash, and leave a file about it.
-            command.envs(environment.set_by_files()).env("IPATH_NO_BACKTRACE", "1");
+            command.envs(environment.set_by_files());
             // The plugin passes these settings on to libfabric in the same way.
             if settings.disable_unsolicited_write {
                 command.env("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0");

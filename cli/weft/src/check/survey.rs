@@ -10,7 +10,7 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::ranks::wait_for;
+use crate::child::wait_for;
 use crate::selection::{Environment, Release};
 
 /// The doctor gives up on each of its probes by itself, so this is for a doctor that is stuck.

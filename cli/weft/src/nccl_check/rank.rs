@@ -19,11 +19,11 @@ pub fn run(rank: &mut Rank, job: &Job) -> Result<()> {
     } else {
         UniqueId(rank.peer.receive_array()?)
     };
-    rank.progress()?;
+    rank.parent.progress()?;
     let communicator = nccl.join(&gpu, id, rank.index, 2)?;
 
     for (size, count) in SIZES.into_iter().zip(counts) {
-        rank.progress()?;
+        rank.parent.progress()?;
         let mut values: Vec<_> = (0..count).map(|i| input(rank.index, count, i)).collect();
         gpu.upload(&array, &values)?;
         communicator.all_reduce(&array, count)?;

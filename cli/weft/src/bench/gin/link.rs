@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use weft_host::gin::{CollComm, Proxy, Signal, Transfer, Window};
 use weft_host::{HostMemory, Memory, MemoryKind};
 
-use crate::bench::Test;
 use crate::bench::contestant::{Buffers, Contestant};
+use crate::bench::plan::Test;
 use crate::ranks::spin;
 
 const WORD_BYTES: usize = size_of::<u64>();

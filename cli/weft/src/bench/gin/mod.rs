@@ -3,30 +3,28 @@
 //! One pair of processes does all that needs host windows. Settings are read once per process, so
 //! signals into a GPU window take two more pairs, one with batching and one without.
 
+mod job;
 mod link;
 mod rank;
-mod report;
-
-use std::path::PathBuf;
+pub(super) mod report;
 
 use anyhow::Result;
 use clap::value_parser;
-use serde::{Deserialize, Serialize};
 use weft_host::gin::Version;
 
-use super::{Common, Measure, Test};
+use super::common::{Common, print};
+use super::plan::{Measure, Test};
 use crate::size::Size;
-use crate::{cuda, locate};
+use crate::{cuda, locate, ranks};
+use job::{Job, UNBATCHED};
+use rank::Outcome;
 pub use rank::run as run_rank;
 use report::{GpuSignals, Report};
 
 pub const RANK_COMMAND: &str = "bench-gin-rank";
 
-/// Adds onto one word can be merged, and adds onto many cannot, so both are measured.
-const WORDS: [usize; 2] = [1, 64];
 const STREAM: Test =
     Test { measure: Measure::Stream, size: Size(1 << 20), messages: 16, window: 8, connections: 1 };
-const UNBATCHED: (&str, &str) = ("WEFT_GIN_SIGNAL_BATCH", "1");
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -50,21 +48,6 @@ pub struct Options {
     common: Common,
 }
 
-/// What the ranks are to do.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Job {
-    plugin: PathBuf,
-    table: u8,
-    device: u16,
-    rounds: u16,
-    /// What GIN and the net table both do, between host buffers.
-    tests: Vec<Test>,
-    signals: usize,
-    contexts: u8,
-    /// How many GPUs there are, if the signals are to lie on them.
-    gpus: Option<usize>,
-}
-
 pub(super) fn run(options: &Options) -> Result<()> {
     let common = &options.common;
     let round_trips = options.sizes.iter().map(|&size| Test::new(Measure::Latency, size, 1));
@@ -78,16 +61,26 @@ pub(super) fn run(options: &Options) -> Result<()> {
         contexts: options.contexts,
         gpus: None,
     };
-    let host = common.launch(RANK_COMMAND, &job, &[])?;
+    let host = launch(common, &job, &[])?;
     let gpu = match (!options.no_gpu).then(cuda::count_gpus) {
         None => GpuSignals::Skipped("--no-gpu".into()),
         Some(Err(reason)) => GpuSignals::Skipped(format!("{reason:#}")),
         Some(Ok(gpus)) => {
             let job = Job { tests: Vec::new(), gpus: Some(gpus), ..job.clone() };
-            let batched = common.launch(RANK_COMMAND, &job, &[])?;
-            let unbatched = common.launch(RANK_COMMAND, &job, &[UNBATCHED])?;
+            let batched = launch(common, &job, &[])?;
+            let unbatched = launch(common, &job, &[UNBATCHED])?;
             GpuSignals::new(batched, &unbatched, cuda::is_stand_in())
         }
     };
-    common.print(&Report::new(options.table, job, host, gpu))
+    print(&Report::new(options.table, job, host, gpu), common.json)
+}
+
+/// Runs `job` in two ranks with these `settings`, shows their log, and returns rank 0's outcome.
+fn launch(common: &Common, job: &Job, settings: &[(&str, &str)]) -> Result<Outcome> {
+    let [timer, other] = ranks::launch(RANK_COMMAND, job, common.patience(), |_, command| {
+        command.envs(common.rails.map(|rails| ("WEFT_RAILS", rails.to_string())));
+        command.envs(settings.iter().copied());
+    })?;
+    common.log_of(&timer).chain(common.log_of(&other)).for_each(|line| eprintln!("{line}"));
+    Ok(timer.value)
 }

@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 use weft_host::gin::{CollComm, Context, Plugin};
 use weft_host::{HostMemory, Memory, log};
 
+use super::job::{Job, WORDS};
 use super::link::{Flood, GinLink};
-use super::{Job, WORDS};
-use crate::bench::Test;
 use crate::bench::burst::{Burst, micros};
-use crate::bench::contestant::{Buffers, Contestant, PluginLink};
+use crate::bench::contestant::{Buffers, Contestant};
+use crate::bench::link::PluginLink;
+use crate::bench::plan::Test;
 use crate::bench::statistics::Rounds;
 use crate::cuda::{Gpu, GpuMemory};
 use crate::ranks::Rank;
@@ -51,7 +52,7 @@ pub fn run(rank: &mut Rank, job: &Job) -> Result<Outcome> {
     net.devices().and(gin.devices())?;
     let properties = gin.properties(job.device.into())?;
     let comm = connect(rank, &gin, job.device.into())?;
-    rank.progress()?;
+    rank.parent.progress()?;
 
     let buffers = Buffers::new(&job.tests)?;
     let mut puts = GinLink::new(&comm, &buffers)?;
@@ -98,7 +99,7 @@ fn race(
                 if round > 0 {
                     times[turn].push(samples);
                 }
-                rank.progress()?;
+                rank.parent.progress()?;
             }
         }
     }
@@ -124,7 +125,7 @@ fn time_floods(rank: &mut Rank, job: &Job, flood: &mut Flood) -> Result<[Rounds;
             }
             rank.peer.barrier()?;
             flood.check()?;
-            rank.progress()?;
+            rank.parent.progress()?;
         }
     }
     Ok(times)

@@ -3,55 +3,56 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use weft_host::gin::Version;
 
+use super::job::{Job, UNBATCHED, WORDS};
 use super::rank::Outcome;
-use super::{Job, UNBATCHED, WORDS};
+use crate::bench::plan::{Measure, Test};
 use crate::bench::statistics::{Ratio, Rounds, percentile};
-use crate::bench::{Measure, Test};
+use crate::bench::table::{Table, number};
 use crate::size::Size;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Report {
-    plugin: PathBuf,
-    table: String,
-    device: String,
-    log: Vec<String>,
-    rounds: u16,
-    contexts: u8,
-    round_trips: Vec<Comparison>,
-    streams: Vec<Comparison>,
-    host_signals: Vec<Rate>,
-    gpu_signals: GpuSignals,
+    pub plugin: PathBuf,
+    pub table: String,
+    pub device: String,
+    pub log: Vec<String>,
+    pub rounds: u16,
+    pub contexts: u8,
+    pub round_trips: Vec<Comparison>,
+    pub streams: Vec<Comparison>,
+    pub host_signals: Vec<Rate>,
+    pub gpu_signals: GpuSignals,
 }
 
 /// The median time of a round trip, or of one message of a stream.
-#[derive(Serialize)]
-struct Comparison {
-    bytes: Size,
-    gin_us: f64,
-    net_us: f64,
+#[derive(Serialize, Deserialize)]
+pub struct Comparison {
+    pub bytes: Size,
+    pub gin_us: f64,
+    pub net_us: f64,
     /// GIN's time over the net table's.
-    ratio: Ratio,
+    pub ratio: Ratio,
 }
 
-#[derive(Serialize)]
-struct Rate {
-    words: usize,
-    per_s: f64,
+#[derive(Serialize, Deserialize)]
+pub struct Rate {
+    pub words: usize,
+    pub per_s: f64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Batching {
-    words: usize,
-    per_s: f64,
-    unbatched_per_s: f64,
+    pub words: usize,
+    pub per_s: f64,
+    pub unbatched_per_s: f64,
     /// The default's rate over the rate without batching.
-    ratio: Ratio,
+    pub ratio: Ratio,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum GpuSignals {
     /// With the reason.
@@ -132,19 +133,19 @@ impl fmt::Display for Report {
         for (title, rows) in
             [("Round trip, µs", &self.round_trips), ("Streaming, µs each", &self.streams)]
         {
-            writeln!(
-                f,
-                "\n{title:<20}{:>16}{:>18}{:>9}  spread",
-                "put with signal", "send and receive", "ratio"
-            )?;
+            let heading = [title, "put with signal", "send and receive", "ratio", "spread"];
+            let mut table = Table::new(1, heading);
             for Comparison { bytes, gin_us, net_us, ratio } in rows {
-                writeln!(f, "{:>10}{gin_us:>26.2}{net_us:>18.2}{ratio}", bytes.to_string())?;
+                let times = [bytes.to_string(), number(*gin_us), number(*net_us)];
+                table.row(times.into_iter().chain(ratio.cells()));
             }
+            write!(f, "\n{table}")?;
         }
-        writeln!(f, "\nSignals a second, into a host window")?;
+        let mut table = Table::new(1, ["Into a host window", "signals a second"]);
         for rate in &self.host_signals {
-            writeln!(f, "{:>10}{:>26.0}", words(rate.words), rate.per_s)?;
+            table.row([words(rate.words), number(rate.per_s)]);
         }
+        write!(f, "\n{table}")?;
         writeln!(
             f,
             "\n{}\nEvery byte and every signal arrived. Figures are the median of {} rounds, with \
@@ -162,10 +163,12 @@ impl fmt::Display for GpuSignals {
         };
         let (setting, value) = UNBATCHED;
         writeln!(f, "Signals a second, into a GPU window, by default and with {setting}={value}")?;
-        writeln!(f, "{:>36}{:>18}{:>9}  spread", "batched", "one by one", "ratio")?;
+        let mut table = Table::new(1, ["", "batched", "one by one", "ratio", "spread"]);
         for Batching { words: count, per_s, unbatched_per_s, ratio } in rates {
-            writeln!(f, "{:>10}{per_s:>26.0}{unbatched_per_s:>18.0}{ratio}", words(*count))?;
+            let rates = [words(*count), number(*per_s), number(*unbatched_per_s)];
+            table.row(rates.into_iter().chain(ratio.cells()));
         }
+        write!(f, "{table}")?;
         if let Some(line) = log.iter().find(|line| line.contains("signals go through")) {
             writeln!(f, "{line}")?;
         }

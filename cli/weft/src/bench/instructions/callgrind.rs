@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 /// Callgrind counts `rep movsb` once for each byte, so the C library is told to use vectors.
 const TUNABLES: &str = "glibc.cpu.x86_rep_movsb_threshold=0x7fffffff:\
@@ -16,10 +16,12 @@ pub fn command(program: &Path, out: &Path) -> Command {
     command.args(["--tool=callgrind", "--quiet", "--instr-atstart=no", "--vgdb=no"]);
     command.args(["--fair-sched=try", "--compress-strings=no", "--compress-pos=no"]);
     command.arg(file).arg(program).env("GLIBC_TUNABLES", TUNABLES).env("LD_BIND_NOW", "1");
+    command.stdin(Stdio::null());
     command
 }
 
-/// Callgrind's client requests, numbered as in its header.
+/// Callgrind's client requests, numbered as in its header. They are written out here because
+/// `crabgrind`, the crate for them, needs valgrind's headers and libclang to build.
 #[derive(Clone, Copy)]
 pub enum Request {
     /// Writes the counts, and zeroes them.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The libraries whose work counts as their caller's, by how their names start. The loader is among
 /// them for thread-local storage.
@@ -13,7 +13,7 @@ const RUNTIME: [&str; 8] =
 const LIBFABRIC: [&str; 3] = ["libfabric.so", "libefa.so", "libibverbs.so"];
 
 /// What a plugin executed, and libfabric for it.
-#[derive(Debug, Default, PartialEq, Serialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Count {
     /// In its own file, and in its calls to the C and C++ runtime with all that they call.
     pub own: f64,

@@ -5,37 +5,22 @@ use weft_host::log;
 
 use super::callgrind::Request;
 use super::floor;
-use super::job::{Case, Job, Pattern, Tally};
+use super::job::{Case, Job, Pattern};
 use super::proxy::Collective;
 use super::puts::Puts;
+use super::scene::{Length, Scene};
 use super::single::Single;
-use crate::bench::pipes::{Check, Load, STEP_BYTES};
-use crate::bench::{child, simulator};
+use crate::bench::pipes::{Check, Load};
+use crate::bench::plan::STEP_BYTES;
+use crate::bench::simulator;
+use crate::child::Parent;
 
 /// Whole steps that each connection carries first. Weft times the first 16 writes of each lane.
 const OPENING_MESSAGES: usize = 20;
 
-/// How much of a case is run.
-#[derive(Clone, Copy)]
-pub enum Length {
-    /// Enough for pools to have grown, and for every rail to have been used.
-    WarmUp,
-    /// Enough to leave behind what the case before has left.
-    LeadIn,
-    Rounds(usize),
-    /// So many on each connection.
-    Messages(usize),
-}
-
-/// A pattern that is ready to run.
-pub trait Scene {
-    /// Moves messages. A size of 0 asks for idle tests instead.
-    fn run(&mut self, load: Load, length: Length) -> Result<Tally>;
-}
-
-/// Is asked for each case twice: to warm up, and then to count it and reply with its [`Tally`].
-pub fn run() -> Result<()> {
-    let job: Job = child::request()?;
+/// Is asked for each case twice: to warm up, and then to count it and reply with its tally.
+pub fn run(parent: &mut Parent) -> Result<()> {
+    let job: Job = parent.order()?;
     log::echo();
     simulator::seed_random();
     let mut scene: Box<dyn Scene> = match job.pattern {
@@ -43,7 +28,7 @@ pub fn run() -> Result<()> {
         Pattern::Ring => Box::new(Collective::ring(&job)?),
         Pattern::AllToAll => Box::new(Collective::all_to_all(&job)?),
         Pattern::Gin => Box::new(Puts::connect(&job)?),
-        Pattern::Floor => return floor::run(),
+        Pattern::Floor => return floor::run(parent),
     };
     let load = Load { place: job.setup.places[0], size: STEP_BYTES, check: Check::Edges };
     scene.run(load, Length::Messages(OPENING_MESSAGES))?;
@@ -51,19 +36,19 @@ pub fn run() -> Result<()> {
         let load = Load { place: case.place, size: case.size.map_or(0, |size| size.0), check };
         scene.run(load, length).with_context(|| format!("{}, {case}", job.pattern))
     };
-    child::reply(())?;
+    parent.answer(&())?;
     for _ in job.cases() {
-        run(child::request()?, Length::WarmUp, Check::Whole)?;
-        child::reply(())?;
+        run(parent.order()?, Length::WarmUp, Check::Whole)?;
+        parent.answer(&())?;
     }
 
     Request::StartInstrumenting.send();
     loop {
-        let case = child::request()?;
+        let case = parent.order()?;
         run(case, Length::LeadIn, Check::Edges)?;
         Request::Zero.send();
         let tally = run(case, Length::Rounds(job.rounds), Check::Edges)?;
         Request::Dump.send();
-        child::reply(tally)?;
+        parent.answer(&tally)?;
     }
 }

@@ -3,11 +3,12 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::bare::{self, End};
 use super::callgrind::Request;
-use crate::bench::child;
 use crate::bench::simulator::settle;
+use crate::child::Parent;
 
 /// How often each errand is counted, and how often it runs before that.
 pub const EVENTS: usize = 64;
@@ -18,7 +19,8 @@ const DATA: usize = 128;
 /// EFA sends this much inline. The cost of a write does not depend on its size.
 const BYTES: usize = 32;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Errand {
     /// A grant's send and receive, a write with data, and three reads that find four completions.
     Message,
@@ -82,7 +84,7 @@ impl fmt::Display for Errand {
 }
 
 /// Makes a dump for each errand, and then replies.
-pub fn run() -> Result<()> {
+pub fn run(parent: &Parent) -> Result<()> {
     let ends = bare::open_pair()?;
     ends[0].receive(GRANT, BYTES)?;
     Request::StartInstrumenting.send();
@@ -92,5 +94,5 @@ pub fn run() -> Result<()> {
             request.send();
         }
     }
-    child::reply(())
+    parent.answer(&())
 }

@@ -5,7 +5,8 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::bench::pipes::{Place, Setup};
+use crate::bench::pipes::Setup;
+use crate::bench::plan::Place;
 use crate::size::Size;
 
 /// An order of calls.
@@ -112,11 +113,8 @@ impl Calls {
 
 impl Case {
     pub fn file_name(&self) -> String {
-        let name = match (self.size, self.place) {
-            (None, _) => "idle".into(),
-            (Some(size), Place::Host) => format!("host-{}", size.0),
-            (Some(size), Place::Gpu) => format!("gpu-{}", size.0),
-        };
+        let sized = self.size.map(|size| format!("{}-{}", self.place.name(), size.0));
+        let name = sized.unwrap_or("idle".into());
         match self.pattern {
             Pattern::Single => name,
             pattern => format!("{pattern}-{name}"),

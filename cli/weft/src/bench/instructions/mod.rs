@@ -11,23 +11,28 @@ mod floor;
 mod job;
 mod proxy;
 mod puts;
-mod report;
+pub mod report;
+mod scene;
 mod single;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{ValueEnum, value_parser};
 
-use super::child::{self, Child};
+use super::common::{Common, print};
 use super::lineup::{Entrant, Lineup};
-use super::pipes::{Place, Setup};
-use super::{Common, simulator};
+use super::pipes::Setup;
+use super::plan::Place;
+use super::simulator;
+use crate::child::{self, Child};
 use crate::size::Size;
 use count::Count;
-use floor::Errand;
-use job::{Job, Pattern, Tally};
+pub use floor::Errand;
+pub use job::Pattern;
+use job::{Job, Tally};
 use report::{Figure, Report};
 
 /// The default turns of a trip. A turn of the all-to-all has 16 times the calls of the ring's.
@@ -89,7 +94,7 @@ pub fn run(options: &Options) -> Result<()> {
             _ => options.race(pattern, &entrants, &mut report)?,
         }
     }
-    options.common.print(&report)?;
+    print(&report, options.common.json)?;
     options.svg.as_ref().map_or(Ok(()), |path| report.plot().save(path))
 }
 
@@ -142,7 +147,8 @@ impl Options {
                     Ok(()) => return self.count(child, &job, name, out).map(Some),
                     // A peer may have no GIN, or one that needs what this machine lacks.
                     Err(error) if is_optional => {
-                        let warning = child.log.iter().find_map(|it| it.strip_prefix("WARN "));
+                        let log = child.log();
+                        let warning = log.iter().find_map(|it| it.strip_prefix("WARN "));
                         let reason = warning.map_or(format!("{error:#}"), String::from);
                         report.notes.push(format!("{name} cannot run GIN here: {reason}"));
                     }
@@ -189,7 +195,7 @@ impl Options {
         Ok(figures)
     }
 
-    fn count_floor(&self, entrant: &Entrant) -> Result<Vec<(Errand, f64)>> {
+    fn count_floor(&self, entrant: &Entrant) -> Result<BTreeMap<Errand, f64>> {
         let (job, program) = (self.job(Pattern::Floor, entrant), env::current_exe()?);
         let follow = |child: &mut Child, out: &Path| {
             child.ask::<()>(&job, self.common.patience())?;

@@ -9,8 +9,8 @@ use anyhow::Result;
 use weft_host::Request;
 
 use super::callgrind;
-use super::drive::{Length, Scene};
 use super::job::{Job, Tally};
+use super::scene::{Length, Scene};
 use crate::bench::pipes::{Load, Pipe};
 use crate::bench::simulator::{Stepper, settle};
 

@@ -10,10 +10,11 @@ use anyhow::{Result, anyhow, ensure};
 use weft_host::gin::{Listener, Plugin, Proxy, Signal, Transfer, Version, Window};
 use weft_host::{Handle, HostMemory, Memory};
 
-use super::drive::{Length, Scene};
 use super::job::{Job, Tally};
+use super::scene::{Length, Scene};
 use super::single::{ROUND_EVENTS, WARM_UP_EVENTS};
-use crate::bench::pipes::{Load, Memories, Place, source, threads};
+use crate::bench::pipes::{Load, Memories, source, threads};
+use crate::bench::plan::Place;
 use crate::bench::simulator::{settle, stop_clock};
 use crate::cuda::Gpu;
 

@@ -1,8 +1,9 @@
 //! The counts, as a table or as JSON.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use super::count::Count;
 use super::floor::Errand;
@@ -13,70 +14,62 @@ use crate::bench::plot::{Bar, Group, Panel, Plot};
 use crate::bench::simulator;
 use crate::bench::table::{Table, number};
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Report {
     /// The simulated machine.
-    profile: String,
-    rig: &'static str,
-    window: usize,
+    pub profile: String,
+    pub rig: String,
+    pub window: usize,
     /// Messages, or idle tests, in each of `cases`.
-    messages: usize,
+    pub messages: usize,
     /// The plugin under test comes first.
-    contestants: Vec<Entrant>,
+    pub contestants: Vec<Entrant>,
     /// One message at a time.
-    cases: Vec<Row>,
+    pub cases: Vec<Row>,
     /// The other patterns.
-    patterns: Vec<Section>,
+    pub patterns: Vec<Section>,
     /// What libfabric alone needs.
-    #[serde(serialize_with = "by_name")]
-    pub floor: Option<Vec<(Errand, f64)>>,
+    pub floor: Option<BTreeMap<Errand, f64>>,
     /// Why a contestant is missing from a pattern.
     pub notes: Vec<String>,
 }
 
-fn by_name<S: Serializer>(floor: &Option<Vec<(Errand, f64)>>, to: S) -> Result<S::Ok, S::Error> {
-    match floor {
-        Some(floor) => to.collect_map(floor.iter().map(|(errand, cost)| (errand.name(), cost))),
-        None => to.serialize_none(),
-    }
-}
-
-#[derive(Serialize)]
-struct Section {
-    pattern: Pattern,
+#[derive(Serialize, Deserialize)]
+pub struct Section {
+    pub pattern: Pattern,
     /// The pattern and its terms, in words.
-    title: String,
+    pub title: String,
     /// In each case.
-    messages: usize,
-    cases: Vec<Row>,
+    pub messages: usize,
+    pub cases: Vec<Row>,
 }
 
-#[derive(Serialize)]
-struct Row {
+#[derive(Serialize, Deserialize)]
+pub struct Row {
     #[serde(flatten)]
-    case: Case,
-    results: Vec<Figure>,
+    pub case: Case,
+    pub results: Vec<Figure>,
 }
 
 /// One plugin in one case, per message or idle test.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Figure {
-    name: String,
+    pub name: String,
     #[serde(skip)]
-    events: usize,
+    pub events: usize,
     #[serde(flatten)]
-    count: Count,
-    calls: Calls,
-    idle_calls: Calls,
+    pub count: Count,
+    pub calls: Calls,
+    pub idle_calls: Calls,
     /// For a peer: the `own` of the plugin under test over this one's.
     #[serde(skip_serializing_if = "Option::is_none")]
-    ratio: Option<f64>,
+    pub ratio: Option<f64>,
     /// The same for `total`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    total_ratio: Option<f64>,
+    pub total_ratio: Option<f64>,
     /// For a put: its `total` over that of the same plugin's single message.
     #[serde(skip_serializing_if = "Option::is_none")]
-    over_message: Option<f64>,
+    pub over_message: Option<f64>,
 }
 
 impl Figure {
@@ -90,7 +83,7 @@ impl Figure {
 
 impl Report {
     pub fn new(profile: String, window: usize, contestants: Vec<Entrant>) -> Self {
-        let (rig, (cases, patterns, floor, notes)) = (simulator::rig(), Default::default());
+        let (rig, (cases, patterns, floor, notes)) = (simulator::rig().into(), Default::default());
         Self { profile, rig, window, messages: 0, contestants, cases, patterns, floor, notes }
     }
 
@@ -148,12 +141,12 @@ impl Report {
             title: title.into(),
             groups: rows.into_iter().map(group).collect(),
         });
-        let (rig, profile) = (self.rig, &self.profile);
+        let (rig, profile) = (&self.rig, &self.profile);
         let mut notes = vec![
             format!("On {rig}, as {profile}: nothing here has run on EFA hardware."),
             "Shorter is better. The line in a bar spans libfabric's share.".into(),
         ];
-        let floor = self.floor.iter().flatten().filter(|(errand, _)| *errand == Errand::Message);
+        let floor = self.floor.iter().flatten().filter(|(errand, _)| **errand == Errand::Message);
         notes.extend(
             floor.map(|(errand, cost)| format!("libfabric alone needs {cost:.0} for {errand}.")),
         );

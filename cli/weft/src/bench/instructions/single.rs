@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use anyhow::{Result, ensure};
 use weft_host::{Comm, Request};
 
-use super::drive::{Length, Scene};
 use super::job::{Job, Tally};
-use crate::bench::pipes::{Check, Load, Pipe, Place, STEP_BYTES, Setup};
+use super::scene::{Length, Scene};
+use crate::bench::pipes::{Check, Load, Pipe, Setup};
+use crate::bench::plan::{Place, STEP_BYTES};
 use crate::bench::simulator::settle;
 use crate::ranks::spin;
 

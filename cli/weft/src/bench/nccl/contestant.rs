@@ -2,23 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::process::Command;
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Burst, Job};
-use crate::bench::child::Child;
+use super::job::{Burst, Job};
 use crate::bench::lineup::{Entrant, SOCKET};
 use crate::bench::statistics::Rounds;
+use crate::child::{self, Child};
 use crate::nccl_check;
 
 /// Beside [`nccl_check::ENVIRONMENT`], for every contestant.
-const ENVIRONMENT: [(&str, &str); 4] = [
-    ("NCCL_SOCKET_IFNAME", "lo"),
-    ("FI_TCP_IFACE", "lo"),
+const ENVIRONMENT: [(&str, &str); 2] = [
     ("NCCL_IB_DISABLE", "1"),
     // Each rank replaces it.
     ("NCCL_HOSTID", "weft-bench"),
@@ -31,7 +28,7 @@ const DEFAULTS: [(&str, &str); 2] = [
     ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
 ];
 /// What would choose the network for a contestant, or tune NCCL's sockets.
-const NOT_INHERITED: [&str; 4] =
+pub const NOT_INHERITED: [&str; 4] =
     ["NCCL_NET", "NCCL_COMM_ID", "NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD"];
 
 /// How NCCL's own transport spreads a connection.
@@ -41,7 +38,7 @@ pub struct SocketThreads {
     sockets_each: u8,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Contestant {
     pub name: String,
     /// What is set for its process alone, with the plugin's path.
@@ -87,14 +84,14 @@ impl Contestant {
         Self { name, env, network, provider, failure, is_socket, times, log, child }
     }
 
-    pub(super) fn start(&mut self, job: &Job) -> Result<()> {
-        let mut command = Command::new(env::current_exe()?);
-        command.args(["bench", "nccl", "--child"]);
+    pub fn start(&mut self, job: &Job) -> Result<()> {
+        let mut command = child::command(["bench", "nccl", "--child"])?;
         for name in NOT_INHERITED {
             command.env_remove(name);
         }
         command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
-        command.envs(nccl_check::ENVIRONMENT).envs(ENVIRONMENT).envs(&self.env);
+        command.envs(nccl_check::ENVIRONMENT).envs(child::LOOPBACK);
+        command.envs(ENVIRONMENT).envs(&self.env);
         self.times = vec![Rounds::new(); job.bursts.len()];
         self.child.insert(Child::spawn(command)?).tell(job)
     }
@@ -105,7 +102,7 @@ impl Contestant {
     }
 
     /// The microseconds of each collective, unless it has been dropped.
-    pub(super) fn run(&mut self, burst: &Burst, patience: Duration) -> Option<Vec<f64>> {
+    pub fn run(&mut self, burst: &Burst, patience: Duration) -> Option<Vec<f64>> {
         self.attempt(&format!("at {}", burst.size), |child| child.ask(burst, patience))
     }
 
@@ -113,20 +110,21 @@ impl Contestant {
     pub fn check_network(&mut self) {
         let is_socket = self.is_socket;
         self.network = self.attempt("checking NCCL's log", |child| {
-            let network = nccl_check::network_in(&child.log)?;
+            let log = child.log();
+            let network = nccl_check::network_in(&log)?;
             let is_right = if is_socket { network == "Socket" } else { !is_nccls_own(network) };
             ensure!(is_right, "NET/{network} carried it instead");
             Ok(network.to_owned())
         });
-        let lines = self.child.iter().flat_map(|child| &child.log);
-        let mut notes = lines.filter_map(|line| line.find("NET/").map(|start| &line[start..]));
+        let log = self.child.as_ref().map(Child::log).unwrap_or_default();
+        let mut notes = log.iter().filter_map(|line| line.find("NET/").map(|start| &line[start..]));
         self.provider = notes.find(|note| note.contains(" provider ")).map(String::from);
     }
 
     /// Ends its process, and keeps its log.
     pub fn stop(&mut self) {
-        if let Some(mut child) = self.child.take() {
-            self.log = std::mem::take(&mut child.log);
+        if let Some(child) = self.child.take() {
+            self.log = child.log();
         }
     }
 

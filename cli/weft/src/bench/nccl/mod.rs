@@ -4,29 +4,25 @@
 //! each size, so that the machine's drift cancels in a ratio.
 
 mod contestant;
+mod job;
 mod ranks;
-mod report;
+pub mod report;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::ProgressBar;
-use serde::{Deserialize, Serialize};
 
-use super::Common;
-use super::child;
+use super::common::{Common, print, progress_bar};
 use super::lineup::Lineup;
-use crate::cuda;
 use crate::nccl_check::nccl;
 use crate::size::Size;
+use crate::{child, cuda};
+pub use contestant::NOT_INHERITED;
 use contestant::{Contestant, SocketThreads};
+use job::{Burst, Job};
 use report::Report;
 
-/// A burst moves about this much, or one collective.
-const BURST_BYTES: usize = 64 << 20;
-const MAX_BURST_COLLECTIVES: usize = 25;
 /// NCCL takes seconds to load its kernels, so a start gets this many timeouts.
 const START_TIMEOUTS: u32 = 4;
 
@@ -57,22 +53,6 @@ pub struct Options {
     child: bool,
 }
 
-/// One contestant's turn at one size.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Burst {
-    #[serde(rename = "bytes")]
-    size: Size,
-    collectives: usize,
-}
-
-/// What a child is to prepare for.
-#[derive(Serialize, Deserialize)]
-struct Job {
-    /// A copy of the library for each rank.
-    nccl: [PathBuf; 2],
-    bursts: Vec<Burst>,
-}
-
 pub fn run(options: &Options) -> Result<()> {
     if options.child {
         return child::serve(ranks::run);
@@ -92,14 +72,13 @@ pub fn run(options: &Options) -> Result<()> {
     let job = Job { nccl: copy_for_each_rank(&library, folder.path())?, bursts };
 
     options.race(&job, &mut contestants)?;
-    let report = Report::new(version, common.rounds, &job.bursts, &contestants);
-    common.print(&report)?;
+    let report = Report::new(version, common.rounds, &job.bursts, contestants);
+    print(&report, common.json)?;
     if let Some(path) = &options.svg {
         report.plot().save(path)?;
     }
-    contestants.iter().try_for_each(|contestant| options.leave_log(contestant))?;
-    let dropped = contestants.iter().filter(|contestant| contestant.failure.is_some());
-    let dropped: Vec<_> = dropped.map(|contestant| &*contestant.name).collect();
+    report.contestants.iter().try_for_each(|contestant| options.leave_log(contestant))?;
+    let dropped: Vec<_> = report.dropped().map(|contestant| &*contestant.name).collect();
     ensure!(dropped.is_empty(), "these were dropped: {}", dropped.join(", "));
     Ok(())
 }
@@ -117,11 +96,11 @@ fn copy_for_each_rank(library: &Path, folder: &Path) -> Result<[PathBuf; 2]> {
 
 impl Options {
     fn race(&self, job: &Job, contestants: &mut [Contestant]) -> Result<()> {
-        let patience = Duration::from_secs(self.common.timeout.into());
+        let patience = self.common.patience();
         contestants.iter_mut().try_for_each(|contestant| contestant.start(job))?;
         contestants.iter_mut().for_each(|it| it.await_start(START_TIMEOUTS * patience));
         let rounds = usize::from(self.common.rounds);
-        let progress = ProgressBar::new(((rounds + 1) * job.bursts.len()) as u64);
+        let progress = progress_bar((rounds + 1) * job.bursts.len());
         for round in 0..=rounds {
             for (index, burst) in job.bursts.iter().enumerate() {
                 for turn in 0..contestants.len() {
@@ -146,12 +125,5 @@ impl Options {
         let path = folder.join(format!("{name}.log"));
         let written = fs::write(&path, log.join("\n") + "\n");
         written.with_context(|| format!("cannot write {}", path.display()))
-    }
-}
-
-impl Burst {
-    fn new(size: Size) -> Result<Self> {
-        ensure!(size.0.is_multiple_of(4), "{size} is not a whole number of 4-byte elements");
-        Ok(Self { size, collectives: (BURST_BYTES / size.0).clamp(1, MAX_BURST_COLLECTIVES) })
     }
 }

@@ -12,8 +12,8 @@ use std::{env, iter, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{Burst, Job};
-use crate::bench::child;
+use super::job::{Burst, Job};
+use crate::child::Parent;
 use crate::cuda::{DeviceArray, Gpu};
 use crate::library::functions;
 use crate::nccl_check::input;
@@ -39,25 +39,26 @@ struct Shared {
 }
 
 /// Replies once the ranks have connected, then with the microseconds of each burst's collectives.
-pub fn run() -> Result<()> {
-    let job = child::request()?;
+pub fn run(parent: &mut Parent) -> Result<()> {
+    let job = parent.order()?;
+    let [answers, failures] = [parent.try_clone()?, parent.try_clone()?];
     let (turn, id, barrier) = (Mutex::new(()), OnceLock::new(), Barrier::new(2));
     let shared = Arc::new(Shared { job, turn, id, barrier });
     let (forward, forwarded) = mpsc::channel();
     let other = Arc::clone(&shared);
     thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
         let result = rank(1, &other, forwarded.iter(), |_| Ok(()));
-        result.context("rank 1").or_else(|error| child::fail(&error))
+        result.context("rank 1").or_else(|error| failures.conclude(Err::<(), _>(error)))
     })?;
-    let bursts = iter::from_fn(|| child::request().ok().filter(|&b| forward.send(b).is_ok()));
-    rank(0, &shared, bursts, child::reply).context("rank 0")
+    let bursts = iter::from_fn(|| parent.order().ok().filter(|&b| forward.send(b).is_ok()));
+    rank(0, &shared, bursts, |times| answers.answer(&times)).context("rank 0")
 }
 
 fn rank(
     index: usize,
     shared: &Shared,
     bursts: impl Iterator<Item = Burst>,
-    reply: fn(Vec<f64>) -> Result<()>,
+    reply: impl Fn(Vec<f64>) -> Result<()>,
 ) -> Result<()> {
     let turn = shared.turn.lock().map_err(|_| anyhow!("the other rank panicked"))?;
     let gpu = Gpu::open(0)?;

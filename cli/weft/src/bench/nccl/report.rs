@@ -2,63 +2,63 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::Burst;
 use super::contestant::Contestant;
+use super::job::Burst;
 use crate::bench::plot::{Bar, Group, Panel, Plot};
 use crate::bench::statistics::{Ratio, medians, percentile};
 use crate::bench::table::{Table, number};
 use crate::cuda;
 
-#[derive(Serialize)]
-pub struct Report<'a> {
-    nccl_version: String,
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub nccl_version: String,
     /// Whether the CUDA driver was the stand-in of Weft's tests.
-    stand_in: bool,
-    rounds: u16,
+    pub stand_in: bool,
+    pub rounds: u16,
     /// The plugin under test comes first. One that was dropped has no results.
-    contestants: &'a [Contestant],
-    sizes: Vec<Row<'a>>,
-    geometric_means: Vec<Mean<'a>>,
+    pub contestants: Vec<Contestant>,
+    pub sizes: Vec<Row>,
+    pub geometric_means: Vec<Mean>,
 }
 
-#[derive(Serialize)]
-struct Row<'a> {
+#[derive(Serialize, Deserialize)]
+pub struct Row {
     #[serde(flatten)]
-    burst: Burst,
-    fastest_socket: Option<&'a str>,
-    results: Vec<Figure<'a>>,
+    pub burst: Burst,
+    pub fastest_socket: Option<String>,
+    pub results: Vec<Figure>,
 }
 
 /// The median of the rounds' medians, and their quartiles.
-#[derive(Serialize)]
-struct Figure<'a> {
-    name: &'a str,
-    median_us: f64,
-    p25_us: f64,
-    p75_us: f64,
+#[derive(Serialize, Deserialize)]
+pub struct Figure {
+    pub name: String,
+    pub median_us: f64,
+    pub p25_us: f64,
+    pub p75_us: f64,
     /// The time of the plugin under test over this one's.
-    ratio: Option<Ratio>,
+    pub ratio: Option<Ratio>,
     /// For a plugin: its time over that of the fastest socket at this size.
-    over_socket: Option<Ratio>,
+    pub over_socket: Option<Ratio>,
 }
 
 /// One contestant over all sizes.
-#[derive(Serialize)]
-struct Mean<'a> {
-    name: &'a str,
-    us: f64,
+#[derive(Serialize, Deserialize)]
+pub struct Mean {
+    pub name: String,
+    pub us: f64,
     /// That of the plugin under test over this one's.
-    ratio: Option<f64>,
+    pub ratio: Option<f64>,
 }
 
-impl<'a> Report<'a> {
-    pub(super) fn new(
+impl Report {
+    pub fn new(
         nccl_version: String,
         rounds: u16,
         bursts: &[Burst],
-        contestants: &'a [Contestant],
+        contestants: Vec<Contestant>,
     ) -> Self {
         let finishers: Vec<_> = contestants.iter().filter(|it| it.failure.is_none()).collect();
         let has_tested = contestants[0].failure.is_none();
@@ -69,12 +69,16 @@ impl<'a> Report<'a> {
             (logarithms.sum::<f64>() / sizes.len() as f64).exp()
         };
         let means = finishers.iter().enumerate().map(|(column, contestant)| Mean {
-            name: &contestant.name,
+            name: contestant.name.clone(),
             us: mean_us(column),
             ratio: (has_tested && column > 0).then(|| mean_us(0) / mean_us(column)),
         });
         let (geometric_means, stand_in) = (means.collect(), cuda::is_stand_in());
         Self { nccl_version, stand_in, rounds, contestants, sizes, geometric_means }
+    }
+
+    pub fn dropped(&self) -> impl Iterator<Item = &Contestant> {
+        self.contestants.iter().filter(|contestant| contestant.failure.is_some())
     }
 
     fn title(&self) -> String {
@@ -105,14 +109,14 @@ impl<'a> Report<'a> {
                  has its own scale.",
                 self.rounds
             )],
-            series: self.geometric_means.iter().map(|mean| mean.name.into()).collect(),
+            series: self.geometric_means.iter().map(|mean| mean.name.clone()).collect(),
             panels: halves.map(panel).collect(),
         }
     }
 
     fn times(&self) -> Table {
         let means = &self.geometric_means;
-        let mut table = Table::new(1, ["µs"].into_iter().chain(means.iter().map(|it| it.name)));
+        let mut table = Table::new(1, ["µs"].into_iter().chain(means.iter().map(|it| &*it.name)));
         for Row { burst, results, .. } in &self.sizes {
             table.row(labelled(burst.size, results.iter().map(|it| number(it.median_us))));
         }
@@ -124,31 +128,34 @@ impl<'a> Report<'a> {
 
     fn over_sockets(&self) -> Table {
         let plugins = self.sizes[0].results.iter().filter(|it| it.over_socket.is_some());
-        let names = plugins.flat_map(|it| [it.name, "spread"]);
+        let names = plugins.flat_map(|it| [&*it.name, "spread"]);
         let mut table = Table::new(2, ["Over the fastest socket", ""].into_iter().chain(names));
         for Row { burst, fastest_socket, results } in &self.sizes {
             let ratios = results.iter().filter_map(|it| it.over_socket).flat_map(|r| r.cells());
-            table.row(labelled(burst.size, labelled(fastest_socket.unwrap_or("none"), ratios)));
+            table.row(labelled(
+                burst.size,
+                labelled(fastest_socket.as_deref().unwrap_or("none"), ratios),
+            ));
         }
         table
     }
 }
 
-impl<'a> Row<'a> {
-    fn new(burst: Burst, index: usize, finishers: &[&'a Contestant], has_tested: bool) -> Self {
+impl Row {
+    fn new(burst: Burst, index: usize, finishers: &[&Contestant], has_tested: bool) -> Self {
         let time = |it: &Contestant, percent| percentile(&mut medians(&it.times[index]), percent);
         let ratio = |a: &Contestant, b: &Contestant| Ratio::new(&a.times[index], &b.times[index]);
         let sockets = finishers.iter().filter(|it| it.is_socket);
         let socket = sockets.min_by(|a, b| time(a, 50).total_cmp(&time(b, 50)));
         let results = finishers.iter().enumerate().map(|(column, it)| Figure {
-            name: &it.name,
+            name: it.name.clone(),
             median_us: time(it, 50),
             p25_us: time(it, 25),
             p75_us: time(it, 75),
             ratio: (has_tested && column > 0).then(|| ratio(finishers[0], it)),
             over_socket: socket.filter(|_| !it.is_socket).map(|socket| ratio(it, socket)),
         });
-        Self { burst, fastest_socket: socket.map(|it| &*it.name), results: results.collect() }
+        Self { burst, fastest_socket: socket.map(|it| it.name.clone()), results: results.collect() }
     }
 }
 
@@ -159,10 +166,10 @@ fn labelled(
     [label.to_string()].into_iter().chain(cells)
 }
 
-impl fmt::Display for Report<'_> {
+impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.title())?;
-        for Contestant { name, network, provider, failure, .. } in self.contestants {
+        for Contestant { name, network, provider, failure, .. } in &self.contestants {
             match (failure, network) {
                 (None, Some(network)) => writeln!(f, "{name}: every channel via NET/{network}")?,
                 _ => writeln!(f, "{name}: dropped")?,

@@ -4,37 +4,26 @@ mod ranks;
 pub mod threads;
 
 use std::cell::Cell;
-use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use weft_host::{HostMemory, Memory, Pattern, Plugin, RecvComm, Registration};
 use weft_host::{Request, SendComm, Version};
 
+use super::plan::{Place, STEP_BYTES};
 use super::simulator;
 use crate::cuda::{Gpu, GpuMemory};
 use crate::size::Size;
 use ranks::Rank;
 
-/// NCCL receives into a whole pipeline step, however small the message.
-pub const STEP_BYTES: usize = 512 << 10;
 /// Messages are windows into one block of noise. They start at so many places, a page apart.
 const STARTS: usize = 251;
 const PAGE_BYTES: usize = 4096;
 /// How much of each end of a message is checked by [`Check::Edges`].
 const EDGE_BYTES: usize = 128;
-
-/// Where buffers are.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Place {
-    Host,
-    Gpu,
-}
 
 /// How much of a message is compared with what was sent.
 #[derive(Clone, Copy)]
@@ -216,11 +205,5 @@ impl Load {
             ensure!(found == sent[part], "a message of {} arrived wrong", Size(size));
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Gpu { "GPU" } else { "host" })
     }
 }

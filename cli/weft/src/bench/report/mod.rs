@@ -5,18 +5,17 @@ mod show;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::plan::Location;
+use super::plan::{Measure, Place, Test};
 use super::rank::Identity;
 use super::statistics::{Ratio, Rounds, medians, percentile};
-use super::{Measure, Test};
 use crate::size::Size;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Report {
     pub table: u8,
-    pub buffers: Location,
+    pub buffers: Place,
     pub hosts: usize,
     /// The simulator's profile, if the run was on it.
     pub simulator: Option<String>,
@@ -26,7 +25,7 @@ pub struct Report {
     pub notes: Vec<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Profile {
     pub name: String,
     pub path: Option<PathBuf>,
@@ -35,15 +34,31 @@ pub struct Profile {
     pub identity: Identity,
 }
 
-/// What a row measures.
-#[derive(Clone, Copy)]
-pub enum Kind {
-    Burst(Test),
+/// The quantity in a row. A [`Measure`] gives one of these, except set-up, which gives four.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Metric {
+    Latency,
+    Ahead,
+    Stream,
+    Rate,
+    Peers,
+    Idle,
     StartTime,
     StartMemory,
-    /// Per pair, of so many.
-    SetupTime(usize),
-    SetupMemory(usize),
+    /// The time for each pair of connections.
+    SetupTime,
+    /// The memory for each pair of connections.
+    SetupMemory,
+}
+
+/// What a row measures.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Kind {
+    pub measure: Metric,
+    pub bytes: Option<Size>,
+    pub connections: usize,
+    pub window: Option<usize>,
 }
 
 /// All that was measured of one contestant for one row.
@@ -54,70 +69,70 @@ pub struct Series {
     pub nic_operations: Vec<f64>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Row {
-    #[serde(skip)]
-    kind: Kind,
-    measure: &'static str,
-    bytes: Option<Size>,
-    connections: usize,
-    window: Option<usize>,
-    rounds: usize,
-    unit: &'static str,
+    #[serde(flatten)]
+    pub kind: Kind,
+    pub rounds: usize,
+    /// `us` or `KiB`.
+    pub unit: String,
     /// In the order of the contestants.
-    figures: Vec<Figures>,
+    pub figures: Vec<Figures>,
 }
 
-#[derive(Serialize)]
-struct Figures {
-    name: String,
-    median: f64,
+#[derive(Serialize, Deserialize)]
+pub struct Figures {
+    pub name: String,
+    pub median: f64,
     /// The quartiles of the rounds' medians.
-    p25: f64,
-    p75: f64,
+    pub p25: f64,
+    pub p75: f64,
     /// Of single messages, which only a ping-pong times.
-    p99: Option<f64>,
-    nic_operations: Option<f64>,
+    pub p99: Option<f64>,
+    pub nic_operations: Option<f64>,
     /// The first contestant's figure over this one's.
-    ratio: Option<Ratio>,
+    pub ratio: Option<Ratio>,
     /// This figure over the same contestant's with the fewest connections.
-    growth: Option<Ratio>,
+    pub growth: Option<Ratio>,
+}
+
+impl Metric {
+    pub fn is_memory(self) -> bool {
+        matches!(self, Self::StartMemory | Self::SetupMemory)
+    }
+
+    fn is_ping_pong(self) -> bool {
+        matches!(self, Self::Latency | Self::Ahead | Self::Idle)
+    }
 }
 
 impl Kind {
-    /// Whether its rows differ only in the number of connections.
+    pub fn of(test: &Test) -> Self {
+        let measure = match test.measure {
+            Measure::Latency => Metric::Latency,
+            Measure::Ahead => Metric::Ahead,
+            Measure::Stream => Metric::Stream,
+            Measure::Rate => Metric::Rate,
+            Measure::Peers => Metric::Peers,
+            Measure::Idle => Metric::Idle,
+            Measure::Setup => Metric::SetupTime,
+        };
+        let (bytes, window) = (Some(test.size), Some(test.window));
+        Self { measure, bytes, connections: test.connections, window }
+    }
+
+    pub fn setup(measure: Metric, pairs: usize) -> Self {
+        Self { measure, bytes: None, connections: pairs, window: None }
+    }
+
+    /// Whether the rows of this measure differ only in the number of connections.
     pub fn grows(&self) -> bool {
-        self.test().is_none_or(|test| test.measure == Measure::Idle)
+        matches!(self.measure, Metric::Idle | Metric::SetupTime | Metric::SetupMemory)
     }
 
-    fn test(&self) -> Option<&Test> {
-        if let Self::Burst(test) = self { Some(test) } else { None }
-    }
-
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Burst(test) => match test.measure {
-                Measure::Latency => "latency",
-                Measure::Ahead => "ahead",
-                Measure::Stream => "stream",
-                Measure::Rate => "rate",
-                Measure::Peers => "peers",
-                Measure::Idle => "idle",
-                Measure::Setup => "setup",
-            },
-            Self::StartTime => "start_time",
-            Self::StartMemory => "start_memory",
-            Self::SetupTime(_) => "setup_time",
-            Self::SetupMemory(_) => "setup_memory",
-        }
-    }
-
-    fn connections(&self) -> usize {
-        match *self {
-            Self::Burst(test) => test.connections,
-            Self::StartTime | Self::StartMemory => 1,
-            Self::SetupTime(pairs) | Self::SetupMemory(pairs) => pairs,
-        }
+    /// The size of the messages in words, or nothing for set-up.
+    pub fn size(&self) -> String {
+        self.bytes.map(|size| size.to_string()).unwrap_or_default()
     }
 }
 
@@ -131,7 +146,6 @@ impl Series {
 impl Row {
     /// `fewest` is what growth is taken against.
     pub fn new(kind: Kind, names: &[String], series: &[Series], fewest: Option<&[Series]>) -> Self {
-        let test = kind.test();
         let figures =
             series.iter().enumerate().map(|(index, Series { rounds, nic_operations })| {
                 let (mut samples, mut by_round) = (rounds.concat(), medians(rounds));
@@ -140,26 +154,14 @@ impl Row {
                     median: percentile(&mut samples, 50),
                     p25: percentile(&mut by_round, 25),
                     p75: percentile(&mut by_round, 75),
-                    p99: test.is_some_and(Test::is_ping_pong).then(|| percentile(&mut samples, 99)),
+                    p99: kind.measure.is_ping_pong().then(|| percentile(&mut samples, 99)),
                     nic_operations: (!nic_operations.is_empty())
                         .then(|| percentile(&mut nic_operations.clone(), 50)),
                     ratio: (index > 0).then(|| Ratio::new(&series[0].rounds, rounds)),
                     growth: fewest.map(|fewest| Ratio::new(rounds, &fewest[index].rounds)),
                 }
             });
-        Self {
-            kind,
-            measure: kind.name(),
-            bytes: test.map(|test| test.size),
-            connections: kind.connections(),
-            window: test.map(|test| test.window),
-            rounds: series[0].rounds.len(),
-            unit: if matches!(kind, Kind::StartMemory | Kind::SetupMemory(_)) {
-                "KiB"
-            } else {
-                "us"
-            },
-            figures: figures.collect(),
-        }
+        let unit = if kind.measure.is_memory() { "KiB" } else { "us" }.into();
+        Self { kind, rounds: series[0].rounds.len(), unit, figures: figures.collect() }
     }
 }

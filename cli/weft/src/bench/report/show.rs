@@ -2,67 +2,63 @@
 
 use std::fmt;
 
-use super::{Figures, Kind, Report, Row};
-use crate::bench::Measure;
-use crate::bench::plan::Location;
+use super::{Figures, Kind, Metric, Report, Row};
 use crate::bench::plot::{Bar, Group, Panel, Plot};
 use crate::bench::statistics::Ratio;
 use crate::bench::table::{Table, number};
 
 impl Kind {
     fn title(&self) -> &'static str {
-        match self {
-            Self::Burst(test) => match test.measure {
-                Measure::Latency => "One-way latency",
-                Measure::Ahead => "One-way latency, with receives posted ahead",
-                Measure::Stream | Measure::Setup => "Streaming",
-                Measure::Rate => "Message rate",
-                Measure::Peers => "Many peers to one",
-                Measure::Idle => "Latency beside idle connections",
-            },
-            Self::StartTime => "Time to the first message",
-            Self::StartMemory => "Resident memory by then",
-            Self::SetupTime(_) => "Connection set-up",
-            Self::SetupMemory(_) => "Resident memory",
+        match self.measure {
+            Metric::Latency => "One-way latency",
+            Metric::Ahead => "One-way latency, with receives posted ahead",
+            Metric::Stream => "Streaming",
+            Metric::Rate => "Message rate",
+            Metric::Peers => "Many peers to one",
+            Metric::Idle => "Latency beside idle connections",
+            Metric::StartTime => "Time to the first message",
+            Metric::StartMemory => "Resident memory by then",
+            Metric::SetupTime => "Connection set-up",
+            Metric::SetupMemory => "Resident memory",
         }
     }
 
-    /// What tells its rows apart.
+    /// What tells this row from the others under the same title.
     fn label(&self) -> String {
-        let count = self.connections();
-        match self {
-            Self::Burst(test) => match test.measure {
-                Measure::Peers => format!("{count} × {}", test.size),
-                Measure::Idle => format!("{count} idle"),
-                _ => test.size.to_string(),
-            },
-            Self::StartTime | Self::StartMemory => "start".into(),
-            Self::SetupTime(_) | Self::SetupMemory(_) => format!("{count} pairs"),
+        let count = self.connections;
+        match self.measure {
+            Metric::Latency | Metric::Ahead | Metric::Stream | Metric::Rate => self.size(),
+            Metric::Peers => format!("{count} × {}", self.size()),
+            Metric::Idle => format!("{count} idle"),
+            Metric::StartTime | Metric::StartMemory => "start".into(),
+            Metric::SetupTime | Metric::SetupMemory => format!("{count} pairs"),
         }
     }
 
-    /// The unit to show, and how many of the row's own make one.
+    /// The unit to show, and how many µs or KiB it has.
     fn unit(&self) -> (&'static str, f64) {
-        match self {
-            Self::Burst(test) if test.is_ping_pong() => ("median µs", 1.0),
-            Self::Burst(_) => ("µs each", 1.0),
-            Self::StartTime => ("ms", 1e3),
-            Self::StartMemory => ("MiB", 1024.0),
-            Self::SetupTime(_) => ("µs a pair", 1.0),
-            Self::SetupMemory(_) => ("KiB a pair", 1.0),
+        match self.measure {
+            Metric::Latency | Metric::Ahead | Metric::Idle => ("median µs", 1.0),
+            Metric::Stream | Metric::Rate | Metric::Peers => ("µs each", 1.0),
+            Metric::StartTime => ("ms", 1e3),
+            Metric::StartMemory => ("MiB", 1024.0),
+            Metric::SetupTime => ("µs a pair", 1.0),
+            Metric::SetupMemory => ("KiB a pair", 1.0),
         }
     }
 
-    /// A second figure, with its unit.
+    /// The unit and the value of the figure that is shown beside the median.
     fn second(&self, figures: &Figures) -> (&'static str, Option<f64>) {
-        let median = figures.median;
-        match *self {
-            Self::Burst(test) if test.is_ping_pong() => ("p99 µs", figures.p99),
-            Self::Burst(test) if test.measure == Measure::Rate => ("million/s", Some(1.0 / median)),
-            Self::Burst(test) => ("GB/s", Some(test.size.0 as f64 / median / 1e3)),
-            Self::SetupTime(pairs) => ("ms in all", Some(median * pairs as f64 / 1e3)),
-            Self::SetupMemory(pairs) => ("MiB in all", Some(median * pairs as f64 / 1024.0)),
-            Self::StartTime | Self::StartMemory => ("", None),
+        let (median, pairs) = (figures.median, self.connections as f64);
+        match self.measure {
+            Metric::Latency | Metric::Ahead | Metric::Idle => ("p99 µs", figures.p99),
+            Metric::Rate => ("million/s", Some(1.0 / median)),
+            Metric::Stream | Metric::Peers => {
+                ("GB/s", self.bytes.map(|size| size.0 as f64 / median / 1e3))
+            }
+            Metric::SetupTime => ("ms in all", Some(median * pairs / 1e3)),
+            Metric::SetupMemory => ("MiB in all", Some(median * pairs / 1024.0)),
+            Metric::StartTime | Metric::StartMemory => ("", None),
         }
     }
 }
@@ -98,12 +94,12 @@ impl Report {
     }
 
     fn sections(&self) -> impl Iterator<Item = &[Row]> {
-        self.results.chunk_by(|a, b| a.measure == b.measure)
+        self.results.chunk_by(|a, b| a.kind.measure == b.kind.measure)
     }
 
     fn rig(&self) -> Vec<String> {
         let place = if self.hosts == 1 { "two processes on this host" } else { "two hosts" };
-        let buffers = if self.buffers == Location::Gpu { "GPU" } else { "host" };
+        let buffers = self.buffers;
         let simulated = self.simulator.iter().map(|profile| {
             let rig = crate::bench::simulator::rig();
             format!("On {rig}, as {profile}: these figures say nothing about EFA hardware.")
@@ -148,8 +144,8 @@ impl fmt::Display for Report {
             writeln!(f, "{:width$}  {}", it.name, lines.join(&format!("\n{:width$}  ", "")))?;
         }
         for rows in self.sections() {
-            let Row { kind, window, rounds, .. } = rows[0];
-            let window = window.filter(|&window| window > 1).map(|n| format!("window {n}, "));
+            let Row { kind, rounds, .. } = rows[0];
+            let window = kind.window.filter(|&window| window > 1).map(|n| format!("window {n}, "));
             let (title, window) = (kind.title(), window.unwrap_or_default());
             let noun = if rounds == 1 { "round" } else { "rounds" };
             write!(f, "\n{title} ({window}{rounds} {noun})\n{}", self.table(rows))?;

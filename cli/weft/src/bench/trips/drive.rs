@@ -4,10 +4,10 @@
 use anyhow::{Context, Result, ensure};
 use weft_host::{Request, log};
 
-use super::{Case, Costs, Figures};
-use crate::bench::child;
+use super::case::{Case, Costs, Figures};
 use crate::bench::pipes::{Check, Load, Pipe, Setup};
 use crate::bench::simulator::{Stepper, seed_random, settle};
+use crate::child::Parent;
 
 /// Enough for handshakes to have ended, and for credits to have been lent.
 const WARM_UP_MESSAGES: usize = 8;
@@ -19,8 +19,8 @@ const QUIET_CALLS: usize = 4;
 const MOST_STEPS: usize = 1000;
 
 /// Is asked for each case, and replies with its [`Figures`].
-pub fn run() -> Result<()> {
-    let (setup, messages): (Setup, usize) = child::request()?;
+pub fn run(parent: &mut Parent) -> Result<()> {
+    let (setup, messages): (Setup, usize) = parent.order()?;
     log::echo();
     seed_random();
     let nics = Stepper::find()?;
@@ -28,9 +28,9 @@ pub fn run() -> Result<()> {
     settle();
     nics.step(1);
     nics.look();
-    child::reply(())?;
+    parent.answer(&())?;
     loop {
-        let Case { place, size } = child::request()?;
+        let Case { place, size } = parent.order()?;
         let mean = |lead_steps| -> Result<Costs> {
             let run = |messages, check| -> Result<Costs> {
                 let (load, mut sum) = (Load { place, size: size.0, check }, Costs::default());
@@ -45,7 +45,7 @@ pub fn run() -> Result<()> {
             run(messages, Check::Whole)
         };
         let figures = mean(LEAD_STEPS).and_then(|ahead| Ok(Figures { ahead, together: mean(0)? }));
-        child::reply(figures.with_context(|| format!("moving {size}, {place}"))?)?;
+        parent.answer(&figures.with_context(|| format!("moving {size}, {place}"))?)?;
     }
 }
 

@@ -1,19 +1,20 @@
 //! `weft bench trips`: what a message asks of the NICs and of the wire, on the emulated device.
 
+mod case;
 mod drive;
-mod report;
-
-use std::env;
-use std::process::Command;
+pub mod report;
 
 use anyhow::{Context, Result, anyhow};
-use serde::{Deserialize, Serialize};
 
-use super::child::{self, Child};
+use super::common::{Common, print};
 use super::lineup::{Entrant, Lineup};
-use super::pipes::{Place, Setup};
-use super::{Common, simulator};
+use super::pipes::Setup;
+use super::plan::Place;
+use super::simulator;
+use crate::child::{self, Child};
 use crate::size::Size;
+use case::Case;
+pub use case::{Costs, Figures};
 use report::Report;
 
 // Plugins post receives and return credits in batches, which too few messages would hit or miss.
@@ -33,39 +34,6 @@ pub struct Options {
     /// Be the process that loads a plugin
     #[arg(long, hide = true)]
     child: bool,
-}
-
-/// One row of the result.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Case {
-    #[serde(rename = "buffers")]
-    place: Place,
-    #[serde(rename = "bytes")]
-    size: Size,
-}
-
-/// The mean of a message.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Costs {
-    /// From the first `isend` until the receive is done.
-    trips: f64,
-    /// The queues that a call rang, at both ends, summed over the calls.
-    doorbells: f64,
-    /// Those of them that were receive queues.
-    receive_doorbells: f64,
-    /// Sends, writes and reads.
-    operations: f64,
-    /// Receives that were posted to a NIC.
-    receives: f64,
-}
-
-/// One plugin in one case.
-#[derive(Serialize, Deserialize)]
-struct Figures {
-    /// With the receive posted long before the send.
-    ahead: Costs,
-    /// With both posted at the same moment.
-    together: Costs,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -89,7 +57,8 @@ pub fn run(options: &Options) -> Result<()> {
     for entrant in &entrants {
         columns.push(options.count(entrant, &sizes, &cases).with_context(|| entrant.name.clone())?);
     }
-    options.common.print(&Report::new(profile, options.common.rounds, entrants, &cases, columns))
+    let report = Report::new(profile, options.common.rounds, entrants, &cases, columns);
+    print(&report, options.common.json)
 }
 
 impl Options {
@@ -101,8 +70,8 @@ impl Options {
             places: self.buffers.clone(),
             sizes: sizes.into(),
         };
-        let mut command = Command::new(env::current_exe()?);
-        command.args(["bench", "trips", "--child"]).env("EFA_SIM_FAST", "1").envs(&entrant.env);
+        let mut command = child::command(["bench", "trips", "--child"])?;
+        command.env("EFA_SIM_FAST", "1").envs(&entrant.env);
         let mut child = Child::spawn(command)?;
         let figures = (child.ask(&(setup, common.rounds), patience))
             .and_then(|()| cases.iter().map(|case| child.ask(case, patience)).collect())

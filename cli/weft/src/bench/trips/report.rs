@@ -2,40 +2,40 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Case, Figures};
+use super::case::{Case, Figures};
 use crate::bench::lineup::Entrant;
 use crate::bench::table::Table;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Report {
     /// The emulated machine.
-    profile: String,
+    pub profile: String,
     /// In each case.
-    messages: u16,
+    pub messages: u16,
     /// The plugin under test comes first.
-    contestants: Vec<Entrant>,
-    cases: Vec<Row>,
+    pub contestants: Vec<Entrant>,
+    pub cases: Vec<Row>,
 }
 
-#[derive(Serialize)]
-struct Row {
+#[derive(Serialize, Deserialize)]
+pub struct Row {
     #[serde(flatten)]
-    case: Case,
-    results: Vec<Named>,
+    pub case: Case,
+    pub results: Vec<Named>,
 }
 
-#[derive(Serialize)]
-struct Named {
-    name: String,
+#[derive(Serialize, Deserialize)]
+pub struct Named {
+    pub name: String,
     #[serde(flatten)]
-    figures: Figures,
+    pub figures: Figures,
 }
 
 impl Report {
     /// `columns` has each contestant's figures, by case.
-    pub(super) fn new(
+    pub fn new(
         profile: String,
         messages: u16,
         contestants: Vec<Entrant>,

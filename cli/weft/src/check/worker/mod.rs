@@ -18,7 +18,7 @@ use self::buffers::Buffers;
 use self::lane::Lane;
 use super::order::Order;
 use super::survey::Nic;
-use crate::ranks::Watcher;
+use crate::child::Parent;
 
 /// The hidden command that runs a worker.
 pub const COMMAND: &str = "check-worker";
@@ -32,19 +32,19 @@ pub struct Job {
 /// This host's end of the links of one round. Those that could not be opened are `None`.
 type Lanes = Vec<Option<Lane>>;
 
-pub fn run(watcher: &mut Watcher, job: &Job) -> Result<()> {
+pub fn run(parent: &mut Parent, job: &Job) -> Result<()> {
     let settings = Settings::read(env::vars_os()).settings;
     let library = Libfabric::load(settings.libfabric.as_deref())?;
     let mut buffers = Buffers::new(&settings);
     let mut lanes = Lanes::new();
-    while let Some(order) = watcher.next_order()? {
+    while let Some(order) = parent.next_order()? {
         match order {
             Order::Open { nics, seed } => {
                 let offers = discover(&library, &nics, &settings)?;
                 let mut addresses = Vec::new();
                 lanes.clear();
                 for (nic, index) in nics.iter().zip(0..) {
-                    watcher.progress()?;
+                    parent.progress()?;
                     let lane = find(&offers, nic).and_then(|offer| {
                         let buffer = buffers.get(nic.gpu)?;
                         Lane::open(offer, buffer, seed.wrapping_add(index), job.patience, &settings)
@@ -53,7 +53,7 @@ pub fn run(watcher: &mut Watcher, job: &Job) -> Result<()> {
                         .push(lane.as_ref().map(Lane::address).map_err(|it| format!("{it:#}")));
                     lanes.push(lane.ok());
                 }
-                watcher.answer(&addresses)?;
+                parent.answer(&addresses)?;
             }
             Order::Connect(addresses) => {
                 for (lane, address) in lanes.iter_mut().zip(addresses) {
@@ -62,19 +62,19 @@ pub fn run(watcher: &mut Watcher, job: &Job) -> Result<()> {
                         _ => *lane = None,
                     }
                 }
-                watcher.answer(&())?;
+                parent.answer(&())?;
             }
             Order::Drive(efforts) => {
-                let outcomes = turns::drive(&mut lanes, &efforts, watcher)?;
-                watcher.answer(&outcomes)?;
+                let outcomes = turns::drive(&mut lanes, &efforts, parent)?;
+                parent.answer(&outcomes)?;
             }
             Order::Serve => {
-                watcher.answer(&())?;
-                turns::serve(&mut lanes, watcher)?;
+                parent.answer(&())?;
+                turns::serve(&mut lanes, parent)?;
             }
             Order::Close => {
                 let failures = lanes.iter().map(|lane| lane.as_ref()?.failure.as_ref());
-                watcher.answer(&failures.collect::<Vec<_>>())?;
+                parent.answer(&failures.collect::<Vec<_>>())?;
                 lanes.clear();
             }
             Order::Survey | Order::Rest | Order::Finish { .. } => bail!("that is no worker's job"),

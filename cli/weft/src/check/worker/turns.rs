@@ -13,7 +13,7 @@ use anyhow::{Result, bail, ensure};
 use super::buffers;
 use super::lane::Lane;
 use crate::check::order::{Effort, Outcome};
-use crate::ranks::Watcher;
+use crate::child::Parent;
 
 const FIRST_BURST_BYTES: usize = 64 << 10;
 /// A burst that takes this long counts as timed.
@@ -32,20 +32,20 @@ const CORRUPT: u32 = u32::MAX;
 pub fn drive(
     lanes: &mut [Option<Lane>],
     efforts: &[Effort],
-    watcher: &mut Watcher,
+    parent: &mut Parent,
 ) -> Result<Vec<Option<Outcome>>> {
     greet(lanes);
     let mut outcomes = Vec::new();
     // A burst that was given up may still land, in the buffer that the next link uses.
     let mut may_be_overwritten = false;
     for (index, &effort) in (0..lanes.len()).zip(efforts) {
-        watcher.progress()?;
+        parent.progress()?;
         let Some(lane) = &mut lanes[index] else {
             outcomes.push(None);
             continue;
         };
         let was_greeted = lane.failure.is_none();
-        let outcome = lane.attempt(|lane| measure(lane, effort, watcher));
+        let outcome = lane.attempt(|lane| measure(lane, effort, parent));
         outcomes.push(match &outcome {
             Some(Outcome::Corrupt) if may_be_overwritten => None,
             Some(_) => outcome.clone(),
@@ -54,7 +54,7 @@ pub fn drive(
         if was_greeted && outcome.is_none() {
             may_be_overwritten = true;
             // If the other host has died, the rest need not each wait to find that out.
-            watcher.progress()?;
+            parent.progress()?;
             greet(&mut lanes[index + 1..]);
         }
     }
@@ -79,11 +79,11 @@ fn greet(lanes: &mut [Option<Lane>]) {
     }
 }
 
-fn measure(lane: &mut Lane, effort: Effort, watcher: &mut Watcher) -> Result<Outcome> {
+fn measure(lane: &mut Lane, effort: Effort, parent: &mut Parent) -> Result<Outcome> {
     let (mut size, mut bytes, mut turns) = (FIRST_BURST_BYTES, 0, 0);
     let (mut best_mbps, mut last_mbps, mut is_grown) = ([0.0_f64; 2], 0.0, false);
     loop {
-        watcher.progress()?;
+        parent.progress()?;
         let there = lane.send_burst(size)?;
         lane.notify(size as u32)?;
         let back = match lane.await_notice()? {
@@ -113,7 +113,7 @@ fn measure(lane: &mut Lane, effort: Effort, watcher: &mut Watcher) -> Result<Out
 }
 
 /// Answers the driver until the next order comes.
-pub fn serve(lanes: &mut [Option<Lane>], watcher: &mut Watcher) -> Result<()> {
+pub fn serve(lanes: &mut [Option<Lane>], parent: &mut Parent) -> Result<()> {
     let mut since = Instant::now();
     loop {
         let mut pause = None;
@@ -121,11 +121,11 @@ pub fn serve(lanes: &mut [Option<Lane>], watcher: &mut Watcher) -> Result<()> {
             if let Some(Some(notice)) = lane.attempt(Lane::take_notice) {
                 lane.attempt(|lane| answer(lane, notice));
                 since = Instant::now();
-                watcher.progress()?;
+                parent.progress()?;
             }
             pause = Some(lane.pause(since.elapsed()));
         }
-        if pause.map_or(Ok(true), |pause| watcher.has_order(pause))? {
+        if pause.map_or(Ok(true), |pause| parent.has_order(pause))? {
             return Ok(());
         }
     }

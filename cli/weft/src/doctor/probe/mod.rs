@@ -1,8 +1,7 @@
 //! Probes: child processes that load a library, and tell what they find as they go.
 //!
-//! A probe writes a [`Progress`] line before each step. So when it crashes or hangs, the last line
-//! holds all that it had found, and what it was doing. It writes to files in memory, since a pipe
-//! could be held open by whatever the library has started.
+//! A probe reports its [`Progress`] before each step. So when it crashes or hangs, the last report
+//! holds all that it had found, and what it was doing.
 
 mod fabric;
 mod gda;
@@ -12,18 +11,12 @@ mod loopback;
 mod nccl;
 mod network;
 
+use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::time::Duration;
 
 use anyhow::Result;
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -34,15 +27,11 @@ pub use self::library::Library;
 pub use self::loopback::Loopback;
 pub use self::nccl::Version;
 pub use self::network::{Network, Target};
+use crate::child::{self, Child, Fault, Parent};
 use crate::selection::Environment;
 
 /// The hidden command that runs a probe.
 pub const COMMAND: &str = "doctor-probe";
-const POLL: Duration = Duration::from_millis(5);
-/// A process that is stuck in a driver does not end when it is killed, and is left behind.
-const TIME_TO_DIE: Duration = Duration::from_secs(1);
-/// The variables that keep libfabric's socket providers on loopback.
-const INTERFACES: [&str; 4] = ["FI_TCP_IFACE", "FI_NET_IFACE", "FI_UDP_IFACE", "FI_SOCKETS_IFACE"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -61,12 +50,11 @@ enum Job {
     Loopback { target: Target, gpus: Vec<Option<u32>>, patience: Duration },
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Progress<T> {
     found: T,
     /// Completes "it crashed while".
     step: String,
-    is_done: bool,
 }
 
 /// What a probe found, until it ended.
@@ -126,15 +114,10 @@ impl Prober<'_> {
     }
 
     fn watch<T: Default + DeserializeOwned>(&self, job: &Job) -> Result<Outcome<T>> {
-        let memory = || memfd_create("weft-doctor", MemfdFlags::CLOEXEC).map(File::from);
-        let (progress, output) = (memory()?, memory()?);
-        let mut command = Command::new(env::current_exe()?);
-        command.args([COMMAND, &serde_json::to_string(job)?]);
-        command.stdin(Stdio::null()).stdout(progress.try_clone()?).stderr(output.try_clone()?);
-        // Debian's libfabric links a library that would catch a crash, and leave a file about it.
-        command.envs(self.environment.set_by_files()).env("IPATH_NO_BACKTRACE", "1");
+        let mut command = child::command([COMMAND, &serde_json::to_string(job)?])?;
+        command.envs(self.environment.set_by_files());
         if matches!(job, Job::Loopback { .. }) {
-            command.envs(INTERFACES.map(|name| (name, "lo")));
+            command.envs(child::LOOPBACK);
         }
         for name in &self.unset {
             command.env_remove(name);
@@ -143,89 +126,44 @@ impl Prober<'_> {
             command.env("WEFT_GDA", "on");
         }
 
-        let mut child = command.spawn()?;
-        let status = wait(&mut child, &progress, self.patience)?;
-        if status.is_none() {
-            child.kill()?;
-            wait(&mut child, &progress, TIME_TO_DIE)?;
-        }
-        // A preloaded library can print before the probe takes stdout for itself.
-        let last = tail(&progress)?.lines().rev().find_map(|line| serde_json::from_str(line).ok());
-        let Progress { found, step, is_done } =
-            last.unwrap_or_else(|| Progress { step: "starting".into(), ..Progress::default() });
-        let how = match status {
-            Some(status) if status.success() && is_done => {
-                return Ok(Outcome { found, death: None });
-            }
-            Some(status) => format!("ended the process ({status})"),
-            None => format!("hung for {} s", self.patience.as_secs()),
+        let mut child = Child::spawn(command)?;
+        let fault = child.wait(Child::has_ended, self.patience)?;
+        let Progress { found, step } = (child.take_progress()?)
+            .unwrap_or_else(|| Progress { found: T::default(), step: "starting".into() });
+        let how = match fault {
+            None => return Ok(Outcome { found, death: None }),
+            Some(Fault::Died(_, status)) => format!("ended the process ({status})"),
+            Some(Fault::Stalled(time)) => format!("hung for {} s", time.as_secs()),
+            Some(fault) => format!("failed ({fault})"),
         };
-        let output = tail(&output)?;
-        let is_unreported =
-            |line: &&str| !line.trim().is_empty() && !line.starts_with("note: run with");
-        let words =
-            output.lines().rfind(is_unreported).map(|line| format!(", after printing {line:.300}"));
-        Ok(Outcome {
-            found,
-            death: Some(format!("{how} while {step}{}", words.unwrap_or_default())),
-        })
+        let last_line = child.log().into_iter().rfind(|line| !line.starts_with("note: run with"));
+        let words = last_line.map(|line| format!(", after printing {line:.300}"));
+        let death = format!("{how} while {step}{}", words.unwrap_or_default());
+        Ok(Outcome { found, death: Some(death) })
     }
-}
-
-/// Waits until `child` ends, or has not added to `progress` for `patience`.
-fn wait(child: &mut Child, progress: &File, patience: Duration) -> io::Result<Option<ExitStatus>> {
-    let (mut seen, mut since) = (0, Instant::now());
-    loop {
-        let (status, len) = (child.try_wait()?, progress.metadata()?.len());
-        if len != seen {
-            (seen, since) = (len, Instant::now());
-        }
-        if status.is_some() || since.elapsed() > patience {
-            return Ok(status);
-        }
-        thread::sleep(POLL);
-    }
-}
-
-/// The last megabyte of `file`.
-fn tail(file: &File) -> io::Result<String> {
-    let len = file.metadata()?.len();
-    let mut bytes = vec![0; len.min(1 << 20) as usize];
-    let start = len - bytes.len() as u64;
-    file.read_exact_at(&mut bytes, start)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// A probe, seen from inside.
 struct Probe<T> {
     found: T,
-    progress: File,
+    parent: Parent,
 }
 
 impl<T: Default + Serialize> Probe<T> {
     fn serve(run: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let progress = io::stdout().as_fd().try_clone_to_owned()?.into();
-        // Libraries print to stdout as they please.
-        rustix::stdio::dup2_stdout(io::stderr())?;
-        let mut probe = Self { found: T::default(), progress };
-        run(&mut probe)?;
-        probe.tell("exiting".into(), true)
+        let mut probe = Self { found: T::default(), parent: Parent::attach()? };
+        let result = run(&mut probe).and_then(|()| probe.step("exiting"));
+        probe.parent.conclude(result)
     }
 
     /// Announces what is about to be done.
     fn step(&mut self, step: impl Into<String>) -> Result<()> {
-        self.tell(step.into(), false)
-    }
-
-    fn tell(&mut self, step: String, is_done: bool) -> Result<()> {
-        let line = serde_json::to_string(&Progress { found: &self.found, step, is_done })?;
-        Ok(self.progress.write_all(format!("\n{line}\n").as_bytes())?)
+        self.parent.progress_with(&Progress { found: &self.found, step: step.into() })
     }
 }
 
 /// The `main` of a probe.
 pub fn serve(arguments: &Arguments) -> Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL))?;
     // A health check that runs every minute must not fill the disk.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
     let settings = weft_settings::Settings::read(env::vars_os()).settings;

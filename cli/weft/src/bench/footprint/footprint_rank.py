@@ -1,7 +1,9 @@
-"""One PyTorch rank of bench_footprint.py, which gives it RANK, WORLD_SIZE and a number of groups.
+"""One PyTorch rank of `weft bench footprint`.
+
+usage: RANK=N WORLD_SIZE=N footprint_rank.py GROUPS STORE
 
 It measures itself when every group has carried an all-reduce, and again when all but the default
-group are destroyed. The ranks meet, and leave their figures, in the working directory.
+group are destroyed. The ranks meet through the file STORE.
 """
 
 import json
@@ -43,9 +45,8 @@ def measure() -> dict[str, int]:
     return figures
 
 
-def main(count: int) -> None:
+def main(count: int, store: str) -> None:
     torch.cuda.set_device(DEVICE)
-    store = Path("store").absolute().as_uri()
     dist.init_process_group("nccl", init_method=store, rank=RANK, world_size=RANKS)
     groups = [dist.new_group() for _ in range(count - 1)]
     # A group's first collective makes its communicator and its connections.
@@ -57,8 +58,9 @@ def main(count: int) -> None:
     del group
     stages.append(measure())
     dist.destroy_process_group()
-    Path(f"rank{RANK}.json").write_text(json.dumps(stages))
+    # The command reads a line of this form as the result. A library may have left a line unfinished.
+    print("\n" + json.dumps({"Done": stages}), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), Path(sys.argv[2]).absolute().as_uri())

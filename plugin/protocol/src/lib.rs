@@ -24,6 +24,6 @@ pub mod wire;
 pub use failure::Failure;
 pub use limits::*;
 pub use nic::*;
-pub use report::{Report, ReportSlice};
+pub use report::{ReportSlice, collect_report};
 pub use transport::{Config, Striping};
 pub use weft_buffer::Buffer;

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Instant;
 
-use weft_status::{Awaited, CommunicatorId, Direction, Peer, STALLED_AFTER, Stall, Traffic};
+use weft_status::{
+    Awaited, CommunicatorId, Direction, Peer, Port, Rail, STALLED_AFTER, Stall, Traffic,
+};
 
 use crate::failure::Failure;
 
@@ -68,37 +70,29 @@ impl ReportSlice {
     }
 }
 
-/// The state of an endpoint or a group, as [`weft_status::Port`] describes it.
-#[derive(Clone, Debug, Default)]
-#[allow(missing_docs)]
-pub struct Report {
-    pub traffic: Traffic,
-    pub rails: Vec<Traffic>,
-    pub peers: Vec<Peer>,
-    pub stalls: Vec<Stall>,
-    pub failures: Vec<weft_status::Failure>,
-}
-
-impl Report {
-    /// Puts together the slices that `read` gives for each index at which it is told to start.
-    pub fn collect<E>(mut read: impl FnMut(usize) -> Result<ReportSlice, E>) -> Result<Self, E> {
-        let (mut report, mut places, mut start) = (Self::default(), BTreeMap::new(), Some(0));
-        while let Some(slice) = start.map(&mut read).transpose()? {
-            (start, report.traffic, report.rails) = (slice.next, slice.traffic, slice.rails);
-            report.stalls.extend(slice.stalls);
-            report.failures.extend(slice.failures.into_iter().map(|(peer, communicator, why)| {
-                weft_status::Failure { peer, communicator, error: why.to_string() }
-            }));
-            for (id, peer) in slice.peers {
-                places.insert(id, report.peers.len());
-                report.peers.push(peer);
-            }
+/// Puts together the slices that `read` gives for each index at which it is told to start.
+///
+/// The protocol does not know the port's id, kind, device and state, or the names of its NICs. Those
+/// are left for the caller to fill in.
+pub fn collect_report<E>(mut read: impl FnMut(usize) -> Result<ReportSlice, E>) -> Result<Port, E> {
+    let (mut port, mut places, mut start) = (Port::default(), BTreeMap::new(), Some(0));
+    while let Some(slice) = start.map(&mut read).transpose()? {
+        (start, port.traffic) = (slice.next, slice.traffic);
+        let rail = |traffic| Rail { nic: String::new(), traffic };
+        port.rails = slice.rails.into_iter().map(rail).collect();
+        port.stalls.extend(slice.stalls);
+        port.failures.extend(slice.failures.into_iter().map(|(peer, communicator, why)| {
+            weft_status::Failure { peer, communicator, error: why.to_string() }
+        }));
+        for (id, peer) in slice.peers {
+            places.insert(id, port.peers.len());
+            port.peers.push(peer);
         }
-        // A peer may have come or gone between two slices.
-        let place = |peer: &mut usize| places.get(peer).map(|&at| *peer = at).is_some();
-        report.stalls.retain_mut(|stall| place(&mut stall.peer));
-        report.failures.retain_mut(|failure| place(&mut failure.peer));
-        report.stalls.sort_by_key(|stall| std::cmp::Reverse(stall.age_ms));
-        Ok(report)
     }
+    // A peer may have come or gone between two slices.
+    let place = |peer: &mut usize| places.get(peer).map(|&at| *peer = at).is_some();
+    port.stalls.retain_mut(|stall| place(&mut stall.peer));
+    port.failures.retain_mut(|failure| place(&mut failure.peer));
+    port.stalls.sort_by_key(|stall| std::cmp::Reverse(stall.age_ms));
+    Ok(port)
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use weft_protocol::{Report, ReportSlice};
+use weft_protocol::{ReportSlice, collect_report};
 use weft_status::{Kind, PortState, Rail, Traffic};
 
 use crate::background::{self, Pollable};
@@ -150,11 +150,6 @@ impl<M: Machine> Port<M> {
         slice.rails().clone_into(&mut self.carried.lock());
     }
 
-    fn name_rails(&self, rails: &[Traffic]) -> Vec<Rail> {
-        let rail = |(nic, &traffic): (&String, _)| Rail { nic: nic.clone(), traffic };
-        self.nics.iter().zip(rails).map(rail).collect()
-    }
-
     /// Runs `body` under the lock if that comes within `patience`, and then hands the lock to any
     /// waiter.
     fn visit<T>(
@@ -217,7 +212,7 @@ impl<M: Machine> Pollable for Port<M> {
 
     fn status(&self) -> weft_status::Port {
         let mut failure = None;
-        let report = Report::collect(|start| {
+        let report = collect_report(|start| {
             let patience = if start == 0 { PATIENCE } else { 10 * PATIENCE };
             let slice = self.visit(patience, |Open { machine, rails, .. }| {
                 failure = machine.failure();
@@ -227,29 +222,20 @@ impl<M: Machine> Pollable for Port<M> {
             });
             slice.ok_or(None)?.map_err(Some)
         });
-        let (state, error, report) = match report {
+        let (state, error, mut report) = match report {
             Ok(report) if failure.is_none() => (PortState::Up, None, report),
             Ok(report) => (PortState::Failed, failure, report),
-            Err(Some(error)) => (PortState::Failed, Some(error.to_string()), Report::default()),
-            Err(None) => (PortState::Busy, None, Report::default()),
+            Err(Some(error)) => (PortState::Failed, Some(error.to_string()), Default::default()),
+            Err(None) => (PortState::Busy, None, Default::default()),
         };
-        let Report { traffic, rails, peers, stalls, failures } = report;
-        weft_status::Port {
-            id: self.id,
-            kind: M::KIND,
-            device: self.device.clone(),
-            state,
-            error,
-            traffic,
-            rails: self.name_rails(&rails),
-            peers,
-            stalls,
-            failures,
-        }
+        report.rails.iter_mut().zip(&self.nics).for_each(|(rail, nic)| rail.nic.clone_from(nic));
+        let device = self.device.clone();
+        weft_status::Port { id: self.id, kind: M::KIND, device, state, error, ..report }
     }
 
     fn carried(&self) -> Vec<Rail> {
-        self.name_rails(&self.carried.lock())
+        let rail = |(nic, &traffic): (&String, _)| Rail { nic: nic.clone(), traffic };
+        self.nics.iter().zip(&*self.carried.lock()).map(rail).collect()
     }
 }
 

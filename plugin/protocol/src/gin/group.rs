@@ -323,7 +323,7 @@ impl Group {
         self.transport.dropped
     }
 
-    /// One slice of the group's traffic and stalls at `now`, for [`crate::Report::collect`].
+    /// One slice of the group's traffic and stalls at `now`, for [`crate::collect_report`].
     pub fn report(&self, nic: &impl Host, now: Instant, start: usize) -> ReportSlice {
         let (Ranks { members, local, .. }, is_well) = (&self.ranks, !self.ranks.has_failed());
         let awaited = self.ranks.awaited_rank().filter(|_| is_well);

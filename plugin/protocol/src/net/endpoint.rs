@@ -305,7 +305,7 @@ impl Endpoint {
         self.transport.dropped
     }
 
-    /// One slice of the endpoint's traffic and stalls at `now`, for [`crate::Report::collect`].
+    /// One slice of the endpoint's traffic and stalls at `now`, for [`crate::collect_report`].
     pub fn report(&self, nic: &impl Host, now: Instant, start: usize) -> ReportSlice {
         let (peers, comms) = (self.transport.peers(), &self.dispatch.comms);
         let indices = start..peers.id_limit().max(comms.index_limit());

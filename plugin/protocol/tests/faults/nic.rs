@@ -123,8 +123,8 @@ impl SimNic {
     }
 
     /// Puts together the slices that `read` gives.
-    pub fn collect(&self, read: impl Fn(&Self, usize) -> ReportSlice) -> Report {
-        Report::collect(|start| Ok::<_, ()>(read(self, start))).unwrap()
+    pub fn collect(&self, read: impl Fn(&Self, usize) -> ReportSlice) -> weft_status::Port {
+        collect_report(|start| Ok::<_, ()>(read(self, start))).unwrap()
     }
 
     fn spot(&self, rail: u8) -> Spot {

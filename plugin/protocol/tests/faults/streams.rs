@@ -9,8 +9,8 @@ use rand::seq::SliceRandom;
 use weft_protocol::Failure::{Misuse, Oversized, Violation};
 use weft_protocol::net::*;
 use weft_protocol::wire::Handle;
-use weft_protocol::{Buffer, Failure, Report, Striping};
-use weft_status::Traffic;
+use weft_protocol::{Buffer, Failure, Striping};
+use weft_status::{Port, Traffic};
 
 use crate::network::Network;
 use crate::nic::SimNic;
@@ -489,14 +489,15 @@ impl Workload for Streams {
         if abort {
             endpoint.abort(nic);
         } else if !self.abandoned.contains(&true) && nic.net().hosts.iter().all(|it| !it.doomed) {
-            let Report { traffic, rails, .. } =
+            let Port { traffic, rails, .. } =
                 nic.collect(|nic, start| endpoint.report(nic, nic.now(), start));
             assert_eq!(
                 Traffic { retries: 0, errors: 0, ..traffic },
                 *script,
                 "the counts are wrong"
             );
-            let by_rail: u64 = rails.iter().map(|rail| rail.sent_bytes + rail.received_bytes).sum();
+            let by_rail: u64 =
+                rails.iter().map(|it| it.traffic.sent_bytes + it.traffic.received_bytes).sum();
             assert_eq!(by_rail, script.sent_bytes + script.received_bytes);
         }
     }

@@ -3,14 +3,13 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use weft_protocol::Report;
-use weft_status::{Awaited, Direction};
+use weft_status::{Awaited, Direction, Port};
 
 use super::*;
 
 impl Rig {
     /// What `rank` would report so many `seconds` from now.
-    pub(super) fn report(&self, rank: usize, seconds: u64) -> Report {
+    pub(super) fn report(&self, rank: usize, seconds: u64) -> Port {
         let then = self.nics[rank].now() + Duration::from_secs(seconds);
         self.nics[rank].collect(|nic, start| self.nodes[rank].report(nic, then, start))
     }

@@ -29,7 +29,7 @@ fn large_messages_load_the_rails_evenly() {
     let (mut rig, pipe) = Rig::pair(3, Scenario { rails: vec![4; 2], ..calm(2) });
     rig.expect(pipe, 4096, true);
     rig.deliver(pipe, vec![1; 4096]);
-    assert!(rig.report(0, 0).rails.iter().map(|rail| rail.sent_bytes).eq([1024; 4]));
+    assert!(rig.report(0, 0).rails.iter().map(|rail| rail.traffic.sent_bytes).eq([1024; 4]));
 }
 
 /// The network panics if the completion queue is overrun.
@@ -88,7 +88,10 @@ fn eager_messages_that_are_sent_in_place_move_on_to_other_rails() {
     for pipe in pipes.repeat(8) {
         rig.send(pipe, message, 0).unwrap().unwrap();
     }
-    assert_eq!(Vec::from_iter(rig.report(0, 0).rails.iter().map(|it| it.sent_messages)), [16; 2]);
+    assert_eq!(
+        Vec::from_iter(rig.report(0, 0).rails.iter().map(|it| it.traffic.sent_messages)),
+        [16; 2]
+    );
 }
 
 /// NCCL's LL protocol sends from host memory into the GPU's, where an eager message needs an upload.

@@ -1,62 +1,58 @@
-//! The little of the CUDA driver that an application needs. Nothing is freed before the exit.
+//! GPUs, streams and GPU memory, for the commands that act as an application.
+//!
+//! Nothing is freed before the process exits.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 use std::ptr::{self, null, null_mut};
 
 use anyhow::{Context, Result, bail, ensure};
+use cuda_sys::{
+    Api, ApplicationApi, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, CU_STREAM_NON_BLOCKING,
+    CUDA_ERROR_NOT_READY, CUDA_SUCCESS, CUcontext, CUresult, CUstream, Library,
+};
 use weft_host::{Memory, MemoryKind};
+use weft_settings::Settings;
 
-use crate::library::{self, functions};
+use crate::library;
 
-const LIBRARY: &str = "libcuda.so.1";
-const ERROR_NOT_READY: c_int = 600;
-const STREAM_NON_BLOCKING: c_uint = 1;
-const HANDLE_TYPE_DMA_BUF: c_uint = 1;
-
-functions!(Driver {
-    cuInit(c_uint) -> c_int;
-    cuGetErrorString(c_int, *mut *const c_char) -> c_int;
-    cuDeviceGetCount(*mut c_int) -> c_int;
-    cuDeviceGet(*mut c_int, c_int) -> c_int;
-    cuDevicePrimaryCtxRetain(*mut *mut c_void, c_int) -> c_int;
-    cuCtxSetCurrent(*mut c_void) -> c_int;
-    cuStreamCreate(*mut *mut c_void, c_uint) -> c_int;
-    cuStreamQuery(*mut c_void) -> c_int;
-    cuStreamSynchronize(*mut c_void) -> c_int;
-    cuMemAlloc_v2(*mut u64, usize) -> c_int;
-    cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, *mut c_void) -> c_int;
-    cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, *mut c_void) -> c_int;
-});
-
-// Apart, since drivers before CUDA 11.7 lack it.
-functions!(Exporter {
-    cuMemGetHandleForAddressRange(*mut c_int, u64, usize, c_uint, u64) -> c_int;
-});
-
-/// Calls the driver and checks the status.
+/// Calls an entry point in one of the driver's tables, and checks the status that it returns.
 macro_rules! call {
-    ($driver:expr, $function:ident $arguments:tt) => {
-        $driver.check(stringify!($function), ($driver.$function) $arguments)
+    ($driver:expr, $table:ident.$function:ident $arguments:tt) => {
+        match $driver.$table.$function {
+            Some(function) => $driver.check(stringify!($function), function $arguments),
+            None => Err(anyhow::anyhow!("the CUDA driver has no {}", stringify!($function))),
+        }
     };
+}
+
+struct Driver {
+    api: Api,
+    application: ApplicationApi,
 }
 
 impl Driver {
     fn start() -> Result<Self> {
-        let driver = Self::load(Path::new(LIBRARY)).context("no CUDA driver")?;
-        // SAFETY: it takes no pointer.
-        unsafe { call!(driver, cuInit(0)) }.context("no usable GPU")?;
+        // SAFETY: the library of that name is a CUDA driver.
+        let library =
+            unsafe { Library::open(Library::SONAME.as_ref()) }.context("no CUDA driver")?;
+        let driver =
+            Self { api: Api::resolve(&library), application: ApplicationApi::resolve(&library) };
+        // SAFETY: the call takes no pointer.
+        unsafe { call!(driver, api.cuInit(0)) }.context("no usable GPU")?;
         Ok(driver)
     }
 
-    fn check(&self, call: &str, status: c_int) -> Result<()> {
-        if status == 0 {
+    fn check(&self, call: &str, status: CUresult) -> Result<()> {
+        if status == CUDA_SUCCESS {
             return Ok(());
         }
         let mut text = null();
-        // SAFETY: the pointer is to a local.
-        unsafe { (self.cuGetErrorString)(status, &mut text) };
+        if let Some(describe) = self.api.cuGetErrorString {
+            // SAFETY: the pointer is to a local.
+            unsafe { describe(status, &mut text) };
+        }
         // SAFETY: the driver gives a static C string, or null for a status that it does not know.
         let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
         let text = text.unwrap_or(c"unknown").to_string_lossy();
@@ -64,39 +60,52 @@ impl Driver {
     }
 }
 
-/// How many GPUs there are. None is an error.
+/// Counts the GPUs that this process sees. It is an error if there are none.
 pub fn count_gpus() -> Result<usize> {
     let (driver, mut count) = (Driver::start()?, 0);
     // SAFETY: the pointer is to a local.
-    unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
+    unsafe { call!(driver, api.cuDeviceGetCount(&mut count)) }?;
     ensure!(count > 0, "no GPU");
     Ok(count as usize)
 }
 
+/// Reads one of the `CU_DEVICE_ATTRIBUTE_*` values of a GPU, without making a context on it.
+pub fn attribute(ordinal: u32, attribute: c_uint) -> Result<c_int> {
+    let (driver, mut device, mut value) = (Driver::start()?, 0, 0);
+    // SAFETY: the pointers are to locals.
+    unsafe {
+        call!(driver, api.cuDeviceGet(&mut device, ordinal.cast_signed()))?;
+        call!(driver, api.cuDeviceGetAttribute(&mut value, attribute, device))?;
+    }
+    Ok(value)
+}
+
 /// Whether the driver is the stand-in of Weft's tests, whose times say nothing about a GPU.
 pub fn is_stand_in() -> bool {
-    let driver = library::open(Path::new(LIBRARY));
+    let driver = library::open(Path::new(Library::SONAME));
     // SAFETY: only the symbol's presence is used.
     driver.is_ok_and(|driver| unsafe { driver.get::<*const c_void>(b"fakeCudaCount") }.is_ok())
 }
 
-/// A DMA-BUF of all of `memory`, if that is on a GPU whose driver gives one.
+/// Exports all of `memory` as a DMA-BUF, if it is on a GPU whose driver can do that.
 pub fn export_dma_buf(memory: &dyn Memory) -> Option<OwnedFd> {
-    let is_on_gpu = memory.kind() == MemoryKind::Cuda;
-    let exporter = is_on_gpu.then(|| Exporter::load(Path::new(LIBRARY)))?.ok()?;
-    let (mut fd, address, size) = (-1, memory.address().addr() as u64, memory.size());
+    let driver = (memory.kind() == MemoryKind::Cuda).then(Driver::start)?.ok()?;
+    let (address, size) = (memory.address().addr() as u64, memory.size());
+    let (mut fd, kind): (c_int, _) = (-1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+    let out = (&raw mut fd).cast();
     // SAFETY: the pointer is to a local, and the driver checks the range.
-    let status = unsafe {
-        (exporter.cuMemGetHandleForAddressRange)(&mut fd, address, size, HANDLE_TYPE_DMA_BUF, 0)
-    };
-    // SAFETY: the driver has just opened it for the caller.
-    (status == 0).then(|| unsafe { OwnedFd::from_raw_fd(fd) })
+    unsafe { call!(driver, api.cuMemGetHandleForAddressRange(out, address, size, kind, 0)) }
+        .ok()?;
+    // SAFETY: the driver has just opened the descriptor for the caller.
+    Some(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-/// A GPU whose primary context is current on this thread, which is how NCCL learns the device.
+/// A GPU and a stream on it. Opening a GPU makes its primary context current on this thread, which
+/// is how NCCL learns which GPU to use.
 pub struct Gpu {
-    driver: Driver,
-    stream: *mut c_void,
+    driver: Box<Driver>,
+    context: CUcontext,
+    stream: CUstream,
 }
 
 /// Room for `u32` elements on a GPU.
@@ -121,16 +130,23 @@ impl DeviceArray {
 
 impl Gpu {
     pub fn open(ordinal: usize) -> Result<Self> {
-        let driver = Driver::start()?;
+        let driver = Box::new(Driver::start()?);
         let (mut device, mut context, mut stream) = (0, null_mut(), null_mut());
         // SAFETY: the pointers are to locals, and each handle comes from the call before.
         unsafe {
-            call!(driver, cuDeviceGet(&mut device, ordinal as c_int))?;
-            call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
-            call!(driver, cuCtxSetCurrent(context))?;
-            call!(driver, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING))?;
+            call!(driver, api.cuDeviceGet(&mut device, ordinal as c_int))?;
+            call!(driver, api.cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(driver, application.cuCtxSetCurrent(context))?;
+            call!(driver, application.cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING))?;
         }
-        Ok(Self { driver, stream })
+        Ok(Self { driver, context, stream })
+    }
+
+    /// Opens a GPU with the driver that `WEFT_CUDA_DRIVER` names, as the plugin would.
+    pub fn open_as_configured(ordinal: u32, settings: &Settings) -> Result<Self> {
+        // Once that driver has been loaded, the name `libcuda.so.1` refers to it.
+        weft_gpu::Driver::load(settings.cuda_driver.as_deref(), false)?;
+        Self::open(ordinal as usize)
     }
 
     /// The stream on which all work is ordered.
@@ -139,17 +155,25 @@ impl Gpu {
     }
 
     pub fn is_idle(&self) -> Result<bool> {
+        let query = self.driver.application.cuStreamQuery;
+        let query = query.context("the CUDA driver has no cuStreamQuery")?;
         // SAFETY: the stream is live.
-        match unsafe { (self.driver.cuStreamQuery)(self.stream) } {
-            ERROR_NOT_READY => Ok(false),
+        match unsafe { query(self.stream) } {
+            CUDA_ERROR_NOT_READY => Ok(false),
             status => self.driver.check("cuStreamQuery", status).map(|()| true),
         }
+    }
+
+    /// Waits until the stream is idle.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { call!(self.driver, api.cuStreamSynchronize(self.stream)) }
     }
 
     pub fn allocate(&self, capacity: usize) -> Result<DeviceArray> {
         let (mut address, size) = (0, capacity * size_of::<u32>());
         // SAFETY: the pointer is to a local.
-        unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, size)) }?;
+        unsafe { call!(self.driver, api.cuMemAlloc(&mut address, size)) }?;
         Ok(DeviceArray { address, capacity })
     }
 
@@ -164,19 +188,15 @@ impl Gpu {
     fn copy_in(&self, to: u64, values: &[impl Integer]) -> Result<()> {
         let (from, size) = (values.as_ptr().cast(), size_of_val(values));
         // SAFETY: `values` holds `size` bytes, and the copy ends before it can.
-        unsafe {
-            call!(self.driver, cuMemcpyHtoDAsync_v2(to, from, size, self.stream))?;
-            call!(self.driver, cuStreamSynchronize(self.stream))
-        }
+        unsafe { call!(self.driver, api.cuMemcpyHtoDAsync(to, from, size, self.stream)) }?;
+        self.synchronize()
     }
 
     fn copy_out(&self, from: u64, values: &mut [impl Integer]) -> Result<()> {
         let (to, size) = (values.as_mut_ptr().cast(), size_of_val(values));
         // SAFETY: as in `copy_in`, and any bits are a valid integer.
-        unsafe {
-            call!(self.driver, cuMemcpyDtoHAsync_v2(to, from, size, self.stream))?;
-            call!(self.driver, cuStreamSynchronize(self.stream))
-        }
+        unsafe { call!(self.driver, api.cuMemcpyDtoHAsync(to, from, size, self.stream)) }?;
+        self.synchronize()
     }
 }
 
@@ -193,6 +213,12 @@ pub struct GpuMemory {
 impl GpuMemory {
     pub fn new(gpu: Gpu, size: usize) -> Result<Self> {
         Ok(Self { array: gpu.allocate(size.div_ceil(size_of::<u32>()))?, gpu })
+    }
+
+    /// Makes its GPU's context current on this thread again, after another GPU has been used.
+    pub fn make_current(&self) -> Result<()> {
+        // SAFETY: the context is retained until the process exits.
+        unsafe { call!(self.gpu.driver, application.cuCtxSetCurrent(self.gpu.context)) }
     }
 
     fn span(&self, offset: usize, size: usize) -> u64 {

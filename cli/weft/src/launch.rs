@@ -47,7 +47,7 @@ pub fn print(options: &Options) -> Result<()> {
         let value = shlex::bytes::try_quote(value.as_bytes())?;
         script.extend([b"export ", name.as_bytes(), b"=", &value, b"\n"].concat());
     }
-    crate::print(&script)
+    crate::output::print(&script)
 }
 
 /// Returns only if the command cannot be started, with the status that a shell gives then.

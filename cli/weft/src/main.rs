@@ -12,19 +12,23 @@ mod launch;
 mod library;
 mod locate;
 mod nccl_check;
+mod output;
 mod ranks;
 mod selection;
+mod severity;
 mod share;
 mod size;
 mod status;
+mod text;
 mod tune;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
+
+use crate::output::print;
 
 /// Selects, checks and measures the Weft NCCL network plugin.
 #[derive(Parser)]
@@ -113,12 +117,4 @@ fn completions(shell: Shell) -> Vec<u8> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut weft, "weft", &mut script);
     script
-}
-
-/// Writes to stdout. A reader that has seen enough, such as `head`, is no error.
-fn print(bytes: &[u8]) -> Result<()> {
-    match io::stdout().write_all(bytes) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

@@ -11,18 +11,10 @@ const UNITS: [(&str, usize); 4] = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size(pub usize);
 
-/// Any number of bytes above 0. Each unit is a power of 1024.
+/// Reads a number of bytes above 0, in any spelling that a setting takes. Units are powers of 1024.
 pub fn bytes(text: &str) -> Option<usize> {
-    let text = text.trim();
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let unit = match text[number.len()..].to_ascii_lowercase().as_str() {
-        "" | "b" => 1,
-        "k" | "kb" | "ki" | "kib" => 1 << 10,
-        "m" | "mb" | "mi" | "mib" => 1 << 20,
-        "g" | "gb" | "gi" | "gib" => 1 << 30,
-        _ => return None,
-    };
-    number.trim_end().parse::<usize>().ok()?.checked_mul(unit).filter(|&bytes| bytes > 0)
+    let bytes = weft_settings::parse_bytes(text.trim())?;
+    usize::try_from(bytes).ok().filter(|&bytes| bytes > 0)
 }
 
 impl FromStr for Size {
@@ -57,6 +49,11 @@ mod tests {
             (" 128k", "128 KiB"),
             ("4096 KiB", "4 MiB"),
             ("1G", "1 GiB"),
+            ("+008b", "8 B"),
+            ("64Ki", "64 KiB"),
+            ("2 mB", "2 MiB"),
+            ("1.5M", "1536 KiB"),
+            ("0x400", "1 KiB"),
         ] {
             assert_eq!(typed.parse::<Size>().unwrap().to_string(), shown);
         }
@@ -64,7 +61,7 @@ mod tests {
 
     #[test]
     fn refuses_what_is_not_a_size_of_message() {
-        for typed in ["", "0", "-1", "K", "2G", "1.5M", "8 pages", "99999999999999999G", "8é"] {
+        for typed in ["", "0", "-1", "K", "2G", "1.5", "8 pages", "99999999999999999G", "8é"] {
             assert!(typed.parse::<Size>().is_err(), "{typed:?}");
         }
     }

@@ -91,3 +91,12 @@ entry_points! {
         11070 => cuStreamWriteValue64(CUstream, CUdeviceptr, u64, c_uint);
     }
 }
+
+entry_points! {
+    /// The entry points that an application needs besides, and that the plugin never calls.
+    pub struct ApplicationApi {
+        4000 => cuCtxSetCurrent(CUcontext);
+        2000 => cuStreamCreate(*mut CUstream, c_uint);
+        2000 => cuStreamQuery(CUstream);
+    }
+}

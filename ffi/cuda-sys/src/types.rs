@@ -41,6 +41,7 @@ const _: () = assert!(size_of::<CUmemAllocationProp>() == 32 && size_of::<CUmemA
 
 pub const CUDA_SUCCESS: CUresult = 0;
 pub const CUDA_ERROR_INVALID_VALUE: CUresult = 1;
+pub const CUDA_ERROR_NOT_READY: CUresult = 600;
 pub const CUDA_ERROR_NOT_PERMITTED: CUresult = 800;
 
 pub const CU_GET_PROC_ADDRESS_LEGACY_STREAM: u64 = 1;
@@ -49,6 +50,7 @@ pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
 /// The store is fenced behind the stream's earlier writes.
 pub const CU_STREAM_WRITE_VALUE_DEFAULT: c_uint = 0;
 
+pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
 pub const CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: c_uint = 100;
 pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_uint = 110;
 pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: c_uint = 116;

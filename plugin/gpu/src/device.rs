@@ -62,8 +62,8 @@ impl Driver {
     }
 
     /// Whether the GPU has a C2C link to its CPU. The driver has no attribute for that, but such a
-    /// GPU walks the host's page tables and one that has only PCIe does not. It is only for the log.
-    pub(crate) fn has_c2c_link(&self, ordinal: u32) -> bool {
+    /// GPU walks the host's page tables and one that has only PCIe does not. It serves only for messages.
+    pub fn has_c2c_link(&self, ordinal: u32) -> bool {
         let attribute = CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
         self.device(ordinal).and_then(|device| self.supports(device, attribute)).unwrap_or(false)
     }

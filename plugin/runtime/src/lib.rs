@@ -22,6 +22,7 @@ mod nccl;
 mod net;
 mod network;
 mod port;
+pub mod provider;
 mod queue_pairs;
 mod rails;
 mod registration;

@@ -16,7 +16,7 @@ mod snapshot;
 
 pub use board::{Board, THREAD_NAME, check_file_size};
 pub use communicator::{Communicator, CommunicatorId, Party};
-pub use launch::Launch;
+pub use launch::{Launch, Launcher, NotANumber, Variables};
 pub use pace::Pace;
 pub use reader::{Error, Reader};
 pub use saved::{Format, Saved};

@@ -22,8 +22,8 @@ use self::hosts::Hosts;
 pub use self::options::Options;
 use self::runs::{Plugin, Run, Setup, Work};
 pub use self::trials::{Arguments as RankArguments, COMMAND as RANK_COMMAND, run as run_rank};
-use crate::doctor::one_line;
 use crate::locate;
+use crate::text::printable;
 
 /// The status with which clap ends too.
 const COULD_NOT_START: u8 = 2;
@@ -33,7 +33,7 @@ pub fn run(options: &Options) -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("weft: {}", one_line(format!("{error:#}")));
+            eprintln!("weft: {}", printable(format!("{error:#}")));
             ExitCode::from(COULD_NOT_START)
         }
     }
@@ -51,7 +51,7 @@ fn accept(options: &Options) -> Result<bool> {
             let has_baseline = matches!(run.work, Work::Sweep { .. }) && options.baseline.is_some();
             for plugin in [Plugin::Weft].into_iter().chain(has_baseline.then_some(Plugin::Baseline))
             {
-                crate::print(&runs::shell_line(&run.command(plugin)?)?)?;
+                crate::output::print(&runs::shell_line(&run.command(plugin)?)?)?;
             }
         }
         return Ok(true);
@@ -59,7 +59,7 @@ fn accept(options: &Options) -> Result<bool> {
 
     check_files(&setup, &runs)?;
     let logs = make_logs(options.logs.as_deref())?;
-    let say = |line: String| crate::print((one_line(line) + "\n").as_bytes());
+    let say = |line: String| crate::output::print((printable(line) + "\n").as_bytes());
     let Hosts { names, ranks_per_host } = &setup.hosts;
     say(format!("Hosts: {}; ranks on each: {ranks_per_host}", names.join(", ")))?;
     say(format!("Logs: {}", logs.display()))?;

@@ -3,9 +3,8 @@
 //! This is the program of one rank. Each all-reduce has new values, and every element is checked.
 //! Rank 0 ends with the line with which nccl-tests does, so that one reader judges both.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::path::PathBuf;
-use std::ptr::null_mut;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,9 +12,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::cluster::{self, Cluster, Place};
 use crate::cuda::{self, DeviceArray, Gpu};
-use crate::library::functions;
 use crate::nccl_check::nccl::{self, Communicator, Nccl, UniqueId};
 use crate::size::Size;
+use crate::text::printable;
 
 /// The hidden command that runs a rank.
 pub const COMMAND: &str = "accept-rank";
@@ -27,7 +26,6 @@ const SIZES: [usize; 5] = [8, 16 << 10, 400_004, 4 << 20, 64 << 20];
 const SOAK_COMMUNICATORS: u32 = 4;
 /// How long the all-reduce that cannot finish is left to run before it is aborted.
 const TIME_TO_STALL: Duration = Duration::from_secs(1);
-const POLL: Duration = Duration::from_millis(1);
 const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
@@ -78,7 +76,7 @@ impl Trial {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let meeting = cluster::Options::default();
     let place = Place::find(&meeting)?;
-    let name = format!("rank {} on {}", place.rank, place.host.escape_debug());
+    let name = format!("rank {} on {}", place.rank, printable(&place.host));
     let (path, _) = match &arguments.libnccl {
         Some(path) => nccl::named(path)?,
         None => nccl::find().map_err(|_| anyhow!("{name} finds no NCCL; give --libnccl"))?,
@@ -93,7 +91,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let mut rank = Rank { cluster, gpu: &gpu, nccl: &nccl, array, counts: sizes, sums: 0 };
         match arguments.trial {
             Trial::Communicators { count } => rank.exercise(count, Duration::ZERO)?,
-            Trial::Abort => rank.survive_abort(&Doomed::load(&path)?)?,
+            Trial::Abort => rank.survive_abort()?,
             Trial::Soak { seconds } => {
                 rank.exercise(SOAK_COMMUNICATORS, Duration::from_secs(seconds.into()))?;
             }
@@ -122,7 +120,7 @@ impl<'a> Rank<'a> {
     /// Gives all ranks the value of rank 0, once all have come this far.
     fn agree<T: serde::Serialize + serde::de::DeserializeOwned>(&mut self, value: T) -> Result<T> {
         for (rank, arrival) in self.cluster.gather(())?.into_iter().flatten().enumerate() {
-            let host = self.cluster.host(rank).unwrap_or("an unknown host").escape_debug();
+            let host = printable(self.cluster.host(rank).unwrap_or("an unknown host"));
             arrival.map_err(|loss| anyhow!("rank {rank} on {host} {loss}"))?;
         }
         self.cluster.broadcast(Some(value))
@@ -174,10 +172,10 @@ impl<'a> Rank<'a> {
         communicators.into_iter().try_for_each(Communicator::destroy)
     }
 
-    fn survive_abort(&mut self, doomed: &Doomed) -> Result<()> {
+    fn survive_abort(&mut self) -> Result<()> {
         let bystander = self.join()?;
         self.sweep(&bystander)?;
-        self.abort_in_mid_transfer(doomed)?;
+        self.abort_in_mid_transfer()?;
         self.sweep(&bystander).context("beside the aborted communicator")?;
         let successor = self.join().context("after the abort")?;
         self.sweep(&successor).context("after the abort")?;
@@ -186,47 +184,19 @@ impl<'a> Rank<'a> {
     }
 
     /// The last rank stays out of an all-reduce, as a dead one would, and then all abort it.
-    fn abort_in_mid_transfer(&mut self, doomed: &Doomed) -> Result<()> {
-        let (id, Place { rank, size, .. }) = (self.unique_id()?, self.cluster.place.clone());
-        let check = |call: &str, status: c_int| {
-            ensure!(status == 0, "{call} failed with NCCL's error {status}");
-            Ok(())
-        };
-        let (mut raw, count, stream) =
-            (null_mut(), self.counts[SIZES.len() - 1], self.gpu.stream());
-        // SAFETY: the pointer is to a local.
-        let status =
-            unsafe { (doomed.ncclCommInitRank)(&mut raw, size as c_int, id, rank as c_int) };
-        check("ncclCommInitRank", status)?;
-        let data = self.array.first(count);
-        // SAFETY: the array holds `count` elements and is never freed, and the communicator is live.
-        let start =
-            || unsafe { (doomed.ncclAllReduce)(data, data, count, UINT32, SUM, raw, stream) };
-        // The first one makes the connections.
-        check("ncclAllReduce", start())?;
-        let since = Instant::now();
-        while !self.gpu.is_idle()? {
-            ensure!(since.elapsed() < PATIENCE, "an all-reduce did not finish");
-            thread::sleep(POLL);
-        }
+    fn abort_in_mid_transfer(&mut self) -> Result<()> {
+        let (doomed, count) = (self.join()?, self.counts[SIZES.len() - 1]);
+        // This first all-reduce makes the connections.
+        doomed.all_reduce(&self.array, count)?;
         self.agree(())?;
-        if rank + 1 < size {
-            // It may already fail because the last rank has aborted, which is no fault.
-            start();
+        if self.cluster.place.rank + 1 < self.cluster.place.size {
+            let data = self.array.first(count);
+            // The call may fail because the last rank has aborted already, which is not a fault.
+            // SAFETY: the array holds `count` elements, and is never freed.
+            let _ = unsafe { doomed.start_all_reduce(data, data, count) };
         }
         thread::sleep(TIME_TO_STALL);
-        // SAFETY: the communicator is live, and is not used again.
-        check("ncclCommAbort", unsafe { (doomed.ncclCommAbort)(raw) })?;
+        doomed.abort()?;
         self.agree(())
     }
 }
-
-const UINT32: c_int = 3;
-const SUM: c_int = 0;
-
-// The calls of the communicator that is aborted, whose handle a `Communicator` does not give away.
-functions!(Doomed {
-    ncclCommInitRank(*mut *mut c_void, c_int, UniqueId, c_int) -> c_int;
-    ncclAllReduce(u64, u64, usize, c_int, c_int, *mut c_void, *mut c_void) -> c_int;
-    ncclCommAbort(*mut c_void) -> c_int;
-});

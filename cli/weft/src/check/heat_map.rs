@@ -8,6 +8,7 @@ use anstyle::{AnsiColor, Style};
 use super::findings::rate;
 use super::report::{Host, Nic, Report, Status};
 use crate::bench::plot::text;
+use crate::text::printable;
 
 const LEGEND: &str = "S slow, X down, C corrupts, - missing, ? not known";
 const MAX_LABEL_CHARS: usize = 40;
@@ -90,7 +91,7 @@ impl Display for Terminal<'_> {
 }
 
 pub fn svg(report: &Report) -> Result<String, fmt::Error> {
-    let names: Vec<_> = report.columns.iter().map(|name| name.escape_debug().to_string()).collect();
+    let names: Vec<_> = report.columns.iter().map(printable).collect();
     let labels = widest(report.hosts.iter().map(|host| &host.label));
     let left = 1.5 * MARGIN + labels as f64 * CHAR_WIDTH;
     let top = 5.5 * MARGIN + widest(names.iter()) as f64 * CHAR_WIDTH;

@@ -53,17 +53,9 @@ impl<'a> Host<'a> {
 
     fn start_worker(&self) -> Result<Crew> {
         let environment = Environment::read(Release::NEWEST);
-        let settings = environment.settings().settings;
         let job = worker::Job { patience: self.timeout / 4 };
         Crew::alone(worker::COMMAND, self.rank, &job, self.timeout, |command| {
             command.envs(environment.set_by_files());
-            // The plugin passes these settings on to libfabric in the same way.
-            if settings.disable_unsolicited_write {
-                command.env("FI_EFA_USE_UNSOLICITED_WRITE_RECV", "0");
-            }
-            if settings.disable_dmabuf {
-                command.env("FI_HMEM_CUDA_USE_DMABUF", "0");
-            }
         })
     }
 }

@@ -124,7 +124,7 @@ fn present(report: &Report, options: &Options) -> Result<()> {
         true => writeln!(text, "{}", serde_json::to_string_pretty(report)?)?,
         false => write!(text, "{report}")?,
     }
-    crate::print(&text.into_inner())?;
+    crate::output::print(&text.into_inner())?;
     if let Some(Some(path)) = &options.heat_map {
         let written = fs::write(path, heat_map::svg(report)?);
         written.with_context(|| format!("cannot write {}", path.display()))?;

@@ -3,18 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
-use anstyle::{AnsiColor, Style};
+use anstyle::Style;
 use serde::Serialize;
 use weft_topology::list;
 
 use super::evidence::{End, Evidence, Grade, Standing, Typical};
-use super::findings::{Finding, Severity, rate};
+use super::findings::{Finding, rate};
 use super::order::Outcome;
 use super::rounds::Member;
 use crate::bench::table::number;
 use crate::cluster::LeaderLost;
-use crate::doctor::{counted, one_line};
+use crate::severity::Severity;
 use crate::share::Share;
+use crate::text::{counted, printable};
 
 /// The text is for reading. JSON has all of them.
 const SHOWN_FINDINGS: usize = 40;
@@ -119,8 +120,8 @@ impl Report {
         names.iter().for_each(|name| *namesakes.entry(name).or_insert(0) += 1);
         let host = |(rank, name): (usize, &Option<String>)| {
             let label = match name {
-                Some(only) if namesakes[name] == 1 => only.escape_debug().to_string(),
-                Some(shared) => format!("{} (rank {rank})", shared.escape_debug()),
+                Some(only) if namesakes[name] == 1 => printable(only),
+                Some(shared) => format!("{} (rank {rank})", printable(shared)),
                 None => format!("rank {rank}"),
             };
             Host {
@@ -150,16 +151,12 @@ impl Report {
     }
 
     fn write_finding(&self, f: &mut fmt::Formatter<'_>, finding: &Finding) -> fmt::Result {
-        let (word, style) = match finding.severity {
-            Severity::Error => ("error", AnsiColor::Red.on_default().bold()),
-            Severity::Warning => ("warning", AnsiColor::Yellow.on_default().bold()),
-        };
         let hosts = match finding.ranks.len() {
             count if count > 2 && count == self.hosts.len() => format!("all {count} hosts"),
             _ => list(finding.ranks.iter().map(|&rank| &self.hosts[rank].label)),
         };
-        let [id, message, fix] = [&finding.id, &finding.message, &finding.fix].map(one_line);
-        writeln!(f, "{style}{word:<7}{style:#}  {hosts}: {message} [{id}]\n    fix  {fix}\n")
+        let [id, message, fix] = [&finding.id, &finding.message, &finding.fix].map(printable);
+        writeln!(f, "{}  {hosts}: {message} [{id}]\n    fix  {fix}\n", finding.severity)
     }
 
     fn write_totals(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

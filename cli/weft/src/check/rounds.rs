@@ -10,10 +10,10 @@ use super::evidence::{Evidence, Purpose, Trial};
 use super::host::Host;
 use super::order::{Address, Order, Outcome};
 use super::plan::{self, Pairing};
-use super::survey::{Survey, clipped};
+use super::survey::Survey;
 use crate::cluster::{Cluster, Loss};
-use crate::doctor::counted;
 use crate::share::Share;
+use crate::text::{clipped, counted};
 
 /// No provider's address is longer.
 const MAX_ADDRESS_BYTES: usize = 256;

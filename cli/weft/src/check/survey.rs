@@ -12,13 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::child::wait_for;
 use crate::selection::{Environment, Release};
+use crate::severity::Severity;
+use crate::text::clipped;
 
 /// The doctor gives up on each of its probes by itself, so this is for a doctor that is stuck.
 const TIMEOUTS_FOR_THE_DOCTOR: u32 = 8;
 const MAX_NICS: usize = 256;
 const MAX_FACTS: usize = 500;
 const MAX_PROBLEMS: usize = 50;
-const MAX_TEXT_CHARS: usize = 1000;
 
 const VARIABLE_PREFIXES: [&str; 4] = ["WEFT_", "OFI_NCCL_", "NCCL_", "FI_"];
 /// Variables that start so name a host's own things, or only choose what is logged. Where they
@@ -77,7 +78,7 @@ pub struct Nic {
 pub struct Problem {
     pub id: String,
     pub check: String,
-    pub severity: String,
+    pub severity: Severity,
     pub message: String,
     pub fix: String,
 }
@@ -180,11 +181,6 @@ impl Survey {
         }
         self
     }
-}
-
-/// The start of a text from another host.
-pub fn clipped(text: &str) -> String {
-    format!("{text:.MAX_TEXT_CHARS$}")
 }
 
 fn named<const N: usize>(facts: [(&str, Option<String>); N]) -> BTreeMap<String, String> {

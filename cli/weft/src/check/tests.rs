@@ -2,14 +2,19 @@
 
 use std::collections::BTreeSet;
 
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
 use super::evidence::{End, Evidence, Trial};
-use super::findings::{self, Severity};
+use super::findings;
+use super::heat_map;
 use super::order::Outcome;
 use super::plan::{self, MAX_ROUNDS};
 use super::report::Report;
 use super::rounds::Member;
 use super::survey::{Nic, Survey};
-use super::{Share, heat_map};
+use crate::severity::Severity;
+use crate::share::Share;
 
 const SOUND: Outcome = Outcome::Intact { mbps: 95e3, bytes: 1 };
 const HALF: Outcome = Outcome::Intact { mbps: 48e3, bytes: 1 };
@@ -75,15 +80,6 @@ fn touches(ends: [End; 2], host: usize) -> bool {
     ends.iter().any(|end| end.host == host)
 }
 
-/// A seeded stream of numbers.
-fn random(mut state: u64) -> impl FnMut(usize) -> usize {
-    move |below| {
-        state =
-            state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 33) as usize % below
-    }
-}
-
 #[test]
 fn the_rounds_do_not_grow_with_the_hosts() {
     for hosts in [16, 160, 1600] {
@@ -135,7 +131,8 @@ fn a_bad_host_is_told_from_its_partners() {
 #[test]
 fn any_three_faults_at_once_are_found_among_noise() {
     for seed in 0..300 {
-        let mut random = random(seed);
+        let mut generator = SmallRng::seed_from_u64(seed);
+        let mut random = |below: usize| generator.random_range(0..below);
         let faults = [(); 3].map(|()| (random(16), random(5), random(3)));
         let verdict = check(&members(16, 4), |ends, round| {
             let hits = faults

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Loss;
+use super::loss::Loss;
 
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// The first message may come from a stranger.

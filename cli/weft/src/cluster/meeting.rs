@@ -10,12 +10,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
 use super::link::{Link, Message, Streams};
-use super::{LeaderLost, Loss, Options, Peer, Place, tcp};
+use super::loss::{LeaderLost, Loss};
+use super::options::Options;
+use super::peer::Peer;
+use super::place::Place;
+use super::tcp;
+use crate::text::{excerpt, printable};
 
 /// The range of the time after which a silent rank counts as dead.
 const MIN_SILENCE: Duration = Duration::from_secs(3);
@@ -67,7 +71,7 @@ pub(super) fn meet(
     }
     let socket = tcp::dial((host, port), patience).context(meeting.absent_leader());
     let joined = socket.and_then(|socket| meeting.join(tcp::streams(socket, silence)?));
-    joined.with_context(|| format!("cannot meet at {}, port {port}", host.escape_debug()))
+    joined.with_context(|| format!("cannot meet at {}, port {port}", printable(host)))
 }
 
 struct Meeting<'a> {
@@ -79,7 +83,7 @@ struct Meeting<'a> {
 impl Meeting<'_> {
     fn lead(&self, callers: impl Iterator<Item = Streams> + Send + 'static) -> Result<Vec<Peer>> {
         let mut greeting = Greeting { weft_token: [0; 16], host: self.place.host.clone() };
-        getrandom(&mut greeting.weft_token, GetRandomFlags::empty())?;
+        getrandom::fill(&mut greeting.weft_token).map_err(|error| anyhow!(error))?;
         let (sender, arrivals) = mpsc::channel();
         let (greeting, room) = (Arc::new(greeting), self.place.size + MAX_STRANGERS);
         thread::spawn(move || {
@@ -98,7 +102,7 @@ impl Meeting<'_> {
             && let Ok((hello, link)) = arrivals.recv_timeout(left)
         {
             if let Some(reason) = self.objection(&hello, &peers) {
-                eprintln!("weft: refused a process on {}: {reason}", hello.host.escape_debug());
+                eprintln!("weft: refused a process on {}: {reason}", excerpt(&hello.host));
                 link.send(&Message::of(&Admission::Err(reason))?);
             } else {
                 peers[hello.rank - 1] = Peer { host: Some(hello.host), link: Ok(link) };
@@ -113,7 +117,7 @@ impl Meeting<'_> {
     fn objection(&self, hello: &Hello, peers: &[Peer]) -> Option<String> {
         let (rank, size) = (hello.rank, self.place.size);
         if hello.purpose != self.purpose {
-            let theirs = hello.purpose.escape_debug();
+            let theirs = excerpt(&hello.purpose);
             Some(format!("it runs `weft {theirs}`, and rank 0 runs `weft {}`", self.purpose))
         } else if hello.size != size || !(1..size).contains(&rank) {
             Some(format!("it is rank {rank} of {}, and rank 0 counts {size} ranks", hello.size))
@@ -142,9 +146,7 @@ impl Meeting<'_> {
         link.send(&Message::of(&Hello { weft_token, host: own_host, rank, size, purpose })?);
         match link.receive::<Admission>(Instant::now(), 2 * self.patience) {
             Ok(Ok(())) => Ok(host),
-            Ok(Err(reason)) => {
-                Err(anyhow!("rank 0 refused this process: {:.300}", reason.escape_debug()))
-            }
+            Ok(Err(reason)) => Err(anyhow!("rank 0 refused this process: {}", excerpt(&reason))),
             Err(loss) => Err(LeaderLost { host: Some(host), loss }.into()),
         }
     }

@@ -8,107 +8,28 @@
 
 mod folder;
 mod link;
+mod loss;
 mod meeting;
 pub mod nodelist;
+mod options;
+mod peer;
 mod place;
 mod tcp;
 #[cfg(test)]
 mod tests;
 
-use std::fmt::{self, Display};
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use self::link::{Link, Message};
+pub use self::loss::{LeaderLost, Loss};
+pub use self::options::Options;
+use self::peer::Peer;
 pub use self::place::Place;
 pub use self::tcp::dial;
-
-/// How the ranks find each other.
-#[derive(Clone, Default, clap::Args)]
-#[group(id = "cluster")]
-pub struct Options {
-    /// Meet the other ranks in this shared folder, and not at MASTER_ADDR
-    #[arg(long, value_name = "DIR")]
-    pub rendezvous: Option<PathBuf>,
-    /// Meet at this port [default: MASTER_PORT or 29500; under torchrun, the next one]
-    #[arg(long, value_name = "PORT", conflicts_with = "rendezvous")]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
-    pub rendezvous_port: Option<u16>,
-    /// Call this host so [default: Slurm's name for it, or else its host name]
-    #[arg(long, value_name = "NAME")]
-    pub host_name: Option<String>,
-}
-
-/// Why a rank no longer takes part. As text, it follows the rank's name.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Loss {
-    NeverArrived,
-    /// Its process ended, or its connection broke.
-    Died,
-    /// It sent no sign of life for this many seconds.
-    Silent(u64),
-    /// It is alive, but did not answer within this many seconds.
-    Late(u64),
-    /// It sent something too large, or of the wrong form.
-    Garbled,
-}
-
-impl Display for Loss {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NeverArrived => write!(f, "never arrived"),
-            Self::Died => write!(f, "died, or its connection broke"),
-            Self::Silent(seconds) => write!(f, "gave no sign of life for {seconds} s"),
-            Self::Late(seconds) => write!(f, "did not answer within {seconds} s"),
-            Self::Garbled => write!(f, "sent a message that this release of weft cannot read"),
-        }
-    }
-}
-
-/// The error of every call, on the other ranks, once rank 0 is lost.
-#[derive(Debug)]
-pub struct LeaderLost {
-    pub host: Option<String>,
-    pub loss: Loss,
-}
-
-impl Display for LeaderLost {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let host = self.host.as_ref().map(|host| format!(" on {}", host.escape_debug()));
-        write!(f, "rank 0{}, which leads, {}", host.unwrap_or_default(), self.loss)
-    }
-}
-
-impl std::error::Error for LeaderLost {}
-
-/// Another rank.
-struct Peer {
-    host: Option<String>,
-    link: Result<Link, Loss>,
-}
-
-impl Peer {
-    /// A rank that fails to answer is lost for good, since its answer could come at any time.
-    fn receive<T: DeserializeOwned>(
-        &mut self,
-        since: Instant,
-        patience: Duration,
-    ) -> Result<T, Loss> {
-        let link = self.link.as_ref().map_err(Loss::clone)?;
-        link.receive(since, patience).inspect_err(|loss| self.link = Err(loss.clone()))
-    }
-
-    fn send(&self, message: &Message) {
-        // The next receive tells what became of a rank that is gone.
-        if let Ok(link) = &self.link {
-            link.send(message);
-        }
-    }
-}
 
 /// This rank's part in a job. Dropping it waits until what it has sent is delivered.
 pub struct Cluster {

@@ -3,59 +3,15 @@
 use std::env;
 
 use anyhow::{Context, Result, ensure};
+use weft_status::{Launcher, Variables};
 
-use super::{Options, nodelist};
+use super::nodelist;
+use super::options::Options;
 
 const MAX_RANKS: usize = 1 << 20;
 const MAX_HOST_NAME_BYTES: usize = 255;
 /// PyTorch's default, which a cluster that trains is likely to allow.
 const DEFAULT_PORT: u16 = 29500;
-
-/// The names of one launcher's variables.
-struct Launcher {
-    rank: &'static str,
-    size: &'static str,
-    local_rank: &'static str,
-    /// How many ranks are on this host.
-    local_size: &'static str,
-    /// Together they tell this launch from others.
-    job: &'static [&'static str],
-}
-
-const SRUN: Launcher = Launcher {
-    rank: "SLURM_PROCID",
-    // A batch script has a rank and SLURM_NTASKS too, though it is alone.
-    size: "SLURM_STEP_NUM_TASKS",
-    local_rank: "SLURM_LOCALID",
-    local_size: "SLURM_STEP_TASKS_PER_NODE",
-    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-};
-
-/// The innermost comes first: `srun` may start `torchrun`, or the daemons of `mpirun`.
-const LAUNCHERS: [Launcher; 4] = [
-    Launcher {
-        rank: "RANK",
-        size: "WORLD_SIZE",
-        local_rank: "LOCAL_RANK",
-        local_size: "LOCAL_WORLD_SIZE",
-        job: &[],
-    },
-    Launcher {
-        rank: "OMPI_COMM_WORLD_RANK",
-        size: "OMPI_COMM_WORLD_SIZE",
-        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
-        local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
-        job: &["PMIX_NAMESPACE"],
-    },
-    Launcher {
-        rank: "PMI_RANK",
-        size: "PMI_SIZE",
-        local_rank: "MPI_LOCALRANKID",
-        local_size: "MPI_LOCALNRANKS",
-        job: &[],
-    },
-    SRUN,
-];
 
 /// Where this process stands in its job.
 #[derive(Clone, Debug)]
@@ -83,15 +39,10 @@ impl Place {
     }
 
     pub(super) fn read(options: &Options, get: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let get = |name: &str| Some(get(name)?.trim().to_owned()).filter(|text| !text.is_empty());
-        let number = |name: &str| {
-            let parse = |text: String| {
-                text.parse::<usize>().with_context(|| format!("{name}={text:?} is not a number"))
-            };
-            get(name).map(parse).transpose()
-        };
-        let is_complete = |it: &&Launcher| get(it.rank).is_some() && get(it.size).is_some();
-        let launcher = LAUNCHERS.iter().find(is_complete);
+        let variables = Variables(get);
+        let get = |name: &str| variables.text(name);
+        let number = |name| variables.number(name).map(|it| it.map(|number| number as usize));
+        let launcher = variables.launchers().find(|launcher| get(launcher.size).is_some());
         ensure!(launcher.is_some() || get("RANK").is_none(), "RANK is set, but WORLD_SIZE is not");
 
         let host = options.host_name.clone().or_else(|| get("SLURMD_NODENAME"));
@@ -119,17 +70,18 @@ impl Place {
         ensure!(size <= MAX_RANKS, "{}={size} is above {MAX_RANKS}", launcher.size);
         ensure!(rank < size, "{}={rank} is not below {}={size}", launcher.rank, launcher.size);
         (place.rank, place.size) = (rank, size);
-        place.job = launcher.job.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join(".");
+        place.job =
+            launcher.launch.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join(".");
 
         // A wrapper may have copied an outer launcher's rank into RANK, and nothing else.
-        let agrees = |it: &&Launcher| {
+        let agrees = |it: &Launcher| {
             get(it.rank) == get(launcher.rank) && get(it.size) == get(launcher.size)
         };
-        let agreeing = || LAUNCHERS.iter().filter(agrees);
+        let agreeing = || variables.launchers().filter(agrees);
         let local_rank = agreeing().find_map(|it| number(it.local_rank).transpose());
         place.local_rank = local_rank.transpose()?.unwrap_or(0);
         // torchrun numbers the hosts in an order of its own.
-        if agrees(&&SRUN)
+        if agrees(&Launcher::SRUN)
             && !place.is_under_torchrun
             && let Some(list) = get("SLURM_STEP_NODELIST")
         {
@@ -155,12 +107,16 @@ impl Place {
         if let Some(port) = port {
             return Ok((host, port));
         }
+        // torchrun's own store listens on MASTER_PORT.
+        Ok((host, self.port_beside_master(self.is_under_torchrun.into())?))
+    }
+
+    /// The port that lies `distance` above `MASTER_PORT`, or below it if there is no room above.
+    pub fn port_beside_master(&self, distance: u16) -> Result<u16> {
         let port = self.master_port.as_ref().map_or(Ok(DEFAULT_PORT), |text| {
             let port = text.parse().ok().filter(|&port| port != 0);
             port.with_context(|| format!("MASTER_PORT={text:?} is not a port"))
         })?;
-        // torchrun's own store listens on MASTER_PORT.
-        let beside = port.checked_add(1).unwrap_or(port - 1);
-        Ok((host, if self.is_under_torchrun { beside } else { port }))
+        Ok(port.checked_add(distance).unwrap_or_else(|| port - distance))
     }
 }

@@ -4,87 +4,26 @@
 //! [`checks`] turn what the probes found into a [`Report`]. The plugin's `init` stops at its first
 //! obstacle, so libfabric and the GPUs are also probed apart from it.
 
+mod case;
 mod checks;
 mod probe;
 mod report;
 mod tree;
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use serde::Serialize;
-use weft_settings::Settings;
 use weft_topology::Host;
 use weft_tuner::Nccl;
 
+use self::case::Case;
+pub use self::case::Options;
 use self::probe::Prober;
 pub use self::probe::{Arguments as ProbeArguments, COMMAND as PROBE_COMMAND, serve};
-use self::report::{Report, Severity};
-pub use self::report::{counted, one_line};
+use self::report::Report;
 use crate::selection::{Environment, Release};
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Fail unless Weft has these too
-    #[arg(long, value_name = "FEATURE", value_delimiter = ',', ignore_case = true)]
-    require: Vec<Feature>,
-    /// The job's NCCL [default: a preloaded one, that of python3's PyTorch, or the loader's]
-    #[arg(long, value_name = "LIB", conflicts_with = "nccl_version")]
-    nccl: Option<PathBuf>,
-    /// Take the job's NCCL to be this release, such as 2.20.5 [default: the one found, or the newest]
-    #[arg(long, value_name = "VERSION")]
-    nccl_version: Option<Release>,
-    /// Give up on a library that makes no progress for this long
-    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    timeout: u32,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum Feature {
-    /// Traffic goes over EFA
-    Efa,
-    /// NCCL has the NICs reach the memory of each GPU
-    Gpudirect,
-    /// GPU-initiated networking can run
-    Gin,
-    /// The GPU can drive the NICs itself (EFA-GDA)
-    Gda,
-}
-
-/// What is known before any library is loaded.
-struct Case<'a> {
-    options: &'a Options,
-    nccl: Nccl,
-    /// Whose rules for finding a plugin are followed.
-    release: Release,
-    environment: Environment,
-    settings: Settings,
-    host: Host,
-}
-
-impl Case<'_> {
-    fn has_efa(&self) -> bool {
-        !self.host.efa_devices().is_empty()
-    }
-
-    fn requires(&self, feature: Feature) -> bool {
-        let require = &self.options.require;
-        require.contains(&feature) || (feature == Feature::Gin && require.contains(&Feature::Gda))
-    }
-
-    /// How bad it is to lack `feature`.
-    fn lacking(&self, feature: Feature) -> Severity {
-        if self.requires(feature) { Severity::Error } else { Severity::Warning }
-    }
-}
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let patience = Duration::from_secs(options.timeout.into());
@@ -104,7 +43,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     } else {
         write!(text, "{report}")?;
     }
-    crate::print(&text.into_inner())?;
+    crate::output::print(&text.into_inner())?;
     Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

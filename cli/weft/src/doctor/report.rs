@@ -6,8 +6,10 @@ use std::fmt::{self, Display};
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
+use super::case::{Case, Feature};
 use super::tree::{self, Device, Gpu};
-use super::{Case, Feature};
+use crate::severity::Severity;
+use crate::text::printable;
 
 /// What a line of the report is about, in the order of the lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -23,15 +25,6 @@ pub enum Check {
     Network,
     Gin,
     Loopback,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    /// NCCL would not use Weft, the job would fail, or something that was required is missing.
-    Error,
-    /// The job would run, but slower or at some risk.
-    Warning,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -102,11 +95,11 @@ impl Report {
 
     /// Says what `check` found. Its status follows from its problems.
     pub fn sum_up(&mut self, check: Check, summary: impl Display) {
-        self.checks.insert(check, Line { status: Status::Ok, summary: one_line(summary) });
+        self.checks.insert(check, Line { status: Status::Ok, summary: printable(summary) });
     }
 
     pub fn skip(&mut self, check: Check, why: impl Display) {
-        self.checks.insert(check, Line { status: Status::Skipped, summary: one_line(why) });
+        self.checks.insert(check, Line { status: Status::Skipped, summary: printable(why) });
     }
 
     pub fn add(
@@ -116,7 +109,7 @@ impl Report {
         message: impl Display,
         fix: impl Display,
     ) {
-        let (message, fix) = (one_line(message), one_line(fix));
+        let (message, fix) = (printable(message), printable(fix));
         if self.problems.iter().all(|known| known.message != message) {
             self.problems.push(Problem { id, check, severity, message, fix });
         }
@@ -180,18 +173,6 @@ impl Report {
     }
 }
 
-/// Values and paths may hold anything, and must not drive the terminal.
-pub fn one_line(text: impl Display) -> String {
-    let escape =
-        |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
-    text.to_string().chars().map(escape).collect()
-}
-
-/// `1 GPU` or `8 GPUs`.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 impl From<Severity> for Status {
     fn from(severity: Severity) -> Self {
         match severity {
@@ -206,8 +187,8 @@ impl Display for Status {
         let (word, style) = match self {
             Self::Ok => ("ok", AnsiColor::Green.on_default()),
             Self::Skipped => ("skipped", Style::new().dimmed()),
-            Self::Warning => ("warning", AnsiColor::Yellow.on_default().bold()),
-            Self::Error => ("error", AnsiColor::Red.on_default().bold()),
+            Self::Warning => return Severity::Warning.fmt(f),
+            Self::Error => return Severity::Error.fmt(f),
         };
         write!(f, "{style}{word:<7}{style:#}")
     }
@@ -230,14 +211,14 @@ impl Display for Report {
         };
         self.checks.range(..Check::Loopback).try_for_each(|check| line(f, check))?;
         if !self.devices.is_empty() {
-            let name = one_line(self.instance_type.as_deref().unwrap_or("This host"));
+            let name = printable(self.instance_type.as_deref().unwrap_or("This host"));
             let rate = self.line_rate_mbps.map(|mbps| format!(": expect {}", tree::rate(mbps)));
             writeln!(f, "\n{name}{}", rate.unwrap_or_default())?;
             writeln!(f, "{}", tree::draw(&self.gpus, &self.devices))?;
         }
         self.checks.range(Check::Loopback..).try_for_each(|check| line(f, check))?;
         for Problem { id, severity, message, fix, .. } in &self.problems {
-            writeln!(f, "\n{}  {message} [{id}]\n    fix  {fix}", Status::from(*severity))?;
+            writeln!(f, "\n{severity}  {message} [{id}]\n    fix  {fix}")?;
         }
         let bold = Style::new().bold();
         writeln!(f, "\n{bold}{}{bold:#}", self.verdict())

@@ -3,9 +3,9 @@
 use serde::Serialize;
 use weft_topology::Layout;
 
-use super::Case;
+use super::case::Case;
 use super::probe::{Fabric, Gpus, Network};
-use super::report::{counted, one_line};
+use crate::text::{counted, nic_name, printable};
 
 #[derive(Serialize)]
 pub struct Gpu {
@@ -60,7 +60,7 @@ pub(super) fn devices(
             None => vec![weft_topology::Nic { name: name.clone(), pci: None, speed_mbps: None }],
         };
         let rail = |nic: &weft_topology::Nic| Rail {
-            nic: nic.name.trim_end_matches("-rdm").to_owned(),
+            nic: nic_name(&nic.name).to_owned(),
             pci: nic.pci.map(|pci| pci.to_string()),
             speed_mbps: plan.map_or(speed_mbps, |plan| plan.speed_mbps / nics.len() as u32),
         };
@@ -123,7 +123,7 @@ fn branches(nodes: &[Node], indent: &str) -> String {
         let (fork, stem) =
             if index + 1 == nodes.len() { ("└─", "   ") } else { ("├─", "│  ") };
         let below = branches(children, &format!("{indent}{stem}"));
-        format!("{indent}{fork} {}\n{below}", one_line(label))
+        format!("{indent}{fork} {}\n{below}", printable(label))
     };
     nodes.iter().enumerate().map(branch).collect()
 }

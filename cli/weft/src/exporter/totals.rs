@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use weft_status::{Snapshot, Traffic};
 
 use crate::status::metrics::{Labels, Metrics};
+use crate::text::nic_name;
 
 /// Jobs name their NICs, so the names need a bound. No instance has more than half as many.
 const MOST_NICS: usize = 64;
@@ -41,11 +42,6 @@ pub struct Totals {
     counted: BTreeMap<u32, (u64, Sums)>,
 }
 
-/// libfabric calls an EFA NIC `rdmap79s0-rdm`, and sysfs `rdmap79s0`.
-fn device(nic: &str) -> &str {
-    nic.strip_suffix("-rdm").unwrap_or(nic)
-}
-
 /// Raises what has been `counted` to `now`, and adds the difference to `total`.
 fn advance(total: &mut u64, counted: &mut u64, now: u64) {
     *total = total.saturating_add(now.saturating_sub(*counted));
@@ -60,13 +56,13 @@ impl Totals {
     /// Gives `nic` series of its own, if there is room. Returns its label.
     pub fn admit<'a>(&mut self, nic: &'a str) -> &'a str {
         let has_room = self.host.nics.len() < MOST_NICS;
-        let label = if has_room { device(nic) } else { self.label(nic) };
+        let label = if has_room { nic_name(nic) } else { self.label(nic) };
         self.host.nics.entry(label.to_owned()).or_default();
         label
     }
 
     pub fn label<'a>(&self, nic: &'a str) -> &'a str {
-        if self.host.nics.contains_key(device(nic)) { device(nic) } else { OTHER }
+        if self.host.nics.contains_key(nic_name(nic)) { nic_name(nic) } else { OTHER }
     }
 
     pub fn labels(&self) -> impl Iterator<Item = &str> {

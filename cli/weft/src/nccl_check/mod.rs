@@ -10,16 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-use serde::{Deserialize, Serialize};
 
-use crate::size::Size;
+use self::rank::{Job, SIZES};
 use crate::{cuda, locate, ranks};
 pub use rank::{input, run as run_rank};
 
 pub const RANK_COMMAND: &str = "nccl-check-rank";
-
-/// From one element per rank to many pipeline steps, with one size that nothing divides evenly.
-const SIZES: [Size; 5] = [Size(8), Size(8 << 10), Size(400_004), Size(4 << 20), Size(32 << 20)];
 
 /// What keeps NCCL to this host, and makes it log its connections.
 pub const ENVIRONMENT: [(&str, &str); 5] = [
@@ -49,13 +45,6 @@ pub struct Options {
     /// Show NCCL's log
     #[arg(long, short)]
     verbose: bool,
-}
-
-/// What the ranks are to do.
-#[derive(Serialize, Deserialize)]
-pub struct Job {
-    nccl: PathBuf,
-    gpus: usize,
 }
 
 pub fn run(options: &Options) -> Result<()> {

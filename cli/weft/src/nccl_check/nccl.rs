@@ -37,6 +37,7 @@ functions!(Functions {
     ncclCommSplit(*mut c_void, c_int, c_int, *mut *mut c_void, *mut c_void) -> c_int;
     ncclCommGetAsyncError(*mut c_void, *mut c_int) -> c_int;
     ncclCommDestroy(*mut c_void) -> c_int;
+    ncclCommAbort(*mut c_void) -> c_int;
 });
 
 /// The NCCL that a job would load, with its version.
@@ -209,6 +210,13 @@ impl Communicator<'_> {
         let status = unsafe { call(self.raw, colour as c_int, key as c_int, &mut raw, null_mut()) };
         self.nccl.check("ncclCommSplit", status)?;
         Ok(Self { raw, ..*self })
+    }
+
+    /// Gives the communicator up, together with any collective that is still running on it.
+    pub fn abort(self) -> Result<()> {
+        // SAFETY: the communicator is live, and `self` is its only handle.
+        let status = unsafe { (self.nccl.0.ncclCommAbort)(self.raw) };
+        self.nccl.check("ncclCommAbort", status)
     }
 
     pub fn destroy(self) -> Result<()> {

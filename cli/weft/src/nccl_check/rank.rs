@@ -1,11 +1,24 @@
 //! What each of the two processes does.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::nccl::{Nccl, UniqueId};
-use super::{Job, SIZES};
 use crate::cuda::Gpu;
 use crate::ranks::Rank;
+use crate::size::Size;
+
+/// From one element per rank to many pipeline steps, with one size that nothing divides evenly.
+pub const SIZES: [Size; 5] = [Size(8), Size(8 << 10), Size(400_004), Size(4 << 20), Size(32 << 20)];
+
+/// What the ranks are to do.
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub nccl: PathBuf,
+    pub gpus: usize,
+}
 
 pub fn run(rank: &mut Rank, job: &Job) -> Result<()> {
     let gpu = Gpu::open(rank.index % job.gpus)?;

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::Release;
+use weft_tuner::Release;
 
 /// NCCL cuts names and values to this length.
 const MAX_BYTES: usize = 1023;

@@ -16,13 +16,13 @@ use weft_settings::{NET_ALIASES, PUBLISHED_MARKER, listed_in};
 pub use weft_tuner::{MAX_NAME_BYTES, Release};
 
 pub use self::conf::Flaw;
+pub use self::search::LIBRARY_PATH;
 
 pub const NET: &str = "NCCL_NET";
 pub const NET_PLUGIN: &str = "NCCL_NET_PLUGIN";
 pub const REF_COUNT: &str = "NCCL_NET_PLUGIN_REF_COUNT";
 /// What NCCL takes GIN from before it looks in the network's library.
 pub const DEFAULT_GIN: &str = "libnccl-gin.so";
-pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
 const CONF_FILE: &str = "NCCL_CONF_FILE";
 const SYSTEM_CONF: &str = "/etc/nccl.conf";

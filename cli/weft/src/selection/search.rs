@@ -5,9 +5,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::LIBRARY_PATH;
 use crate::locate::is_same_file;
 
+pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const CACHE: &str = "/etc/ld.so.cache";
 
 /// The folders of `LD_LIBRARY_PATH`, in order. An empty entry is the current one.

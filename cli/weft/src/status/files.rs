@@ -9,7 +9,7 @@ use std::thread;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::survey::Survey;
-use super::text::Text;
+use crate::text::excerpt;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// Most of the time that a shared file system takes is latency.
@@ -19,7 +19,7 @@ const READERS: usize = 16;
 pub fn read(paths: &[&Path]) -> Result<Survey> {
     let mut files = Vec::new();
     for path in paths {
-        files.extend(list(path).with_context(|| Text(&path.to_string_lossy()).to_string())?);
+        files.extend(list(path).with_context(|| excerpt(&path.to_string_lossy()))?);
     }
     let parts: Vec<_> = thread::scope(|scope| {
         let shares = files.chunks(files.len().div_ceil(READERS));
@@ -34,7 +34,7 @@ pub fn read(paths: &[&Path]) -> Result<Survey> {
         problems.extend(outcome.err().map(|error| format!("{}: {error:#}", path.display())));
     }
     if let (true, Some(problem)) = (surveys.is_empty(), problems.first()) {
-        bail!("{}", Text(problem));
+        bail!("{}", excerpt(problem));
     }
     surveys.extend(problems.into_iter().map(|problem| Survey::failed(None, problem)));
     Ok(Survey::merge(surveys))

@@ -7,8 +7,6 @@ use anyhow::{Result, ensure};
 use super::survey::Survey;
 use crate::cluster::{self, Cluster, Place};
 
-/// PyTorch's default for `MASTER_PORT`.
-const USUAL_MASTER_PORT: u16 = 29500;
 /// The job that is asked about still holds `MASTER_PORT`, and `weft check` may have the next.
 const PORT_OFFSET: u16 = 2;
 
@@ -22,10 +20,8 @@ pub fn gather(
     let place = Place::find(options)?;
     ensure!(place.is_launched, "--all-hosts must be started by srun, mpirun or torchrun");
     let mut options = options.clone();
-    if options.rendezvous.is_none() {
-        let master = std::env::var("MASTER_PORT").ok().and_then(|port| port.trim().parse().ok());
-        let beside = master.unwrap_or(USUAL_MASTER_PORT).checked_add(PORT_OFFSET);
-        options.rendezvous_port.get_or_insert(beside.unwrap_or(USUAL_MASTER_PORT + PORT_OFFSET));
+    if options.rendezvous.is_none() && options.rendezvous_port.is_none() {
+        options.rendezvous_port = Some(place.port_beside_master(PORT_OFFSET)?);
     }
     let mut cluster = Cluster::meet(place, &options, "status", patience)?;
     cluster.broadcast(cluster.is_leader().then_some(()))?;

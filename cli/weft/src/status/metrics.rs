@@ -7,7 +7,7 @@ use anyhow::Result;
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::text::Text;
+use crate::text::excerpt;
 
 /// By name: a metric's help, and its value by labels.
 #[derive(Default)]
@@ -25,7 +25,7 @@ impl Labels {
     /// The value is made printable, since it ends up in alerts and on terminals.
     pub fn and(&self, name: &'static str, value: impl Display) -> Self {
         let mut labels = self.clone();
-        labels.0.push((name, Text(&value.to_string()).to_string()));
+        labels.0.push((name, excerpt(&value.to_string())));
         labels
     }
 

@@ -121,7 +121,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
     };
     let Some(survey) = whole_job else { return Ok(()) };
-    crate::print(render(options, &survey, Scope::Job, &mut History::default())?.as_bytes())
+    crate::output::print(render(options, &survey, Scope::Job, &mut History::default())?.as_bytes())
 }
 
 fn this_host() -> Result<Survey> {

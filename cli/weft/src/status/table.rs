@@ -12,7 +12,8 @@ use weft_status::{Awaited, GdaComm, Kind, Port, PortState, Snapshot, Traffic, un
 use super::findings::{self, Finding};
 use super::summary::{self, RailKey};
 use super::survey::{Scope, Survey};
-use super::text::{NAMED, Text, count, name, rate, seconds};
+use super::text::{NAMED, name, rate, seconds};
+use crate::text::{counted, excerpt};
 
 /// The most peers, stalls, findings of one kind and processes of many hosts that are listed.
 const LISTED: usize = 8;
@@ -76,8 +77,8 @@ impl fmt::Display for Tables<'_> {
             writeln!(f, "Found no process with a communicator open on Weft that could be read.")?;
         } else if self.scope == Scope::Job {
             let hosts = BTreeSet::from_iter(processes.iter().map(|process| &process.host)).len();
-            let read = count(processes.len() as u64, "process", "processes");
-            writeln!(f, "Read {read} on {}.", count(hosts as u64, "host", "hosts"))?;
+            let read = counted(processes.len(), "process");
+            writeln!(f, "Read {read} on {}.", counted(hosts, "host"))?;
         }
         for alike in self.findings.chunk_by(|a, b| a.kind == b.kind) {
             let listed = if alike[0].is_effect { NAMED } else { LISTED };
@@ -95,7 +96,7 @@ impl fmt::Display for Tables<'_> {
             unseen => writeln!(
                 f,
                 "Found nothing wrong here, but did not see {} of the job; --all-hosts reads all.",
-                count(unseen, "rank", "ranks")
+                counted(unseen, "rank")
             ),
         }
     }
@@ -121,7 +122,7 @@ impl Tables<'_> {
             headings.extend([">SENDING", ">RECEIVING"]);
         }
         let rows = rails.iter().map(|(&key, rail)| {
-            let (device, nic) = (Text(key.0).to_string(), Text(rail.nic).to_string());
+            let (device, nic) = (excerpt(key.0), excerpt(rail.nic));
             let mut row = vec![device, key.1.to_string(), nic, rail.state().to_string()];
             row.extend(cells(rail.traffic));
             row.push(rail.speed().map_or("-".to_owned(), rate));
@@ -134,13 +135,13 @@ impl Tables<'_> {
 
 fn heading(f: &mut fmt::Formatter<'_>, process: &Snapshot) -> fmt::Result {
     let pid = process.pid;
-    write!(f, "{} process {pid} ({}", Text(&process.host), Text(&process.command))?;
+    write!(f, "{} process {pid} ({}", excerpt(&process.host), excerpt(&process.command))?;
     process.rank.map_or(Ok(()), |rank| write!(f, ", rank {rank}"))?;
     if process.own_pid != pid {
         write!(f, ", process {} to its peers", process.own_pid)?;
     }
     let ports = |is_it: fn(&Port) -> bool| process.ports.iter().filter(|it| is_it(it)).count();
-    write!(f, "): {}", count(process.ports.len() as u64, "port", "ports"))?;
+    write!(f, "): {}", counted(process.ports.len(), "port"))?;
     for (what, number) in [
         ("for GIN", ports(|port| port.kind == Kind::Gin)),
         ("failed", ports(|port| port.state == PortState::Failed)),
@@ -206,7 +207,7 @@ fn gda(f: &mut fmt::Formatter<'_>, comms: &[GdaComm]) -> fmt::Result {
         let state = if comm.failure.is_some() { "failed" } else { "up" };
         let counts = [comm.rank, comm.ranks, comm.contexts, comm.queue_pairs].map(u64::from);
         let counts = counts.into_iter().chain([comm.errors]).map(|count| count.to_string());
-        [Text(&comm.device).to_string(), state.to_owned()].into_iter().chain(counts).collect()
+        [excerpt(&comm.device), state.to_owned()].into_iter().chain(counts).collect()
     });
     let headings =
         ["GPU-DRIVEN GIN ON", "STATE", ">RANK", ">RANKS", ">CONTEXTS", ">QUEUE PAIRS", ">ERRORS"];

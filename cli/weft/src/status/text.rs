@@ -1,38 +1,23 @@
 //! Names and figures in words.
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Write};
 use std::ops::RangeInclusive;
 
 use indicatif::DecimalBytes;
 use weft_status::{CommunicatorId, Party};
 
-/// The most characters of a name or of an error that are shown.
-const LONGEST: usize = 1000;
+use crate::text::excerpt;
+
 /// The most processes or hosts that one finding names, and the most ranges of ranks.
 pub const NAMED: usize = 3;
 const RANGES: usize = 8;
-
-/// A name as a terminal can show it. What is not printable is written as Rust would escape it.
-pub struct Text<'a>(pub &'a str);
-
-impl fmt::Display for Text<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut characters = self.0.chars();
-        characters.by_ref().take(LONGEST).try_for_each(|character| match character {
-            '"' | '\'' | '\\' => f.write_char(character),
-            _ => character.escape_debug().fmt(f),
-        })?;
-        characters.next().map_or(Ok(()), |_| f.write_str("..."))
-    }
-}
 
 /// Such as `rank 3 (gpu-7 process 4242)`.
 pub fn name(party: &Party) -> String {
     let pid = party.pid.map(|pid| format!(" process {pid}")).unwrap_or_default();
     match party.rank {
-        Some(rank) => format!("rank {rank} ({}{pid})", Text(&party.host)),
-        None => format!("{}{pid}", Text(&party.host)),
+        Some(rank) => format!("rank {rank} ({}{pid})", excerpt(&party.host)),
+        None => format!("{}{pid}", excerpt(&party.host)),
     }
 }
 
@@ -50,7 +35,7 @@ pub fn names(parties: &[&Party]) -> String {
         return few(parties.iter().map(|party| name(party)));
     }
     let hosts: BTreeSet<_> = parties.iter().map(|party| &party.host).collect();
-    format!("{} (on {})", ranks_of(parties), few(hosts.iter().map(|host| Text(host).to_string())))
+    format!("{} (on {})", ranks_of(parties), few(hosts.iter().map(|host| excerpt(host))))
 }
 
 /// The runs of consecutive numbers among `sorted`.
@@ -96,10 +81,6 @@ pub fn rate(bytes_per_second: u64) -> String {
 
 pub fn seconds(milliseconds: u64) -> String {
     format!("{:.1} s", milliseconds as f64 / 1e3)
-}
-
-pub fn count(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
 }
 
 /// The form of a verb whose subject is so many.

@@ -7,6 +7,7 @@
 mod data;
 mod findings;
 mod job;
+mod options;
 mod plan;
 mod plugin;
 mod proof;
@@ -20,70 +21,18 @@ mod timing;
 
 use std::fs;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::value_parser;
 use tempfile::NamedTempFile;
-use weft_tuner::{Collective, Named, TunerFile};
+use weft_tuner::TunerFile;
 
 use self::job::Job;
+pub use self::options::Options;
 use self::plan::Plan;
 use self::report::Report;
 use self::start::Start;
-use crate::cluster;
-use crate::size::Size;
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Where rank 0 writes the rules
-    #[arg(long, short, value_name = "FILE", default_value = "weft.tuner")]
-    output: PathBuf,
-    /// Replace that file if it exists
-    #[arg(long)]
-    force: bool,
-    /// Write nothing, but time this file of rank 0's against none, and fail if it is slower anywhere
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["output", "force"])]
-    verify: Option<PathBuf>,
-    /// Finish within about this many seconds. The largest sizes are left out if they do not fit
-    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
-    budget: u32,
-    /// The smallest size. Each is twice the one before
-    #[arg(long, value_name = "SIZE", default_value = "4K")]
-    min_size: Size,
-    /// The largest size. Each rank needs twice that of GPU memory
-    #[arg(long, value_name = "SIZE", default_value = "1G")]
-    max_size: Size,
-    /// The collectives to tune
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = collective)]
-    #[arg(default_value = "allreduce,allgather,reducescatter")]
-    collectives: Vec<Collective>,
-    /// Draw the times in this picture too
-    #[arg(long, value_name = "FILE")]
-    svg: Option<PathBuf>,
-    /// Show the times of every candidate, and not only of the rules
-    #[arg(long, short)]
-    verbose: bool,
-    /// The job's NCCL [default: a preloaded one, that of python3's PyTorch, or the loader's]
-    #[arg(long, value_name = "LIB")]
-    nccl: Option<PathBuf>,
-    /// Weft's library [default: the one that came with this program]
-    #[arg(long, value_name = "PATH")]
-    plugin: Option<PathBuf>,
-    /// Give up after this many seconds without progress
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
-    timeout: u32,
-    #[command(flatten)]
-    cluster: cluster::Options,
-}
-
-fn collective(text: &str) -> Result<Collective, String> {
-    match Collective::from_name(text.trim())? {
-        Collective::Broadcast | Collective::Reduce => Err("NCCL has only rings for it".into()),
-        collective => Ok(collective),
-    }
-}
 
 pub fn run(options: &Options) -> Result<()> {
     let began = Instant::now();
@@ -122,7 +71,7 @@ pub fn run(options: &Options) -> Result<()> {
     if is_leader {
         let report =
             Report { findings: &findings, nccl: &start.version, is_verbose: options.verbose };
-        crate::print(report.to_string().as_bytes())?;
+        crate::output::print(report.to_string().as_bytes())?;
         let verdict = match &options.verify {
             Some(path) => report.verdict_on(path),
             None => {
@@ -130,7 +79,7 @@ pub fn run(options: &Options) -> Result<()> {
             }
         };
         options.svg.iter().try_for_each(|path| report.plot().save(path))?;
-        crate::print(verdict?.as_bytes())?;
+        crate::output::print(verdict?.as_bytes())?;
     }
     job.leave()
 }

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use weft_tuner::Release;
 
-use super::Options;
 use super::data::MAX_RANKS;
+use super::options::Options;
 use super::plan::Plan;
 use super::plugin::Trials;
 use crate::cluster::{Cluster, Loss, Place};
@@ -16,6 +16,7 @@ use crate::cuda::{self, Gpu};
 use crate::locate;
 use crate::nccl_check::nccl::{self, Nccl, UniqueId};
 use crate::selection::{Environment, NET, NET_NAME, NET_PLUGIN};
+use crate::text::{excerpt, printable};
 
 /// Earlier ones do not show a tuner which algorithms they can run.
 const OLDEST: Release = Release::new(22, 0);
@@ -133,15 +134,15 @@ fn local_ranks(
     let (mut counts, mut first_terms) = (std::collections::BTreeMap::new(), None);
     let mut local_ranks = Vec::new();
     for (rank, answer) in answers.into_iter().enumerate() {
-        let host = cluster.host(rank).map(|host| format!(" on {}", host.escape_debug()));
+        let host = cluster.host(rank).map(|host| format!(" on {}", printable(host)));
         let who = format!("rank {rank}{}", host.unwrap_or_default());
         let Ready { host, terms } = match answer {
             Ok(Ok(ready)) => ready,
-            Ok(Err(why)) => bail!("{who}: {}", why.replace(char::is_control, " ")),
+            Ok(Err(why)) => bail!("{who}: {}", excerpt(&why)),
             Err(loss) => bail!("{who} {loss}"),
         };
         let first = first_terms.get_or_insert_with(|| terms.clone());
-        ensure!(terms == *first, "{who} has {}, and rank 0 has {first}", terms.escape_debug());
+        ensure!(terms == *first, "{who} has {}, and rank 0 has {first}", excerpt(&terms));
         let count = counts.entry(host).or_insert(0);
         local_ranks.push(*count);
         *count += 1;

@@ -1,6 +1,8 @@
 //! The search, on a network of formulas and a clock of its own.
 
 use anyhow::Result;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 use weft_tuner::{Algorithm, Choice, Collective, Pair, Protocol, Question, Rule, Shape};
 
 use super::data::Extent;
@@ -23,14 +25,20 @@ struct Model<F> {
     factor: F,
     /// The most by which a time is too long, as a part of it.
     noise: f64,
-    seed: u64,
+    random: SmallRng,
     clock: f64,
     largest_by_ll: usize,
 }
 
 impl<F: Fn(Choice, usize) -> f64> Model<F> {
     fn new(factor: F) -> Self {
-        Self { factor, noise: 0.01, seed: 1, clock: 0.0, largest_by_ll: 0 }
+        Self {
+            factor,
+            noise: 0.01,
+            random: SmallRng::seed_from_u64(1),
+            clock: 0.0,
+            largest_by_ll: 0,
+        }
     }
 
     fn run(
@@ -46,8 +54,7 @@ impl<F: Fn(Choice, usize) -> f64> Model<F> {
         if choice.is_some_and(|choice| choice.pair == TREE_LL) {
             self.largest_by_ll = self.largest_by_ll.max(bytes);
         }
-        self.seed = self.seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        let chance = (self.seed >> 40) as f64 / f64::from(1 << 24);
+        let chance: f64 = self.random.random();
         let factor = choice.map_or(1.0, |choice| (self.factor)(choice, bytes));
         let seconds = (1e-4 + bytes as f64 * 1e-9) * factor * (1.0 + self.noise * chance);
         self.clock += seconds * repeats as f64;
@@ -132,7 +139,8 @@ fn channels_and_then_a_chunk_are_added_where_they_help_even_to_nccls_own_pair() 
 #[test]
 fn noise_alone_gives_no_rule() {
     for seed in 1..=30 {
-        let findings = Model { noise: 0.4, seed, ..Model::new(|_, _| 1.0) }.tune(600.0);
+        let random = SmallRng::seed_from_u64(seed);
+        let findings = Model { noise: 0.4, random, ..Model::new(|_, _| 1.0) }.tune(600.0);
         assert_eq!(findings.rules, [], "seed {seed}");
     }
 }

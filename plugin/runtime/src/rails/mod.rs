@@ -15,5 +15,5 @@ mod worker;
 
 pub(crate) use placement::order_stores;
 pub(crate) use registry::{Backing, Owner, Region, Wanted};
-pub(crate) use set::rail_options;
+pub use set::rail_options;
 pub(crate) use state::{Plan, Rails};

@@ -14,7 +14,7 @@ use crate::network::Network;
 const PACKET_PADDING: usize = TRAILER_BYTES.next_multiple_of(64);
 
 /// How rail `index` of a device is opened.
-pub(crate) fn rail_options(nic: &NicInfo, settings: &Settings, index: usize) -> RailOptions {
+pub fn rail_options(nic: &NicInfo, settings: &Settings, index: usize) -> RailOptions {
     let packets = PacketOptions {
         max_bytes: MAX_PACKET_BYTES + PACKET_PADDING,
         own_endpoint: true,

@@ -7,7 +7,7 @@ mod unused;
 
 use std::io::Write as _;
 
-use weft_fabric::{Hazard, Hints, Libfabric, NicInfo, Rail};
+use weft_fabric::{Hazard, Libfabric, NicInfo, Rail};
 use weft_settings::Settings;
 use weft_topology::{Host, list};
 use weft_tuner::protocols::Order;
@@ -18,6 +18,7 @@ use crate::environment::defaults::{self, TopologyFile};
 use crate::environment::variables::{self, user_value};
 use crate::error::{Error, ErrorKind, Result};
 use crate::network::{GinWrites, GpuDirect, Network};
+use crate::provider::{advise_on_no_provider, find_nics};
 use crate::queue_pairs::explain_open_failure;
 use crate::rails::rail_options;
 use crate::tuning::{self, Site, Tuning};
@@ -118,25 +119,10 @@ fn choose(host: &Host, settings: &Settings) -> Result<Provider, Setback> {
     };
     let library = Libfabric::load(settings.libfabric.as_deref())
         .map_err(|error| no_fabric(format!("{error}; install it (the EFA installer, or the libfabric1 package) or name it in WEFT_LIBFABRIC")))?;
-    let named = user_value("FI_TCP_IFACE").unwrap_or_default();
-    let interfaces: Vec<_> =
-        named.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
-    let socket_ifname = user_value("NCCL_SOCKET_IFNAME").unwrap_or_default();
-    let find = |gpu_memory| {
-        let (excluded, ipv6) = (&settings.exclude_tcp_if[..], settings.use_ipv6_tcp);
-        let hints = Hints {
-            gpu_memory,
-            writes_use_receives: settings.disable_unsolicited_write,
-            interfaces: &interfaces,
-            excluded,
-            socket_ifname: &socket_ifname,
-            ipv6,
-        };
-        match library.discover(&hints) {
-            Ok(offers) if offers.is_empty() => Err(no_fabric(no_provider(&library))),
-            Ok(offers) => Ok(offers),
-            Err(error) => Err(no_fabric(error.to_string())),
-        }
+    let find = |gpu_memory| match find_nics(&library, settings, gpu_memory) {
+        Ok(offers) if offers.is_empty() => Err(no_fabric(no_provider(&library))),
+        Ok(offers) => Ok(offers),
+        Err(error) => Err(no_fabric(error.to_string())),
     };
     let open = |offer: &NicInfo| Rail::<()>::open(offer, rail_options(offer, settings, 0));
 
@@ -353,14 +339,7 @@ fn assemble(
 }
 
 fn no_provider(library: &Libfabric) -> String {
-    let filters = ["FI_PROVIDER", "FI_TCP_IFACE", "WEFT_EXCLUDE_TCP_IF", "OFI_NCCL_EXCLUDE_TCP_IF"];
-    let set: Vec<_> =
-        filters.iter().filter_map(|name| Some(format!("{name}={}", user_value(name)?))).collect();
-    let fix = if set.is_empty() {
-        "install one that has the efa or tcp provider".to_owned()
-    } else {
-        format!("check {}", set.join(" and "))
-    };
+    let fix = advise_on_no_provider(|name| Some(format!("{name}={}", user_value(name)?)));
     format!(
         "libfabric {} has no provider and interface that can do RDMA writes; {fix}",
         library.version()

@@ -4,8 +4,6 @@
 //! crosses the network. A kernel spins until the other rank's runs, and many CUDA calls wait for
 //! the whole GPU. So barriers keep all calls but a launch and its wait away from collectives.
 
-use std::ffi::{c_int, c_void};
-use std::path::Path;
 use std::sync::{Arc, Barrier, Mutex, OnceLock, mpsc};
 use std::time::Instant;
 use std::{env, iter, thread};
@@ -15,7 +13,6 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::job::{Burst, Job};
 use crate::child::Parent;
 use crate::cuda::{DeviceArray, Gpu};
-use crate::library::functions;
 use crate::nccl_check::input;
 use crate::nccl_check::nccl::{Communicator, Nccl, UniqueId};
 
@@ -25,10 +22,6 @@ const ALIGNMENT: usize = 128;
 const SHIFTS: usize = 1021;
 /// NCCL's search of the topology recurses deeper than Rust's default stack allows.
 const STACK_BYTES: usize = 16 << 20;
-
-functions!(Driver {
-    cuStreamSynchronize(*mut c_void) -> c_int;
-});
 
 struct Shared {
     job: Job,
@@ -78,10 +71,9 @@ fn rank(
     let values: Vec<_> = (0..capacity + SHIFTS * ALIGNMENT).map(|i| input(index, 0, i)).collect();
     let (from, to) = (gpu.allocate(values.len())?, gpu.allocate(capacity)?);
     gpu.upload(&from, &values)?;
-    let driver = Driver::load(Path::new("libcuda.so.1"))?;
     shared.barrier.wait();
     let communicator = nccl.join(&gpu, *shared.id.wait(), index, 2)?;
-    let mut rank = Rank { gpu: &gpu, driver, communicator, from, to, values };
+    let mut rank = Rank { gpu: &gpu, communicator, from, to, values };
     shared.barrier.wait();
     reply(Vec::new())?;
 
@@ -99,7 +91,6 @@ fn rank(
 
 struct Rank<'a> {
     gpu: &'a Gpu,
-    driver: Driver,
     communicator: Communicator<'a>,
     from: DeviceArray,
     to: DeviceArray,
@@ -134,9 +125,7 @@ impl Rank<'_> {
             unsafe { self.communicator.start_all_reduce(from, to, burst.count()) }?;
             // Polling would contend for the driver with the other rank's launch. After a network
             // error this never returns, and the parent ends the process.
-            // SAFETY: the stream is live.
-            let status = unsafe { (self.driver.cuStreamSynchronize)(self.gpu.stream()) };
-            ensure!(status == 0, "cuStreamSynchronize failed with CUDA error {status}");
+            self.gpu.synchronize()?;
             Ok(clock.elapsed().as_nanos() as f64 / 1e3)
         };
         burst.starts().map(time_one).collect()

@@ -8,7 +8,7 @@ use weft_topology::list;
 use super::finding::Finding;
 use crate::check::rounds::Member;
 use crate::check::survey::Survey;
-use crate::doctor::counted;
+use crate::text::counted;
 
 pub fn all(members: &[Member], usual_nics: &[String]) -> Vec<Finding> {
     let surveys = members.iter().enumerate();

@@ -4,14 +4,7 @@ use serde::Serialize;
 
 use crate::bench::table::number;
 use crate::cluster::Loss;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    /// A job on these hosts would fail, be slow or get wrong data.
-    Error,
-    Warning,
-}
+use crate::severity::Severity;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {

@@ -6,9 +6,10 @@ mod network;
 
 use std::collections::BTreeMap;
 
-pub use self::finding::{Finding, Severity, rate};
+pub use self::finding::{Finding, rate};
 use super::evidence::Evidence;
 use super::rounds::{Dropout, Member};
+use crate::severity::Severity;
 use crate::share::Share;
 
 /// Errors come first.
@@ -52,7 +53,7 @@ fn doctors(members: &[Member], of_the_network: &[Finding]) -> Vec<Finding> {
             if !(is_explained && problem.check == "loopback") {
                 let finding =
                     Finding::error(&problem.id, vec![rank], &problem.message, &problem.fix);
-                findings.push(if problem.severity == "error" {
+                findings.push(if problem.severity == Severity::Error {
                     finding
                 } else {
                     finding.into_warning()

@@ -9,8 +9,8 @@ use crate::check::evidence::{End, Evidence, Grade, Standing, Typical};
 use crate::check::order::Outcome;
 use crate::check::rounds::Member;
 use crate::check::survey::Survey;
-use crate::doctor::counted;
 use crate::share::Share;
+use crate::text::counted;
 
 const REPLACE: &str = "reboot the host, and replace it if that does not help";
 const SECURITY_GROUP: &str = "put the EFA interfaces of all hosts in one Availability Zone, and in a security group that allows all traffic to and from itself; a rule for 0.0.0.0/0 is not enough";

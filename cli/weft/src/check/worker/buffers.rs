@@ -2,10 +2,8 @@
 //!
 //! Only one link of a host is busy at a time, and in one direction, so its NICs can share them.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
@@ -18,59 +16,54 @@ use crate::cuda::{self, Gpu, GpuMemory};
 /// At 400 Gb/s this takes 340 µs, of which the trip of the last completion is a small part.
 pub const BYTES: usize = 16 << 20;
 
-pub struct Buffers {
-    by_gpu: BTreeMap<Option<u32>, Rc<Buffer>>,
-    current_gpu: Rc<Cell<Option<u32>>>,
-    cuda_driver: Option<PathBuf>,
-}
+#[derive(Default)]
+pub struct Buffers(BTreeMap<Option<u32>, Rc<Buffer>>);
 
-pub struct Buffer {
-    memory: Box<dyn Memory>,
-    pub gpu: Option<u32>,
-    /// The GPU whose context is current.
-    current_gpu: Rc<Cell<Option<u32>>>,
+pub enum Buffer {
+    Host(HostMemory),
+    Gpu { ordinal: u32, memory: GpuMemory },
 }
 
 impl Buffers {
-    pub fn new(settings: &Settings) -> Self {
-        let cuda_driver = settings.cuda_driver.clone();
-        Self { by_gpu: BTreeMap::new(), current_gpu: Rc::default(), cuda_driver }
-    }
-
-    pub fn get(&mut self, gpu: Option<u32>) -> Result<Rc<Buffer>> {
-        if let Some(buffer) = self.by_gpu.get(&gpu) {
+    /// Gives the buffer on `gpu`, or with `None` the one on the host. It is allocated on first use.
+    pub fn get(&mut self, gpu: Option<u32>, settings: &Settings) -> Result<Rc<Buffer>> {
+        if let Some(buffer) = self.0.get(&gpu) {
             return Ok(buffer.clone());
         }
-        let memory: Box<dyn Memory> = match gpu {
-            Some(gpu) => {
-                Box::new(self.on_gpu(gpu).with_context(|| format!("cannot use GPU {gpu}"))?)
+        let buffer = match gpu {
+            Some(ordinal) => {
+                let memory = Gpu::open_as_configured(ordinal, settings)
+                    .and_then(|gpu| GpuMemory::new(gpu, BYTES))
+                    .with_context(|| format!("cannot use GPU {ordinal}"))?;
+                Buffer::Gpu { ordinal, memory }
             }
-            None => Box::new(HostMemory::new(BYTES)?),
+            None => Buffer::Host(HostMemory::new(BYTES)?),
         };
-        let buffer = Buffer { memory, gpu, current_gpu: self.current_gpu.clone() };
-        Ok(self.by_gpu.entry(gpu).or_insert(Rc::new(buffer)).clone())
-    }
-
-    fn on_gpu(&self, gpu: u32) -> Result<GpuMemory> {
-        // Once the driver that the user named is loaded, it is what `libcuda.so.1` stands for.
-        weft_gpu::Driver::load(self.cuda_driver.as_deref(), false)?;
-        self.current_gpu.set(None);
-        GpuMemory::new(Gpu::open(gpu as usize)?, BYTES)
+        Ok(self.0.entry(gpu).or_insert(Rc::new(buffer)).clone())
     }
 }
 
 impl Buffer {
-    pub fn address(&self) -> u64 {
-        self.memory.address().addr() as u64
+    pub fn gpu(&self) -> Option<u32> {
+        match self {
+            Self::Host(_) => None,
+            Self::Gpu { ordinal, .. } => Some(*ordinal),
+        }
     }
 
-    /// The bytes, ready to be copied to and from.
-    pub fn memory(&self) -> Result<&dyn Memory> {
-        if let Some(gpu) = self.gpu.filter(|_| self.gpu != self.current_gpu.get()) {
-            Gpu::open(gpu as usize)?;
-            self.current_gpu.set(self.gpu);
+    pub fn address(&self) -> u64 {
+        match self {
+            Self::Host(memory) => memory.address().addr() as u64,
+            Self::Gpu { memory, .. } => memory.address().addr() as u64,
         }
-        Ok(&*self.memory)
+    }
+
+    /// Gives the memory, and makes its GPU's context current so that it can be read and written.
+    pub fn memory(&self) -> Result<&dyn Memory> {
+        match self {
+            Self::Host(memory) => Ok(memory),
+            Self::Gpu { memory, .. } => memory.make_current().map(|()| memory as _),
+        }
     }
 
     /// Registers it as the plugin would: GPU memory as a DMA-BUF, or failing that by its address.
@@ -78,7 +71,7 @@ impl Buffer {
     /// # Safety
     /// It outlives `rail`.
     pub unsafe fn register(&self, rail: &mut Rail<()>, may_use_dmabuf: bool) -> Result<RegionId> {
-        let (memory, ordinal) = (self.memory()?, self.gpu);
+        let (memory, ordinal) = (self.memory()?, self.gpu());
         let mut register = |source| {
             let memory = weft_fabric::Memory { address: self.address(), len: BYTES, source };
             // SAFETY: the range is this buffer, which by the caller's promise outlives the rail.

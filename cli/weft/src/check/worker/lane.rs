@@ -96,7 +96,7 @@ impl Lane {
     pub fn connect(&mut self, address: &Address) {
         self.attempt(|lane| {
             let route = lane.rail.insert(&address.name)?;
-            let needs_flush = lane.buffer.gpu.is_some();
+            let needs_flush = lane.buffer.gpu().is_some();
             let route_back = if needs_flush { lane.rail.insert_itself()? } else { route };
             let remote = |(address, key)| Remote { address, key };
             let (buffer, mailbox) = (remote(address.buffer), remote(address.mailbox));
@@ -166,7 +166,7 @@ impl Lane {
 
     /// Says whether the other end's burst of `size` bytes has arrived intact.
     pub fn check_burst(&mut self, size: usize) -> Result<bool> {
-        if self.buffer.gpu.is_some() {
+        if self.buffer.gpu().is_some() {
             self.flush().context("flushing GPU memory")?;
         }
         Ok(self.next_pattern().check(self.buffer.memory()?, 0..size).is_ok())

@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
-use weft_fabric::{Hints, Libfabric, NicInfo};
+use weft_fabric::{Libfabric, NicInfo};
+use weft_runtime::provider::{find_nics, prepare_environment};
 use weft_settings::Settings;
 
 use self::buffers::Buffers;
@@ -19,6 +20,7 @@ use self::lane::Lane;
 use super::order::Order;
 use super::survey::Nic;
 use crate::child::Parent;
+use crate::text::nic_name;
 
 /// The hidden command that runs a worker.
 pub const COMMAND: &str = "check-worker";
@@ -34,19 +36,21 @@ type Lanes = Vec<Option<Lane>>;
 
 pub fn run(parent: &mut Parent, job: &Job) -> Result<()> {
     let settings = Settings::read(env::vars_os()).settings;
+    prepare_environment(&settings);
     let library = Libfabric::load(settings.libfabric.as_deref())?;
-    let mut buffers = Buffers::new(&settings);
+    let mut buffers = Buffers::default();
     let mut lanes = Lanes::new();
     while let Some(order) = parent.next_order()? {
         match order {
             Order::Open { nics, seed } => {
-                let offers = discover(&library, &nics, &settings)?;
+                let uses_gpus = nics.iter().any(|nic| nic.gpu.is_some());
+                let offers = find_nics(&library, &settings, uses_gpus)?;
                 let mut addresses = Vec::new();
                 lanes.clear();
                 for (nic, index) in nics.iter().zip(0..) {
                     parent.progress()?;
                     let lane = find(&offers, nic).and_then(|offer| {
-                        let buffer = buffers.get(nic.gpu)?;
+                        let buffer = buffers.get(nic.gpu, &settings)?;
                         Lane::open(offer, buffer, seed.wrapping_add(index), job.patience, &settings)
                     });
                     addresses
@@ -83,19 +87,7 @@ pub fn run(parent: &mut Parent, job: &Job) -> Result<()> {
     Ok(())
 }
 
-/// The doctor has found which NICs the plugin uses, so the hints need only let those through.
-fn discover(library: &Libfabric, nics: &[Nic], settings: &Settings) -> Result<Vec<NicInfo>> {
-    let interfaces: Vec<_> = nics.iter().map(|nic| nic.name.clone()).collect();
-    Ok(library.discover(&Hints {
-        gpu_memory: nics.iter().any(|nic| nic.gpu.is_some()),
-        writes_use_receives: settings.disable_unsolicited_write,
-        interfaces: &interfaces,
-        ipv6: settings.use_ipv6_tcp,
-        ..Hints::default()
-    })?)
-}
-
 fn find<'a>(offers: &'a [NicInfo], nic: &Nic) -> Result<&'a NicInfo> {
-    let offer = offers.iter().find(|offer| offer.domain.trim_end_matches("-rdm") == nic.name);
+    let offer = offers.iter().find(|offer| nic_name(&offer.domain) == nic.name);
     offer.context("libfabric no longer offers it")
 }

@@ -1,6 +1,6 @@
 //! Variables that make libfabric end the process.
 
-use crate::doctor::Case;
+use crate::doctor::case::Case;
 use crate::doctor::probe::{Fabric, Outcome, Prober};
 use crate::doctor::report::{Check, Report};
 

@@ -5,12 +5,15 @@ use std::path::Path;
 use rustix::fs::{Access, access};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
+use weft_runtime::provider::advise_on_no_provider;
 use weft_topology::{DEVICE_FILES, EfaDevice, Layout, list};
 
-use super::{CANNOT_OPEN, NO_GPUDIRECT, grouped};
+use super::wording::{CANNOT_OPEN, NO_GPUDIRECT, grouped};
+use crate::doctor::case::{Case, Feature};
 use crate::doctor::probe::{Fabric, Gpus, Outcome};
-use crate::doctor::report::{Check, Report, Severity, counted};
-use crate::doctor::{Case, Feature};
+use crate::doctor::report::{Check, Report};
+use crate::severity::Severity;
+use crate::text::{counted, nic_name};
 
 const INSTALLERS: &str = "use the EFA installer's libfabric (WEFT_LIBFABRIC=/opt/amazon/efa/lib)";
 
@@ -104,14 +107,10 @@ fn libfabric(case: &Case<'_>, Outcome { found, death }: &Outcome<Fabric>, report
         };
         report.error((Check::Libfabric, "libfabric-missing"), error, fix);
         report.explain(error);
-    } else if found.choice.is_none() {
-        let filters =
-            ["FI_PROVIDER", "FI_TCP_IFACE", "WEFT_EXCLUDE_TCP_IF", "OFI_NCCL_EXCLUDE_TCP_IF"];
-        let set = filters.into_iter().filter(|name| case.environment.filled(name).is_some());
-        let fix = match set.map(|name| case.environment.describe(name)).collect::<Vec<_>>() {
-            set if set.is_empty() => "install one that has the efa or tcp provider".to_owned(),
-            set => format!("check {}", set.join(" and ")),
-        };
+    } else if found.provider.is_none() {
+        let fix = advise_on_no_provider(|name| {
+            case.environment.filled(name).map(|_| case.environment.describe(name))
+        });
         let what = found
             .error
             .as_deref()
@@ -131,10 +130,7 @@ fn unusable_devices(case: &Case<'_>, fabric: &Fabric, report: &mut Report) -> bo
     let severity =
         if fabric.nics.is_empty() { lacking_efa(case) } else { case.lacking(Feature::Efa) };
     let is_offered = |device: &EfaDevice| {
-        fabric
-            .nics
-            .iter()
-            .any(|nic| device.ibdev.as_deref() == Some(nic.name.trim_end_matches("-rdm")))
+        fabric.nics.iter().any(|nic| device.ibdev.as_deref() == Some(nic_name(&nic.name)))
     };
     let blocked = if fabric.nics.is_empty() && case.has_efa() {
         case.host.blocked_rdma_devices()
@@ -218,10 +214,8 @@ fn none_offered(case: &Case<'_>, outcome: &Outcome<Fabric>, has_causes: bool, re
             format!("libfabric offers none of this host's EFA devices ({})", list(devices.iter()));
         fixes.push((what, format!("{INSTALLERS}, check FI_EFA_IFACE, and give a container the devices in {DEVICE_FILES}")));
     }
-    let instead = fabric
-        .choice
-        .as_ref()
-        .map(|(provider, _)| format!(", and provider {provider} is far slower"));
+    let instead =
+        fabric.provider.as_ref().map(|provider| format!(", and provider {provider} is far slower"));
     for (what, fix) in fixes {
         let what = format!("{what}{}", instead.as_deref().unwrap_or_default());
         report.add(lacking_efa(case), (Check::Efa, "efa-unused"), what, fix);
@@ -256,8 +250,7 @@ fn layout(case: &Case<'_>, fabric: &Fabric, report: &mut Report) -> Layout {
 }
 
 pub fn memlock(case: &Case<'_>, fabric: &Fabric, report: &mut Report) {
-    let is_verbs =
-        fabric.choice.as_ref().is_some_and(|(provider, _)| provider.starts_with("verbs"));
+    let is_verbs = fabric.provider.as_ref().is_some_and(|provider| provider.starts_with("verbs"));
     let Some(bytes) = getrlimit(Resource::Memlock).current else {
         return report.sum_up(Check::Memlock, "unlimited");
     };

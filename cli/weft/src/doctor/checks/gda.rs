@@ -2,9 +2,9 @@
 
 use weft_tuner::protocols::integer;
 
+use crate::doctor::case::{Case, Feature};
 use crate::doctor::probe::{Outcome, Prober, Target};
 use crate::doctor::report::{Check, Report};
-use crate::doctor::{Case, Feature};
 
 pub(super) const TYPE: &str = "NCCL_GIN_TYPE";
 /// Its value for EFA-GDA.

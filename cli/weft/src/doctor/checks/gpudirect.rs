@@ -10,7 +10,7 @@ use weft_topology::{Layout, Position, list};
 use weft_tuner::protocols::integer;
 
 use super::gpus::lacking_gpudirect;
-use crate::doctor::Case;
+use crate::doctor::case::Case;
 use crate::doctor::report::{Check, Report};
 
 const LEVEL: &str = "NCCL_NET_GDR_LEVEL";

@@ -4,10 +4,12 @@ use weft_topology::list;
 use weft_tuner::protocols::integer;
 
 use super::gda::{GDA, TYPE};
-use super::{NO_GPUDIRECT, grouped};
+use super::wording::{NO_GPUDIRECT, grouped};
+use crate::doctor::case::{Case, Feature};
 use crate::doctor::probe::{Gpu, Gpus, Network, Outcome};
-use crate::doctor::report::{Check, Report, Severity, counted};
-use crate::doctor::{Case, Feature};
+use crate::doctor::report::{Check, Report};
+use crate::severity::Severity;
+use crate::text::counted;
 
 /// NCCL's queues for GIN come from a host allocation that older drivers lack.
 const OLDEST_FOR_GIN: (u32, u32) = (12, 2);

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use weft_topology::list;
 use weft_tuner::{Circumstances, Guard, Release, Standing};
 
+use crate::doctor::case::{Case, Options};
 use crate::doctor::probe::Prober;
-use crate::doctor::report::{Check, Report, Severity};
-use crate::doctor::{Case, Options};
+use crate::doctor::report::{Check, Report};
 use crate::selection::nccl::{Candidate, candidates};
 use crate::selection::{DEFAULT_GIN, search};
+use crate::severity::Severity;
 
 /// What came of looking for NCCL.
 pub enum Found {

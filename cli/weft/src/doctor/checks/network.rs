@@ -2,10 +2,12 @@
 
 use weft_topology::list;
 
-use super::{NO_GPUDIRECT, grouped};
+use super::wording::{NO_GPUDIRECT, grouped};
+use crate::doctor::case::{Case, Feature};
 use crate::doctor::probe::{Network, Outcome, Prober, Target};
-use crate::doctor::report::{Check, Report, Severity, counted};
-use crate::doctor::{Case, Feature};
+use crate::doctor::report::{Check, Report};
+use crate::severity::Severity;
+use crate::text::{counted, nic_name};
 
 const LOOK_UP: &str = "look the message up in docs/troubleshooting.md";
 const REPLACE: &str =
@@ -165,8 +167,5 @@ pub fn loopback(
 fn dead_nic(message: &str) -> Option<String> {
     let (_, rail) = message.split_once("rail ").filter(|_| message.contains("this NIC"))?;
     let (nic, _) = rail.split_once('(')?.1.split_once(')')?;
-    Some(format!(
-        "the NIC {} does not answer a transfer to itself, so it is down",
-        nic.trim_end_matches("-rdm")
-    ))
+    Some(format!("the NIC {} does not answer a transfer to itself, so it is down", nic_name(nic)))
 }

@@ -3,8 +3,9 @@
 use weft_topology::list;
 use weft_tuner::protocols::integer;
 
-use crate::doctor::Case;
-use crate::doctor::report::{Check, Report, Severity};
+use crate::doctor::case::Case;
+use crate::doctor::report::{Check, Report};
+use crate::severity::Severity;
 
 /// Names of NCCL's and libfabric's that bear on the network. A name that is nearly one of them is
 /// taken for a slip, so each real name that is that near must be here too.

@@ -2,19 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, OsStr};
-use std::{env, fs, ptr};
+use std::{fs, ptr};
 
 use anyhow::Result;
 use libfabric_sys as sys;
 use serde::{Deserialize, Serialize};
-use weft_fabric::{Hazard, Hints, Libfabric, NicInfo, PacketOptions, Rail, RailOptions};
+use weft_fabric::{Hazard, Libfabric, NicInfo, Rail};
+use weft_runtime::provider::{find_nics, prepare_environment, rail_options};
 use weft_settings::Settings;
 use weft_topology::PciAddress;
 
 use super::Probe;
-
-/// About as much as the plugin pins for each packet.
-const PACKET_BYTES: usize = 8 << 10;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Fabric {
@@ -25,8 +23,8 @@ pub struct Fabric {
     pub error: Option<String>,
     /// Those that it has, whether or not they can serve.
     pub providers: BTreeSet<String>,
-    /// The provider and fabric that the plugin would choose.
-    pub choice: Option<(String, String)>,
+    /// The provider that the plugin would choose.
+    pub provider: Option<String>,
     pub takes_gpu_memory: bool,
     /// What it needs for that on EFA.
     pub needs_for_gpu_memory: String,
@@ -55,6 +53,7 @@ impl Nic {
 }
 
 pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> {
+    prepare_environment(settings);
     probe.step("it was loaded")?;
     let library = match Libfabric::load(settings.libfabric.as_deref()) {
         Ok(library) => library,
@@ -70,24 +69,14 @@ pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> 
     probe.found.providers = probe.found.path.iter().flat_map(|it| providers(it.as_ref())).collect();
 
     probe.step("listing its NICs")?;
-    let named = env::var("FI_TCP_IFACE").unwrap_or_default();
-    let interfaces: Vec<_> =
-        named.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
-    let socket_ifname = env::var("NCCL_SOCKET_IFNAME").unwrap_or_default();
-    let hints = Hints {
-        gpu_memory: false,
-        writes_use_receives: settings.disable_unsolicited_write,
-        interfaces: &interfaces,
-        excluded: &settings.exclude_tcp_if,
-        socket_ifname: &socket_ifname,
-        ipv6: settings.use_ipv6_tcp,
-    };
-    let offers = library.discover(&hints).unwrap_or_else(|error| {
+    // The NICs are opened for host memory, as the plugin does when GPUDirect fails, so that trouble
+    // with a GPU is not blamed on a NIC.
+    let offers = find_nics(&library, settings, false).unwrap_or_else(|error| {
         probe.found.error = Some(error.to_string());
         Vec::new()
     });
-    probe.found.choice = offers.first().map(|first| (first.provider.clone(), first.fabric.clone()));
-    let with_gpu = library.discover(&Hints { gpu_memory: true, ..hints });
+    probe.found.provider = offers.first().map(|first| first.provider.clone());
+    let with_gpu = find_nics(&library, settings, true);
     probe.found.takes_gpu_memory = with_gpu.iter().flatten().any(|offer| offer.profile.gpu_memory);
     if let Some(first) = with_gpu.iter().flatten().next() {
         let hazards = Hazard::all(&first.profile, library.version(), probe.found.takes_gpu_memory);
@@ -102,26 +91,10 @@ pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> 
     probe.found.nics = efa.iter().map(nic).collect();
     for (index, offer) in efa.into_iter().enumerate() {
         probe.step(format!("opening {}", offer.domain))?;
-        let refusal = Rail::<()>::open(offer, rail_options(settings)).err();
+        let refusal = Rail::<()>::open(offer, rail_options(offer, settings, 0)).err();
         probe.found.nics[index].refusal = refusal.map(|it| (it.to_string(), it.is_exhaustion()));
     }
     Ok(())
-}
-
-fn rail_options(settings: &Settings) -> RailOptions {
-    let low_latency = settings.use_low_latency_tc;
-    let packets = PacketOptions {
-        max_bytes: PACKET_BYTES,
-        own_endpoint: true,
-        low_latency,
-        receive_batch: 1,
-    };
-    RailOptions {
-        packets: Some(packets),
-        cq_size: settings.cq_size,
-        batch: settings.cq_read_count,
-        waitable: false,
-    }
 }
 
 /// The file that was named, or else the one that this process has mapped.

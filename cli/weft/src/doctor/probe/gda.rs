@@ -10,7 +10,8 @@ use weft_host::{Code, log};
 use weft_settings::Settings;
 
 use super::Probe;
-use super::network::{Target, enter, take_log};
+use super::network::{Target, take_log};
+use crate::cuda::Gpu;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Gda {
@@ -24,7 +25,7 @@ pub struct Gda {
 pub(super) fn run(probe: &mut Probe<Gda>, target: &Target, settings: &Settings) -> Result<()> {
     probe.step("a CUDA context was made for it")?;
     // The plugin names what follows from the lack of a GPU.
-    let _ = enter(0, settings);
+    let _ = Gpu::open_as_configured(0, settings);
     probe.step("trying GPU-driven GIN")?;
     let asked = ask(target);
     let (warnings, notes) = take_log();

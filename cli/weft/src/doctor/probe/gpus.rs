@@ -1,24 +1,18 @@
 //! Asks the CUDA driver what its GPUs can do, and tries GDRCopy as GIN would.
 
 use std::ffi::c_int;
-use std::path::Path;
 
 use anyhow::Result;
+use cuda_sys::{
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+};
 use serde::{Deserialize, Serialize};
 use weft_gpu::{Driver, Mover, MoverOptions};
 use weft_settings::Settings;
 
 use super::Probe;
-use crate::cuda;
-use crate::library::{self, functions};
-
-const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
-const GPU_DIRECT_RDMA_WITH_VMM: c_int = 110;
-
-functions!(Attributes {
-    cuDeviceGet(*mut c_int, c_int) -> c_int;
-    cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> c_int;
-});
+use crate::{cuda, library};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Gpus {
@@ -40,6 +34,8 @@ pub struct Gpu {
     pub compute_capability: Option<c_int>,
     /// Whether a NIC can reach memory from `cuMemCreate`, where GIN's windows lie.
     pub has_vmm_rdma: bool,
+    /// Whether NVLink-C2C joins the GPU to its CPU, as on Grace.
+    pub has_c2c_link: bool,
 }
 
 pub(super) fn run(probe: &mut Probe<Gpus>, settings: &Settings) -> Result<()> {
@@ -52,26 +48,19 @@ fn survey(probe: &mut Probe<Gpus>, settings: &Settings) -> Result<()> {
     let path = settings.cuda_driver.as_deref();
     let driver = Driver::load(path, false)?;
     probe.found.version = Some((driver.version().major, driver.version().minor));
-    let api = Attributes::load(path.unwrap_or(Path::new("libcuda.so.1")))?;
     for ordinal in 0..driver.device_count()? {
         probe.step(format!("asking about GPU {ordinal}"))?;
-        let attribute = |attribute| {
-            let (mut device, mut value) = (0, 0);
-            // SAFETY: each call writes one int.
-            let is_known = unsafe {
-                (api.cuDeviceGet)(&mut device, ordinal.cast_signed()) == 0
-                    && (api.cuDeviceGetAttribute)(&mut value, attribute, device) == 0
-            };
-            is_known.then_some(value)
-        };
+        let attribute = |attribute| cuda::attribute(ordinal, attribute).ok();
         let gpu = driver.capabilities(ordinal)?;
         probe.found.gpus.push(Gpu {
             ordinal,
             pci: gpu.pci_bus_id,
             gpudirect: gpu.gpudirect_rdma,
             no_dmabuf: gpu.dmabuf.err().map(|why| why.to_string()),
-            compute_capability: attribute(COMPUTE_CAPABILITY_MAJOR),
-            has_vmm_rdma: attribute(GPU_DIRECT_RDMA_WITH_VMM) == Some(1),
+            compute_capability: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            has_vmm_rdma: attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
+                == Some(1),
+            has_c2c_link: driver.has_c2c_link(ordinal),
         });
     }
     probe.found.no_gdrcopy = Some("it could not be tried".into());

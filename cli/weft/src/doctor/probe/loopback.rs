@@ -14,8 +14,8 @@ use weft_host::{
 use weft_settings::Settings;
 
 use super::Probe;
-use super::network::{Target, enter, take_log};
-use crate::cuda::GpuMemory;
+use super::network::{Target, take_log};
+use crate::cuda::{Gpu, GpuMemory};
 use crate::ranks::spin;
 
 /// One that travels in a packet, and one that by default is striped over eight rails.
@@ -48,7 +48,7 @@ pub(super) fn run(
     settings: &Settings,
 ) -> Result<()> {
     probe.step("in its init")?;
-    let _ = enter(0, settings);
+    let _ = Gpu::open_as_configured(0, settings);
     let start = || {
         let plugin = target.load()?;
         let ends = [plugin.init(1)?, plugin.init(2)?];
@@ -94,7 +94,9 @@ fn try_device(
     let on_host = || anyhow::Ok(Arc::new(HostMemory::new(size)?) as Arc<dyn Memory>);
     let mut buffers = vec![[on_host()?, on_host()?]];
     if let Some(gpu) = gpu {
-        let on_gpu = || anyhow::Ok(Arc::new(GpuMemory::new(enter(gpu, settings)?, size)?) as _);
+        let on_gpu = || {
+            anyhow::Ok(Arc::new(GpuMemory::new(Gpu::open_as_configured(gpu, settings)?, size)?) as _)
+        };
         let on_gpu = || on_gpu().with_context(|| format!("cannot use GPU {gpu}"));
         buffers.push([on_gpu()?, on_gpu()?]);
     }

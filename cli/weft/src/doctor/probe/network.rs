@@ -9,7 +9,7 @@ use weft_host::{Context, MemoryKind, Plugin, gin};
 use weft_settings::Settings;
 
 use super::Probe;
-use crate::cuda;
+use crate::cuda::Gpu;
 
 /// What Weft calls the device that it gives where the job must stop.
 const PLACEHOLDER: &str = "unusable";
@@ -55,13 +55,6 @@ impl Target {
     }
 }
 
-/// Makes a context on `gpu` current, as NCCL does before it calls a plugin.
-pub(super) fn enter(gpu: u32, settings: &Settings) -> Result<cuda::Gpu> {
-    // Once the driver that the user named is loaded, it is what `libcuda.so.1` stands for.
-    weft_gpu::Driver::load(settings.cuda_driver.as_deref(), false)?;
-    cuda::Gpu::open(gpu as usize)
-}
-
 /// The warnings and the other lines that the plugin has logged since the last call.
 pub(super) fn take_log() -> (Vec<String>, Vec<String>) {
     let (warnings, notes) = log::take().into_iter().partition(|line| line.level == Level::Warn);
@@ -72,7 +65,7 @@ pub(super) fn take_log() -> (Vec<String>, Vec<String>) {
 pub(super) fn run(probe: &mut Probe<Network>, target: &Target, settings: &Settings) -> Result<()> {
     probe.step("a CUDA context was made for it")?;
     // Without a GPU there is still a network to examine.
-    let _ = enter(0, settings);
+    let _ = Gpu::open_as_configured(0, settings);
     let started = start(probe, target);
     (probe.found.warnings, probe.found.notes) = take_log();
     probe.found.error = started.as_ref().err().map(|error| format!("{error:#}"));

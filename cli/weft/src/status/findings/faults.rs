@@ -8,7 +8,8 @@ use super::finding::{Finding, Kind};
 use super::view::ending;
 use crate::status::summary::{self, party_of};
 use crate::status::survey::party;
-use crate::status::text::{Text, count, few, name, names, rate, seconds, within};
+use crate::status::text::{few, name, names, rate, seconds, within};
+use crate::text::{counted, excerpt};
 
 pub fn of(process: &Snapshot) -> Vec<Finding> {
     let mut findings = [conditions, failures, rails]
@@ -19,7 +20,7 @@ pub fn of(process: &Snapshot) -> Vec<Finding> {
     let has_failure =
         |it: &Finding| matches!(it.kind, Kind::Error | Kind::PortFailed | Kind::GdaFailed);
     if process.errors > 0 && !findings.iter().any(has_failure) {
-        let errors = count(process.errors, "error", "errors");
+        let errors = counted(process.errors, "error");
         let what = format!("it has returned {errors} to NCCL since it started, as its log shows");
         findings.push(Finding::new(Kind::Error, what).effect_if(true));
     }
@@ -47,7 +48,7 @@ fn conditions(process: &Snapshot) -> Vec<Finding> {
     for device in BTreeSet::from_iter(busy.map(|port| &port.device)) {
         let what = format!(
             "a port on {} is too busy to read; a call holds it, and may be stuck in libfabric or a driver",
-            Text(device)
+            excerpt(device)
         );
         add(Kind::Busy, what);
     }
@@ -67,13 +68,13 @@ fn failures(process: &Snapshot) -> Vec<Finding> {
     let mut findings = Vec::new();
     for comm in &process.gda {
         let what = match &comm.failure {
-            Some(failure) => format!("has failed: {}", Text(failure)),
+            Some(failure) => format!("has failed: {}", excerpt(failure)),
             None if comm.errors == 0 => continue,
             None => {
-                format!("has had {}", count(comm.errors, "failed operation", "failed operations"))
+                format!("has had {}", counted(comm.errors, "failed operation"))
             }
         };
-        let (device, rank, ranks) = (Text(&comm.device), comm.rank, comm.ranks);
+        let (device, rank, ranks) = (excerpt(&comm.device), comm.rank, comm.ranks);
         let what = format!("GPU-driven GIN on {device} (rank {rank} of {ranks}) {what}");
         findings.push(Finding::new(Kind::GdaFailed, what));
     }
@@ -81,7 +82,7 @@ fn failures(process: &Snapshot) -> Vec<Finding> {
     for communicator in &process.communicators {
         if let Some(error) = &communicator.error {
             let what =
-                format!("NCCL was given an error{}: {}", within(communicator.id), Text(error));
+                format!("NCCL was given an error{}: {}", within(communicator.id), excerpt(error));
             findings.push(Finding::new(Kind::Error, what).within(communicator.id));
             reported.extend(communicator.error_peer.as_ref().map(|_| communicator.id));
         }
@@ -89,7 +90,7 @@ fn failures(process: &Snapshot) -> Vec<Finding> {
     let mut connections = BTreeMap::<_, (BTreeSet<Party>, &str)>::new();
     for port in &process.ports {
         if let Some(error) = &port.error {
-            let (kind, device, error) = (port.kind, Text(&port.device), Text(error));
+            let (kind, device, error) = (port.kind, excerpt(&port.device), excerpt(error));
             let what = format!("a {kind} communicator on {device} has failed: {error}");
             findings.push(Finding::new(Kind::PortFailed, what));
             continue;
@@ -102,7 +103,8 @@ fn failures(process: &Snapshot) -> Vec<Finding> {
     }
     for (id, (peers, error)) in connections {
         let peers = names(&Vec::from_iter(&peers));
-        let what = format!("its connection with {peers}{} has failed: {}", within(id), Text(error));
+        let what =
+            format!("its connection with {peers}{} has failed: {}", within(id), excerpt(error));
         findings.push(Finding::new(Kind::ConnectionFailed, what).within(id));
     }
     findings
@@ -121,7 +123,7 @@ fn rails(process: &Snapshot) -> Vec<Finding> {
             if peers.is_empty() {
                 continue;
             }
-            let mut what = format!("rail {index} ({}) is {state} to ", Text(rail.nic));
+            let mut what = format!("rail {index} ({}) is {state} to ", excerpt(rail.nic));
             what += &some_of(&peers, rail.peer_count());
             let others =
                 rails.range((device, 0)..=(device, u8::MAX.into())).filter(|it| it.0.1 != index);

@@ -12,7 +12,8 @@ use super::finding::{Finding, Kind};
 use super::graph::{Edge, Graph, awaits_nic};
 use super::view::View;
 use crate::status::summary::{self, StallSum};
-use crate::status::text::{count, name, ranks_of, seconds, verb, within};
+use crate::status::text::{name, ranks_of, seconds, verb, within};
+use crate::text::counted;
 
 /// For so many roots, those with the most direct waiters, all who wait behind them are counted.
 const FOLLOWED: usize = 64;
@@ -102,8 +103,8 @@ impl Root {
 fn kept(sum: StallSum, waiters: usize, communicator: Option<CommunicatorId>) -> String {
     format!(
         "has kept {} of {} waiting for up to {}{}",
-        count(sum.requests, "request", "requests"),
-        count(waiters as u64, "process", "processes"),
+        counted(sum.requests, "request"),
+        counted(waiters, "process"),
         seconds(sum.age_ms),
         within(communicator),
     )

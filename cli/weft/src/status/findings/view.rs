@@ -8,7 +8,8 @@ use weft_status::{Communicator, Occasion, Party, Snapshot};
 use super::finding::{Finding, Kind};
 use crate::status::summary::party_of;
 use crate::status::survey::{Scope, Survey, party};
-use crate::status::text::{self, Text, names, seconds, verb, within};
+use crate::status::text::{self, names, seconds, verb, within};
+use crate::text::excerpt;
 
 /// A job's name and its number of ranks.
 pub type JobKey<'a> = (Option<&'a str>, Option<u32>);
@@ -110,7 +111,7 @@ impl<'a> View<'a> {
             "it is stuck in a call, and cannot be read".to_owned()
         } else if let Some(error) = error.or(process.gda.iter().find_map(|it| it.failure.as_ref()))
         {
-            format!("it has failed: {}", Text(error))
+            format!("it has failed: {}", excerpt(error))
         } else if let Some(waited) = process.signal_wait_ms {
             format!("its GIN signals have waited {} for the CUDA driver", seconds(waited))
         } else if let Some(it) = process.communicators.iter().find(meeting) {
@@ -130,7 +131,7 @@ impl<'a> View<'a> {
         let unread = self.survey.unread.iter().map(|it| Finding {
             host: it.host.clone(),
             pid: it.pid,
-            ..Finding::new(Kind::Unreadable, Text(&it.text).to_string())
+            ..Finding::new(Kind::Unreadable, excerpt(&it.text))
         });
         let mut findings: Vec<_> = unread.collect();
         for (&(_, size), job) in &self.jobs {

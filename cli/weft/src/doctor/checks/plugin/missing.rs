@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use weft_topology::list;
 
-use super::Search;
+use super::opening::Search;
 use crate::doctor::report::Check;
 use crate::locate::{CARGO_NAME, INSTALLED_NAME, SHORT_NAME};
 use crate::selection::{MAX_NAME_BYTES, NET_PLUGIN, search};

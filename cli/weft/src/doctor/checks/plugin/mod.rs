@@ -1,36 +1,19 @@
 //! Which library NCCL would take as its network, and as its tuner and for GIN.
 
 mod missing;
+mod opening;
 mod risks;
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use crate::doctor::Case;
-use crate::doctor::probe::{Library, Prober, Target};
+use self::opening::{Opened, Search, later_copies};
+use crate::doctor::case::Case;
+use crate::doctor::probe::{Prober, Target};
 use crate::doctor::report::{Check, Report};
-use crate::locate::{self, is_same_file};
-use crate::selection::{LIBRARY_PATH, NET, NET_PLUGIN, Release, search};
+use crate::locate;
+use crate::selection::{LIBRARY_PATH, NET, NET_PLUGIN};
 
 const REPAIR: &str = "install what it needs, or a build for this system; `ldd` shows more";
-
-/// A library that opened, under the name by which it was asked for.
-struct Opened {
-    name: OsString,
-    path: PathBuf,
-    library: Library,
-}
-
-struct Search<'a> {
-    case: &'a Case<'a>,
-    prober: &'a Prober<'a>,
-    report: &'a mut Report,
-    /// The plugin that came with this program.
-    installed: Option<PathBuf>,
-    /// Whether a problem already says why NCCL does not get to Weft.
-    has_cause: bool,
-}
 
 /// Gives the Weft to examine: NCCL's, or else the one that came with this program.
 pub fn plugin(case: &Case<'_>, prober: &Prober<'_>, report: &mut Report) -> Option<Target> {
@@ -52,46 +35,7 @@ pub fn plugin(case: &Case<'_>, prober: &Prober<'_>, report: &mut Report) -> Opti
     target
 }
 
-impl Opened {
-    fn target(&self) -> Option<Target> {
-        self.library
-            .net
-            .as_ref()
-            .map(|&(table, _)| Target { path: self.path.clone().into(), table })
-    }
-}
-
 impl Search<'_> {
-    fn entries(&self, release: Release, kind: &str) -> Vec<Vec<OsString>> {
-        release.library_names(kind, self.case.environment.get(&variable(kind)))
-    }
-
-    /// The first of `names` that opens. Otherwise, what the loader said of files that are there.
-    fn open(&mut self, names: &[OsString]) -> Result<Opened, Vec<String>> {
-        let mut errors = Vec::new();
-        for name in names.iter().filter(|name| !name.is_empty()) {
-            let outcome = self.prober.library(name, self.case.release.net_table());
-            let (library, shown) = (outcome.found, name.display());
-            if let Some(death) = outcome.death {
-                let fix = "reinstall it, or take it out of NCCL's way";
-                let what = format!("{shown} {death}");
-                self.report.error((Check::Plugin, "plugin-crashes"), what, fix);
-                self.has_cause = true;
-                break;
-            }
-            if let Some(path) = library.path.as_ref().map(PathBuf::from) {
-                return Ok(Opened { name: name.clone(), path, library });
-            }
-            // A bare word is tried as a file first, and may happen to name this very program.
-            let is_word = names.len() > 1 && name == &names[0] && !name.as_bytes().contains(&b'.');
-            let absent = format!("{shown}: cannot open shared object file: No such file");
-            if !is_word && !library.error.starts_with(&absent) {
-                errors.push(library.error);
-            }
-        }
-        Err(errors)
-    }
-
     /// Goes through `NCCL_NET_PLUGIN` as NCCL does, up to Weft or to another that NCCL would take.
     fn choose(&mut self) -> Option<Opened> {
         let entries = self.entries(self.case.release, "net");
@@ -161,17 +105,6 @@ impl Search<'_> {
     }
 }
 
-fn variable(kind: &str) -> String {
-    format!("NCCL_{}_PLUGIN", kind.to_uppercase())
-}
-
 fn cannot_load(error: &str) -> String {
     format!("NCCL cannot load the plugin: {error}")
-}
-
-/// The other files that the loader knows by the name that `opened` was asked for.
-fn later_copies(opened: &Opened) -> Vec<PathBuf> {
-    let is_bare = !opened.name.as_bytes().contains(&b'/');
-    let copies = if is_bare { search::copies(&opened.name) } else { Vec::new() };
-    copies.into_iter().filter(|copy| !is_same_file(copy, &opened.path)).collect()
 }

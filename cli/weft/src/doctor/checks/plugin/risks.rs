@@ -4,8 +4,8 @@ use std::fs;
 
 use weft_tuner::protocols::integer;
 
-use super::{Opened, Search, later_copies};
-use crate::doctor::Feature;
+use super::opening::{Opened, Search, later_copies, variable};
+use crate::doctor::case::Feature;
 use crate::doctor::report::Check;
 use crate::locate::is_same_file;
 use crate::selection::{NET, NET_NAME, NET_PLUGIN, REF_COUNT, Release, names_weft, search};
@@ -73,7 +73,7 @@ impl Search<'_> {
     pub(super) fn check_companions(&mut self) {
         let case = self.case;
         for kind in ["tuner", "gin", "rma"] {
-            let (variable, entries) = (super::variable(kind), self.entries(case.release, kind));
+            let (variable, entries) = (variable(kind), self.entries(case.release, kind));
             let serves = |opened: &Opened| kind == "tuner" || opened.library.has_gin;
             let tried = Vec::from_iter(entries.iter().map(|names| self.open(names)));
             let setting = case.environment.describe(&variable);

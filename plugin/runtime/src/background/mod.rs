@@ -1,6 +1,7 @@
 //! The one thread that drives ports while NCCL makes no calls, and that tells `weft status` of them.
 //! It runs while a port or a [`Source`] is open.
 
+mod aftermath;
 mod publisher;
 mod recorder;
 mod source;

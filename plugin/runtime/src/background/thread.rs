@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use weft_status::{Occasion, THREAD_NAME};
 
+use super::aftermath::Aftermath;
 use super::publisher::{ERRORS, Publisher};
 use super::recorder::{Pending, Recorder};
 use super::watched::{Pollable, Watched};
@@ -21,9 +22,6 @@ const REST: Duration = Duration::from_millis(50);
 const SHORT_REST: Duration = Duration::from_millis(1);
 /// How long a thread that has met trouble waits for its turn to take a snapshot.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// Trouble that follows other trouble this soon is taken for a result of it, and is not recorded.
-/// Each communicator that NCCL then tears down would leave less to see.
-const AFTERMATH: Duration = Duration::from_secs(10);
 
 unsafe extern "C" {
     /// glibc's `atexit` with the exit status.
@@ -40,7 +38,7 @@ struct State {
     watched: Watched,
     publisher: Option<Publisher>,
     recorder: Option<Recorder>,
-    last_trouble: Option<Instant>,
+    aftermath: Aftermath,
 }
 
 static CURRENT: Mutex<Option<(Arc<Shared>, JoinHandle<()>)>> = Mutex::new(None);
@@ -141,18 +139,17 @@ impl State {
             (!settings.disable_status).then(|| Publisher::open(launch.clone())).flatten();
         let folder = settings.status_dir.clone().filter(|_| publisher.is_some());
         let recorder = folder.and_then(Recorder::start);
-        Self { watched: Watched::default(), publisher, recorder, last_trouble: None }
+        Self { watched: Watched::default(), publisher, recorder, aftermath: Aftermath::default() }
     }
 
     fn publish(&mut self) -> Option<Pending> {
         let snapshot = self.publisher.as_mut()?.publish(&self.watched)?;
-        let is_aftermath = self.last_trouble.is_some_and(|then| then.elapsed() < AFTERMATH);
+        let is_aftermath = self.aftermath.includes(Instant::now());
         self.recorder.as_mut().filter(|_| !is_aftermath)?.follow(snapshot)
     }
 
     fn on_trouble(&mut self, occasion: Occasion) -> Option<Pending> {
-        let previous = self.last_trouble.replace(Instant::now());
-        if previous.is_some_and(|then| then.elapsed() < AFTERMATH) {
+        if !self.aftermath.admits_trouble(Instant::now()) {
             return None;
         }
         let snapshot = self.publisher.as_mut()?.publish(&self.watched)?;

@@ -64,13 +64,13 @@ groups:
   - name: weft-efa
     rules:
       - alert: EfaNicDown
-        expr: weft_efa_up == 0
+        expr: weft_efa_up == 0 or weft_efa_missing_nics > 0
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.nic }} on {{ $labels.instance }} is gone or not active"
-          description: "Read the kernel's log there, and keep jobs off that host."
+          summary: "{{ or $labels.nic `An EFA NIC` }} on {{ $labels.instance }} is gone or not active"
+          description: "Read the kernel's log there, and keep jobs off that host. If it is meant to have fewer NICs than its instance type can, give the exporter --nics."
 
       - alert: EfaNicDropping
         expr: rate(weft_efa_rx_drops_total[1m]) > 1

@@ -25,7 +25,7 @@ pub struct Platform {
     /// NCCL variables to publish where the user set none, whichever provider serves.
     pub nccl_defaults: &'static [(&'static str, &'static str)],
     /// How many EFA devices it takes to reach the machine's line rate.
-    pub(crate) full_nics: usize,
+    pub full_nics: usize,
     /// The speed of a NIC, where old drivers report a wrong one.
     pub(crate) nic_mbps: Option<u32>,
     pub(crate) quirk: Option<Quirk>,

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use weft_topology::Host;
 
 use crate::status::metrics::{Labels, Metrics};
 
@@ -24,6 +25,8 @@ const LIFESPAN: &str = "lifespan";
 pub struct Hardware {
     class: PathBuf,
     exports_all: bool,
+    /// How many NICs the host should have. It shows those that were gone before the exporter started.
+    expected: usize,
     /// All that have been seen. One that has vanished since is exported as down.
     nics: BTreeSet<String>,
 }
@@ -33,10 +36,23 @@ fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
     entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
 }
 
+/// The NICs that the instance type needs for its line rate, or those on the PCI bus if they are more.
+fn expected_nics(host: &Host) -> usize {
+    // The table says 1 of every other type, including those that have no EFA at all.
+    let needed = Some(host.platform().full_nics).filter(|&count| count > 1);
+    host.efa_devices().len().max(needed.unwrap_or(0))
+}
+
 impl Hardware {
-    pub fn new(sysfs: PathBuf, exports_all: bool) -> Result<Self> {
+    pub fn new(sysfs: PathBuf, exports_all: bool, expected: Option<usize>) -> Result<Self> {
         fs::read_dir(&sysfs).with_context(|| format!("cannot list {}", sysfs.display()))?;
-        Ok(Self { class: sysfs.join("class/infiniband"), exports_all, nics: BTreeSet::new() })
+        let expected = expected.unwrap_or_else(|| expected_nics(&Host::scan(&sysfs)));
+        Ok(Self {
+            class: sysfs.join("class/infiniband"),
+            exports_all,
+            expected,
+            nics: BTreeSet::new(),
+        })
     }
 
     pub fn nics(&self) -> impl Iterator<Item = &str> {
@@ -48,6 +64,9 @@ impl Hardware {
         let efa =
             names_in(&self.class).filter(|nic| driver(nic).is_ok_and(|it| it.ends_with("efa")));
         self.nics.extend(efa);
+        let missing = self.expected.saturating_sub(self.nics.len());
+        let help = "EFA NICs that the host should have, and that the exporter has never seen";
+        metrics.add("efa_missing_nics", help, &Labels::default(), missing as f64);
         for nic in &self.nics {
             let (port, labels) = (self.class.join(nic).join("ports/1"), Labels::of("nic", nic));
             let state = fs::read_to_string(port.join("state")).unwrap_or_default();

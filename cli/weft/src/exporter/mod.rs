@@ -35,6 +35,10 @@ pub struct Options {
     /// Export every hardware counter of each EFA NIC, and not only the most telling
     #[arg(long)]
     all_counters: bool,
+    /// How many EFA NICs this host should have [default: those that its instance type needs for its
+    /// line rate, or all on its PCI bus if they are more]
+    #[arg(long, value_name = "N")]
+    nics: Option<usize>,
     /// Where the host's /proc is mounted
     #[arg(long, value_name = "DIR", default_value = local::PROCFS)]
     procfs: PathBuf,
@@ -55,7 +59,11 @@ pub fn run(options: &Options) -> Result<()> {
     let sysfs = options.sysfs.clone().or(env::var_os("WEFT_SYSFS_ROOT").map(PathBuf::from));
     let mut sampler = Sampler {
         procfs: options.procfs.clone(),
-        hardware: Hardware::new(sysfs.unwrap_or("/sys".into()), options.all_counters)?,
+        hardware: Hardware::new(
+            sysfs.unwrap_or("/sys".into()),
+            options.all_counters,
+            options.nics,
+        )?,
         totals: Totals::since(unix_us()),
         boards: Vec::new(),
     };

@@ -22,6 +22,8 @@ tests:
       - {series: 'weft_efa_rx_drops_total{instance="blip",nic="a"}', values: 0x15 900x4}
       - {series: 'weft_efa_up{instance="nic-down",nic="a"}', values: 0x20}
       - {series: 'weft_efa_up{instance="nic-down",nic="b"}', values: 1x20}
+      - {series: 'weft_efa_missing_nics{instance="nic-down"}', values: 0x20}
+      - {series: 'weft_efa_missing_nics{instance="nic-never-seen"}', values: 1x20}
       - {series: 'weft_efa_rx_drops_total{instance="drops",nic="a"}', values: 0+900x20}
       - {series: 'weft_efa_retrans_bytes_total{instance="lossy",nic="a"}', values: 0+20000000x20}
       - {series: 'weft_efa_tx_bytes_total{instance="lossy",nic="a"}', values: 0+1000000000x20}
@@ -47,6 +49,7 @@ tests:
           - {labels: '{instance="rail-down",alertname="WeftRailDown"}', value: 1}
           - {labels: '{instance="rail-slow",alertname="WeftRailSlow"}', value: 1}
           - {labels: '{instance="nic-down",alertname="EfaNicDown"}', value: 1}
+          - {labels: '{instance="nic-never-seen",alertname="EfaNicDown"}', value: 1}
           - {labels: '{instance="drops",alertname="EfaNicDropping"}', value: 1}
           - {labels: '{instance="lossy",alertname="EfaNicRetransmitting"}', value: 1}
           - {labels: '{instance="unanswered",alertname="EfaRemoteUnresponsive"}', value: 1}

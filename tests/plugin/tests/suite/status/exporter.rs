@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::net::TcpStream;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Child;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -46,6 +46,11 @@ pub struct Exporter {
 
 impl Exporter {
     pub fn start(pids: &[u32], flags: &[&str]) -> Self {
+        Self::start_after(|_| {}, pids, flags)
+    }
+
+    /// Lets `change` alter the host's sysfs before the exporter starts.
+    pub fn start_after(change: impl FnOnce(&Path), pids: &[u32], flags: &[&str]) -> Self {
         let (root, profile) = (tempfile::tempdir().unwrap(), Profile::named("p5").unwrap());
         let (procfs, sysfs) = (root.path().join("proc"), root.path().join("sys"));
         fs::create_dir(&procfs).unwrap();
@@ -58,6 +63,7 @@ impl Exporter {
             fs::create_dir_all(&folder).unwrap();
             COUNTERS.split(' ').for_each(|name| fs::write(folder.join(name), "0\n").unwrap());
         }
+        change(&sysfs);
         let mut command = Command::new(weft_status().get_program());
         command.args(["exporter", "--listen=127.0.0.1:0"]).args(flags).stderr(Stdio::piped());
         let mut server = serve(command.arg("--procfs").arg(procfs).arg("--sysfs").arg(sysfs));

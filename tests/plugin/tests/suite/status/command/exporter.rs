@@ -1,6 +1,7 @@
 //! `weft exporter`, and the files that come with it.
 
 use std::net::TcpStream;
+use std::path::Path;
 use std::time::Duration;
 
 use weft_host::MemoryKind;
@@ -82,6 +83,36 @@ fn hardware_counters_are_followed_and_a_nic_that_vanishes_is_down() {
         assert_eq!(values(&metrics, "weft_efa_up", ""), [1.0; 32]);
         fs::remove_file(exporter.nic()).unwrap();
         await_line(&exporter, &format!(r#"weft_efa_up{{nic="{nic}"}} 0"#));
+        assert_contains(&exporter.scrape(), "\nweft_efa_missing_nics 0\n");
+    });
+}
+
+#[test]
+fn a_nic_that_was_gone_before_the_exporter_started_is_missing() {
+    prepare(Test::solo()).run(|_| {
+        // Each case has the instance type, whether the NIC has left the PCI bus or has only lost its
+        // driver, an option, and the answer.
+        for (instance_type, is_off_the_bus, option, missing) in [
+            ("p5.48xlarge", true, "--interval=5", 1.0),
+            ("p5.48xlarge", true, "--nics=31", 0.0),
+            ("other.metal", false, "--interval=5", 1.0),
+            ("other.metal", true, "--interval=5", 0.0),
+        ] {
+            let lose_a_nic = |sysfs: &Path| {
+                let nics = fs::read_dir(sysfs.join("class/infiniband")).unwrap();
+                let nic = nics.map(|it| it.unwrap().path()).next().unwrap();
+                let function = nic.join("device").canonicalize().unwrap();
+                fs::remove_file(nic).unwrap();
+                if is_off_the_bus {
+                    let address = function.file_name().unwrap();
+                    fs::remove_file(sysfs.join("bus/pci/devices").join(address)).unwrap();
+                }
+                fs::write(sysfs.join("devices/virtual/dmi/id/product_name"), instance_type)
+                    .unwrap();
+            };
+            let metrics = Exporter::start_after(lose_a_nic, &[], &[option]).scrape();
+            assert_contains(&metrics, &format!("\nweft_efa_missing_nics {missing}\n"));
+        }
     });
 }
 

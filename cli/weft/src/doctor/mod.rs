@@ -67,7 +67,7 @@ fn examine(case: &Case<'_>, nccl: &checks::FoundNccl, patience: Duration) -> Rep
     checks::gda(case, &prober, plugin.as_ref(), &mut report);
     report.set_tree(tree::devices(case, working.as_ref(), layout.as_ref(), &fabric.found));
     report.gpus = tree::gpus(case, &gpus.found);
-    checks::gpudirect(case, layout.as_ref(), &mut report);
+    checks::gpudirect(case, layout.as_ref(), &gpus.found, &mut report);
     checks::loopback(case, &prober, plugin.as_ref().filter(|_| working.is_some()), &mut report);
     report.conclude(working.is_some());
     report

@@ -36,6 +36,28 @@ fn gpudirect_is_met_only_by_a_nic_that_is_near_enough_for_nccl() {
 }
 
 #[test]
+fn gpudirect_reaches_a_nic_behind_a_grace_cpu_as_each_release_of_nccl_decides() {
+    if is_skipped() {
+        return;
+    }
+    // NIC 4 is under another switch of the first GPU's CPU, and NIC 8 is under the other CPU.
+    let gpu = Profile::named("p6e-gb200").unwrap().gpus()[0].to_string();
+    for (nic, release, conf, cause) in [
+        ("4", "2.30.7", "", None),
+        ("8", "2.30.7", "", Some("same PCIe switch")),
+        ("4", "2.30.7", "NCCL_NET_GDR_C2C=0", Some("set NCCL_NET_GDR_C2C=1")),
+        ("4", "2.30.7", "NCCL_NET_GDR_LEVEL=PXB", Some("unset NCCL_NET_GDR_LEVEL")),
+        ("4", "2.28.9", "NCCL_NET_GDR_LEVEL=PXB", None),
+        ("4", "2.26.2", "", Some("set NCCL_NET_GDR_C2C=1")),
+    ] {
+        let site = Site::on("p6e-gb200").selecting().with("FAKE_CUDA_C2C", "1").conf(conf);
+        let site = site.with("FAKE_CUDA_PCI_BUS_IDS", &gpu).with("EFA_SIM_NICS", nic);
+        let errors = Vec::from_iter(cause.map(|cause| (UNUSED, cause)));
+        site.doctor(&["--require=gpudirect", "--nccl-version", release]).assert_errors(&errors);
+    }
+}
+
+#[test]
 fn gpudirect_is_not_met_where_a_variable_or_a_topology_file_keeps_nccl_from_it() {
     if is_skipped() {
         return;

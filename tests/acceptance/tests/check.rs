@@ -190,13 +190,17 @@ impl OnTcp {
     }
 
     fn start(&self, rank: usize, options: &[&str]) -> Child {
+        self.command(rank).args(options).spawn().unwrap()
+    }
+
+    fn command(&self, rank: usize) -> Command {
         let mut command = bare(BUILT.join("weft"));
         command.args(["check", "--host-name", &format!("host{rank}"), "--min-share", "0"]);
         command.env("RANK", rank.to_string()).env("WORLD_SIZE", self.size.to_string());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.port.to_string());
         command.env("FI_PROVIDER", "tcp").env("FI_TCP_IFACE", "lo").env("FI_NET_IFACE", "lo");
         command.env("WEFT_SYSFS_ROOT", self.folder.path()).current_dir(&self.folder);
-        command.args(options).spawn().unwrap()
+        command
     }
 }
 
@@ -217,6 +221,28 @@ fn a_host_that_dies_is_a_finding_and_the_others_are_still_tested() {
     assert_eq!((leader.status.code(), other.status.code()), (Some(1), Some(1)));
     assert!(other.stdout.is_empty());
     assert!(fs::read_to_string(job.folder.path().join("map.svg")).unwrap().contains(">host2<"));
+}
+
+#[test]
+fn a_host_whose_doctor_cannot_start_is_broken_and_one_with_another_nccl_is_named() {
+    let (_turn, job) = (take_turn(), OnTcp::new(3));
+    let nccl = job.folder.path().join("libnccl.so.2");
+    std::os::unix::fs::symlink(BUILT.join("libfake_nccl.so"), &nccl).unwrap();
+    let ranks = [
+        job.start(0, &["--json"]),
+        job.command(1).env("LD_LIBRARY_PATH", job.folder.path()).spawn().unwrap(),
+        job.start(2, &["--plugin", "gone.so"]),
+    ];
+    let [leader, others @ ..] = ranks.map(|rank| rank.wait_with_output().unwrap());
+    let report = report(&leader);
+    assert_eq!(errors(&report), ["host-broken host2"]);
+    assert_eq!((&report["exclude"], &report["rest_ok"]), (&["host2"].into(), &true.into()));
+    let findings = report["findings"].to_string();
+    for words in ["it could not be tested: no plugin at gone.so", "the version of NCCL is 2."] {
+        assert!(findings.contains(words), "no {words} in {findings}");
+    }
+    assert_eq!(report["hosts"][1]["nics"][0]["status"], "ok");
+    assert!(others.iter().all(|rank| rank.status.code() == Some(1)));
 }
 
 #[test]

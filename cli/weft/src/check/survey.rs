@@ -43,9 +43,9 @@ const LOCAL_VARIABLES: [&str; 13] = [
 #[derive(clap::Args)]
 #[group(id = "survey")]
 pub struct Options {
-    /// Fail a host unless Weft has these there: efa, gpudirect or gin
+    /// Fail each host that lacks one of these features: efa, gpudirect, gin or gda
     #[arg(long, value_name = "FEATURE", value_delimiter = ',', ignore_case = true)]
-    #[arg(value_parser = ["efa", "gpudirect", "gin"], hide_possible_values = true)]
+    #[arg(value_parser = ["efa", "gpudirect", "gin", "gda"], hide_possible_values = true)]
     require: Vec<String>,
     /// The plugin for the doctor to examine [default: the one installed with this program]
     #[arg(long, value_name = "PATH")]
@@ -88,6 +88,7 @@ pub struct Problem {
 struct Diagnosis {
     version: String,
     instance_type: Option<String>,
+    nccl_version: Option<String>,
     libfabric_version: Option<String>,
     provider: Option<String>,
     fabric: Option<String>,
@@ -138,6 +139,8 @@ impl Survey {
                 ("the number of GPUs", Some(gpus.to_string())),
             ]),
             details: named([
+                // A job may bring another NCCL than the one that the doctor finds.
+                ("the version of NCCL", diagnosis.nccl_version),
                 ("the kernel", Some(rustix::system::uname().release().to_string_lossy().into())),
                 ("the EFA driver", read("module/efa/version")),
                 ("the NVIDIA driver", read("module/nvidia/version")),

@@ -92,6 +92,21 @@ fn a_slurm_job_uses_srun() {
 }
 
 #[test]
+fn srun_gets_the_nodes_as_slurm_spells_them() {
+    let job = [("SLURM_JOB_ID", "1"), ("SLURM_JOB_NODELIST", "GPU-[1-2],Node")];
+    run_on(b"gpu-1\nGPU-2\n", "--dry-run", &job).expect(0, " --nodelist=GPU-1,GPU-2 ");
+    let mut weft = Command::new(artifacts::weft());
+    weft.args(["accept", "--dry-run", "--only=abort", "--plugin=weft.so"]).envs(job);
+    let line = String::from_utf8(weft.output().unwrap().stdout).unwrap();
+    assert!(line.contains(" --nodelist=GPU-1,GPU-2,Node "), "{line}");
+}
+
+#[test]
+fn the_callers_master_port_reaches_the_ranks_of_every_host() {
+    run("--dry-run --only abort", &[("MASTER_PORT", "7000")]).expect(0, " MASTER_PORT=7000 ");
+}
+
+#[test]
 fn a_wrong_value_fails_though_the_launcher_succeeds() {
     let outcome = weft("only=all_gather wrong=3");
     outcome.expect(1, "FAIL all_gather: wrong values at 8 bytes").expect(1, "6 of 8 passed");
@@ -253,4 +268,6 @@ fn a_bad_host_list_or_option_names_its_cause_and_launches_nothing() {
     ] {
         assert!(run_on(hosts.as_bytes(), options, &[]).expect(2, cause).calls.is_empty());
     }
+    let padded = format!("n[{}1-2]", "0".repeat(70_000));
+    run_on(padded.as_bytes(), "", &[]).expect(2, "longer than 255 bytes");
 }

@@ -33,8 +33,7 @@ type Entry = (String, Option<u32>);
 
 impl Hosts {
     pub fn of(options: &Options) -> Result<Self> {
-        let argument = options.hosts.clone().or_else(|| env::var("SLURM_JOB_NODELIST").ok());
-        let entries = parse(&read(&argument.context("outside a Slurm job, give --hosts")?)?)?;
+        let entries = entries(options.hosts.as_deref())?;
         let mut seen = BTreeSet::new();
         let names = entries.iter().map(|(name, _)| name);
         let names: Vec<_> =
@@ -60,6 +59,21 @@ impl Hosts {
         );
         Ok(Self { names, ranks_per_host })
     }
+}
+
+/// The hosts that `--hosts` gives, or else those of the Slurm job.
+fn entries(argument: Option<&str>) -> Result<Vec<Entry>> {
+    let nodes = env::var("SLURM_JOB_NODELIST").ok().map(|list| nodelist::expand(list.trim()));
+    let Some(argument) = argument else {
+        let nodes = nodes.context("outside a Slurm job, give --hosts")?;
+        let nodes = nodes.context("cannot read SLURM_JOB_NODELIST")?;
+        return Ok(nodes.into_iter().map(|name| (name, None)).collect());
+    };
+    // The list is read in lower case, but srun knows a node only as Slurm spells it.
+    let nodes = nodes.into_iter().flatten().flatten();
+    let spellings: BTreeMap<_, _> = nodes.map(|name| (name.to_lowercase(), name)).collect();
+    let respell = |(name, slots)| (spellings.get(&name).cloned().unwrap_or(name), slots);
+    Ok(parse(&read(argument)?)?.into_iter().map(respell).collect())
 }
 
 /// How many each host has. One that is named again gains slots.

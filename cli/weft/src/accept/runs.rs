@@ -149,6 +149,8 @@ impl Run<'_> {
             Work::Sweep { .. } => {}
             Work::Trial(_) => {
                 set(REF_COUNT, &"1");
+                // mpirun would give it only to the ranks of this host, and the others would not find them.
+                env::var_os("MASTER_PORT").iter().for_each(|port| set("MASTER_PORT", port));
                 // srun orders the hosts as it likes, and tells the ranks which one is first.
                 if !self.setup.uses_srun() {
                     set("MASTER_ADDR", &hosts.names[0].rsplit('@').next().unwrap_or_default());

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result, ensure};
 
 const MAX_HOSTS: usize = 1 << 17;
+/// No host name is longer.
+pub const MAX_NAME_BYTES: usize = 255;
 
 /// Every host of `list`, in order.
 pub fn expand(list: &str) -> Result<Vec<String>> {
@@ -37,6 +39,8 @@ fn expand_into(hosts: &mut Vec<String>, pattern: &str) -> Result<()> {
                 };
                 let (numbers, width) = (number(first)?..=number(last)?, first.len());
                 ensure!(!numbers.is_empty(), "the range {span} runs backwards");
+                let fits = name.len() + before.len() + width <= MAX_NAME_BYTES;
+                ensure!(fits, "a host's name is longer than {MAX_NAME_BYTES} bytes");
                 let numbers = numbers.take(MAX_HOSTS + 1);
                 longer.extend(numbers.map(|number| format!("{name}{before}{number:0width$}")));
                 ensure!(hosts.len() + longer.len() <= MAX_HOSTS, "it has over {MAX_HOSTS} hosts");
@@ -44,6 +48,7 @@ fn expand_into(hosts: &mut Vec<String>, pattern: &str) -> Result<()> {
         }
         (names, rest) = (longer, after);
     }
+    ensure!(rest.len() <= MAX_NAME_BYTES, "a host's name is longer than {MAX_NAME_BYTES} bytes");
     hosts.extend(names.into_iter().map(|name| name + rest));
     Ok(())
 }

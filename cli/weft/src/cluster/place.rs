@@ -5,11 +5,10 @@ use std::env;
 use anyhow::{Context, Result, ensure};
 use weft_status::{Launcher, Variables};
 
-use super::nodelist;
+use super::nodelist::{self, MAX_NAME_BYTES};
 use super::options::Options;
 
 const MAX_RANKS: usize = 1 << 20;
-const MAX_HOST_NAME_BYTES: usize = 255;
 /// PyTorch's default, which a cluster that trains is likely to allow.
 const DEFAULT_PORT: u16 = 29500;
 
@@ -59,8 +58,8 @@ impl Place {
             master_port: get("MASTER_PORT"),
             is_under_torchrun: get("TORCHELASTIC_RUN_ID").is_some(),
         };
-        let fits = (1..=MAX_HOST_NAME_BYTES).contains(&place.host.len());
-        ensure!(fits, "a host's name must have 1 to {MAX_HOST_NAME_BYTES} bytes");
+        let fits = (1..=MAX_NAME_BYTES).contains(&place.host.len());
+        ensure!(fits, "a host's name must have 1 to {MAX_NAME_BYTES} bytes");
         let Some(launcher) = launcher else {
             return Ok(place);
         };

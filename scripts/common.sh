@@ -19,6 +19,7 @@ glibc=2.28
 # Pinned, so that a new release cannot fail a commit that passed.
 libfabric_2=libfabric=2.6
 older_libfabrics=(libfabric=1.22.0 libfabric=2.1 libfabric=2.3)
+link_checker=lychee=0.23.0
 rattler=py-rattler==0.30.0
 
 say() { printf '==> %s\n' "$*" >&2; }

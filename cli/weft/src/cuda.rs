@@ -121,7 +121,7 @@ impl DeviceArray {
         self.address
     }
 
-    /// What follows the first `count` elements. Panics if there are fewer.
+    /// The part of the array that follows its first `count` elements. Panics if there are fewer.
     pub fn skip(&self, count: usize) -> Self {
         let address = self.first(count) + (count * size_of::<u32>()) as u64;
         Self { address, capacity: self.capacity - count }
@@ -187,14 +187,15 @@ impl Gpu {
 
     fn copy_in(&self, to: u64, values: &[impl Integer]) -> Result<()> {
         let (from, size) = (values.as_ptr().cast(), size_of_val(values));
-        // SAFETY: `values` holds `size` bytes, and the copy ends before it can.
+        // SAFETY: `values` holds `size` bytes, and stays borrowed until the copy has finished.
         unsafe { call!(self.driver, api.cuMemcpyHtoDAsync(to, from, size, self.stream)) }?;
         self.synchronize()
     }
 
     fn copy_out(&self, from: u64, values: &mut [impl Integer]) -> Result<()> {
         let (to, size) = (values.as_mut_ptr().cast(), size_of_val(values));
-        // SAFETY: as in `copy_in`, and any bits are a valid integer.
+        // SAFETY: `values` holds `size` bytes and stays borrowed until the copy has finished, and
+        // any bits are a valid integer.
         unsafe { call!(self.driver, api.cuMemcpyDtoHAsync(to, from, size, self.stream)) }?;
         self.synchronize()
     }

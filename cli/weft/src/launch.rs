@@ -22,19 +22,20 @@ pub struct Options {
     /// The plugin to select [default: the one installed with this program]
     #[arg(long, value_name = "PATH")]
     plugin: Option<PathBuf>,
-    /// Replace the variables that select a network, a tuner or GIN, as an image may have set them
+    /// Replace the variables that select a network, a tuner or GIN, such as those that a container
+    /// image has set
     #[arg(long = "override")]
     overrides: bool,
 }
 
-/// The variables by which NCCL takes from other libraries what Weft's has too.
+/// The variables that make NCCL take its tuner, GIN or RMA from another library than Weft's.
 const COMPANIONS: [&str; 3] = ["NCCL_TUNER_PLUGIN", "NCCL_GIN_PLUGIN", "NCCL_RMA_PLUGIN"];
 
 #[derive(clap::Args)]
 pub struct RunOptions {
     #[command(flatten)]
     options: Options,
-    /// The command and its arguments. It takes the place of this process
+    /// The command to run in place of this process, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
@@ -50,7 +51,8 @@ pub fn print(options: &Options) -> Result<()> {
     crate::output::print(&script)
 }
 
-/// Returns only if the command cannot be started, with the status that a shell gives then.
+/// Replaces this process with the command. If that cannot be started, returns the exit status that
+/// a shell would give.
 pub fn run(RunOptions { options, command }: &RunOptions) -> Result<ExitCode> {
     let error = Command::new(&command[0]).args(&command[1..]).envs(variables(options)?).exec();
     eprintln!("weft: cannot run {}: {error}", command[0].display());
@@ -59,7 +61,8 @@ pub fn run(RunOptions { options, command }: &RunOptions) -> Result<ExitCode> {
 
 fn variables(options: &Options) -> Result<Variables> {
     let plugin = locate::plugin(options.plugin.as_deref())?;
-    // The environment beats NCCL's files, so a variable in any that it may read is the user's too.
+    // A variable in the environment overrides NCCL's files. So a value in any file that some
+    // release of NCCL reads counts as the user's, and must not be overridden either.
     let mut environment = Environment::read(Release::NEWEST);
     if let Some(file) = environment.file_of_older_releases() {
         environment.add_file(&file, false, Release::NEWEST);
@@ -73,7 +76,8 @@ fn variables(options: &Options) -> Result<Variables> {
 
     let mut variables = select(&plugin, &environment)?;
     let is_selected = variables.iter().any(|(name, _)| name == NET_PLUGIN);
-    // NCCL reads these before it loads the plugin, so they are set whichever release it will be.
+    // NCCL reads these before it loads the plugin. Its release is not known yet, so they are always
+    // set.
     let for_nccl = FORGETS_PLUGIN.variables(None).into_iter().flatten();
     for (name, ours) in [(NET, NET_NAME)].into_iter().chain(for_nccl) {
         if environment.filled(name).is_none_or(|value| value == ours) {
@@ -85,7 +89,7 @@ fn variables(options: &Options) -> Result<Variables> {
         eprintln!("weft: {setting} stands, so NCCL will not use Weft; --override replaces it");
     }
     variables.extend(defaults(&environment, is_selected.then_some(&plugin)));
-    // To unset one would not do, since a file of NCCL's may set it.
+    // Unsetting a displaced variable would not be enough, since one of NCCL's files may set it.
     let by_name = variables.iter().any(|(name, value)| name == NET_PLUGIN && value == SHORT_NAME);
     let library = if by_name { INSTALLED_NAME.as_ref() } else { plugin.as_os_str() };
     displaced.retain(|name| variables.iter().all(|(set, _)| set != name));
@@ -93,7 +97,7 @@ fn variables(options: &Options) -> Result<Variables> {
     Ok(variables)
 }
 
-/// What leads NCCL to `plugin`, as far as the user has left that open.
+/// Gives the variables that lead NCCL to `plugin`. A value that the user has set is kept.
 fn select(plugin: &Path, environment: &Environment) -> Result<Variables> {
     let has_its_name = plugin.file_name() == Some(INSTALLED_NAME.as_ref());
     let folder = plugin.parent().filter(|folder| has_its_name && search::can_list(folder));
@@ -102,8 +106,9 @@ fn select(plugin: &Path, environment: &Environment) -> Result<Variables> {
     let path = plugin.as_os_str();
     let fits = path.len() <= MAX_NAME_BYTES && !path.as_bytes().iter().any(|c| b",$".contains(c));
 
-    // Every release takes the short name. But the folder goes before all others, and if it is one
-    // such as /usr/local/lib, the job would get other copies of its other libraries.
+    // Every release of NCCL takes the short name, but that needs the plugin's folder first in
+    // LD_LIBRARY_PATH. With a shared folder such as /usr/local/lib, the job would then load
+    // different copies of its other libraries too, so the full path is better there.
     let ours = match folder {
         _ if is_found => Some(SHORT_NAME.as_ref()),
         Some(folder) if !fits || holds_only_plugins(folder) => Some(SHORT_NAME.as_ref()),
@@ -151,8 +156,9 @@ fn holds_only_plugins(folder: &Path) -> bool {
     folder.read_dir().is_ok_and(|entries| !entries.flatten().any(has_other))
 }
 
-/// What the plugin would publish, with the marker that says whose they are. By that the plugin
-/// replaces them where it knows better: on another host, or under an NCCL that does not need them.
+/// Gives the defaults that the plugin would publish, with the marker that lists them as Weft's. The
+/// marker lets the plugin replace them on a host of another type, or under an NCCL that does not
+/// need them.
 fn defaults(environment: &Environment, selected: Option<&PathBuf>) -> Variables {
     let settings = environment.settings().settings;
     let host = Host::scan(&settings.sysfs_root);

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use libloading::Library;
 
-/// Opens a library for good: neither CUDA nor NCCL survives being unloaded.
+/// Opens a library and never closes it, since neither CUDA nor NCCL survives being unloaded.
 pub fn open(path: &Path) -> Result<&'static Library> {
-    // SAFETY: it is the CUDA driver, NCCL or Weft, which are sound to load.
+    // SAFETY: callers name only the CUDA driver, GDRCopy, NCCL or Weft, which are sound to load.
     Ok(Box::leak(Box::new(unsafe { Library::new(path) }?)))
 }
 

@@ -9,11 +9,11 @@ use anyhow::{Context, Result};
 pub const INSTALLED_NAME: &str = "libnccl-net-weft.so";
 /// The value of `NCCL_NET_PLUGIN` that stands for that name.
 pub const SHORT_NAME: &str = "weft";
-/// Its name as Cargo leaves it.
+/// The library's name in Cargo's target folder.
 pub const CARGO_NAME: &str = "libnccl_net_weft.so";
 
-/// The absolute path of `given`, or else of the library that was installed or built with this
-/// program. The file may be a link: NCCL goes by its name.
+/// Gives the absolute path of `given`, or else of the library that was installed or built with this
+/// program. If the file is a link, it is not resolved, since NCCL goes by the link's name.
 pub fn plugin(given: Option<&Path>) -> Result<PathBuf> {
     if let Some(path) = given {
         return absolute(path).with_context(|| format!("no plugin at {}", path.display()));

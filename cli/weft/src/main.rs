@@ -44,11 +44,11 @@ enum Command {
     Doctor(doctor::Options),
     /// Under srun, mpirun or torchrun: test every host and NIC of a cluster, and name the bad ones
     Check(check::Options),
-    /// Pass or fail Weft on a cluster with EFA, by running NCCL over all its hosts
+    /// Test Weft on a cluster with EFA by running NCCL over all its hosts, and give a verdict
     Accept(Box<accept::Options>),
     /// Print the variables that make NCCL use Weft, for `eval "$(weft env)"`
     Env(launch::Options),
-    /// Run a command with those variables
+    /// Run a command with the variables that make NCCL use Weft
     Run(launch::RunOptions),
     /// Move checked data through the plugin, and time it beside other plugins and a bare socket
     Bench(Box<bench::Options>),

@@ -1,9 +1,9 @@
-//! Shares of a whole, as people write them.
+//! A share of a whole, written as `0.8` or `80%`.
 
 use std::fmt;
 use std::str::FromStr;
 
-/// From 0 to 2, where 1 is the whole.
+/// A number from 0 to 2, where 1 is the whole.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Share(pub f64);
 

@@ -1,8 +1,8 @@
-//! The job's end, and the layout of the file.
+//! The job's side of the board, and the layout of the board's file.
 //!
-//! Byte 0 is the readers', who set it to ask for a snapshot. A [`Header`] follows, and then the
-//! snapshot. The two are written by one call, which no signal that stops the job can cut short. A
-//! read that overlaps it fails the checksum.
+//! A reader sets byte 0 to ask for a snapshot. A [`Header`] follows, and then the snapshot. Both
+//! are written by one system call, so a signal that stops the job cannot leave half of them. A read
+//! that overlaps that write fails the checksum.
 
 use std::fs::File;
 use std::io;
@@ -15,13 +15,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::{LAYOUT, Snapshot};
 
-/// The thread that posts. Any user can see its name, and so that a process runs Weft.
+/// The name of the thread that posts snapshots. Any user can see that name, and so can tell that a
+/// process runs Weft.
 pub const THREAD_NAME: &str = "weft-background";
 
 pub(crate) const REQUEST_AT: u64 = 0;
 pub(crate) const HEADER_AT: u64 = 8;
 
-/// It is the same in every layout.
+/// What precedes a snapshot on the board. The header is the same in every layout.
 #[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Header {
@@ -30,7 +31,8 @@ pub(crate) struct Header {
     pub len: u64,
 }
 
-/// It has the owner's id, since a reader or a child may hold the same file for a moment.
+/// The name of a board's file. It includes the owner's process id, since a reader or a child may
+/// hold the same file for a moment.
 pub(crate) fn name(own_pid: u32) -> String {
     format!("weft-status-{own_pid}")
 }
@@ -39,7 +41,7 @@ pub(crate) fn name(own_pid: u32) -> String {
 pub struct Board(File);
 
 impl Board {
-    /// An empty one, which only this user can open and which `exec` closes.
+    /// Makes an empty board, which only this user can open and which `exec` closes.
     pub fn open() -> io::Result<Self> {
         let file = memfd_create(name(std::process::id()), MemfdFlags::CLOEXEC)?;
         fchmod(&file, Mode::RUSR | Mode::WUSR)?;
@@ -70,8 +72,8 @@ impl Board {
     }
 }
 
-/// Fails if this process may have no file of `len` bytes, since a write past `ulimit -f` would kill
-/// the job with SIGXFSZ.
+/// Fails if `ulimit -f` forbids a file of `len` bytes, since writing one would kill the job with
+/// SIGXFSZ.
 pub fn check_file_size(len: u64) -> io::Result<()> {
     match getrlimit(Resource::Fsize).current {
         Some(limit) if len > limit => Err(io::Error::other("it is larger than `ulimit -f` allows")),

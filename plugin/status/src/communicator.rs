@@ -1,4 +1,4 @@
-//! What a snapshot says of one NCCL communicator, and how it names one and its peers.
+//! What a snapshot says about an NCCL communicator, and the names of communicators and peers.
 
 use std::fmt;
 
@@ -8,22 +8,24 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// One communicator in one process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Communicator {
-    /// NCCL gives none before 2.28.
+    /// The communicator's id. NCCL gives none before 2.28.
     pub id: Option<CommunicatorId>,
-    /// How long NCCL has waited for the other ranks to create it too, if for a second or more.
+    /// How long NCCL has waited for the other ranks to create the communicator too, if that is a
+    /// second or more.
     pub creating_ms: Option<u64>,
     /// How long its oldest listener has waited for a first connection, if for a second or more.
     pub listening_ms: Option<u64>,
     /// How long ago it last opened a listener or a connection, if it ever has.
     pub last_opened_ms: Option<u64>,
-    /// The first error that it has returned to NCCL, or the first that concerned a peer.
+    /// The first error that the communicator has returned to NCCL, or the first that concerned a
+    /// peer.
     pub error: Option<String>,
     /// The other end of the connection that gave that error.
     pub error_peer: Option<Party>,
 }
 
 impl Communicator {
-    /// How long it has waited for ranks that it has no connection to yet.
+    /// How long the communicator has waited for ranks to which it has no connection yet.
     pub fn wait_ms(&self) -> Option<u64> {
         self.creating_ms.or(self.listening_ms)
     }
@@ -32,11 +34,11 @@ impl Communicator {
 /// A process, as its peers know it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Party {
-    /// Its host's name, or until it has introduced itself its address.
+    /// The name of its host, or its address until it has introduced itself.
     pub host: String,
-    /// Its process id there, once it has.
+    /// Its process id on that host, once it has introduced itself.
     pub pid: Option<u32>,
-    /// As its launcher numbered it.
+    /// The rank that its launcher gave it.
     pub rank: Option<u32>,
 }
 

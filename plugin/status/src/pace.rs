@@ -1,12 +1,15 @@
-//! When the next snapshot is due. The rest after one is in proportion to what it cost, so neither
-//! the size of a job nor the number of its readers can raise the share of time that they take.
+//! When the next snapshot is due. The pause after a snapshot is in proportion to what it cost, so
+//! neither the size of a job nor the number of readers can raise the share of time that snapshots
+//! take.
 
 use std::time::{Duration, Instant};
 
-/// The least rest as a multiple of the cost, with a reader waiting and with none.
+/// The shortest pause as a multiple of the last snapshot's cost: first when a reader waits, and
+/// then when none does.
 const ASKED: u32 = 200;
 const UNASKED: u32 = 2000;
-/// With no reader, snapshots serve only to leave a recent one behind if the process is stopped.
+/// The shortest pause when no reader waits. Snapshots then serve only to leave a recent one behind
+/// if the process is stopped.
 const UNASKED_REST: Duration = Duration::from_secs(1);
 
 /// The schedule of one process's snapshots.
@@ -17,12 +20,12 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// For a process that has posted nothing until `now`.
+    /// Starts the schedule of a process that has posted nothing until `now`.
     pub fn new(now: Instant) -> Self {
         Self { last: now, cost: Duration::ZERO, is_asked: false }
     }
 
-    /// Whether to take one. A request stands until it is answered.
+    /// Whether to take a snapshot now. A reader's request stands until it is answered.
     pub fn is_due(&mut self, now: Instant, is_asked: bool) -> bool {
         self.is_asked |= is_asked;
         let rest = match self.is_asked {
@@ -32,12 +35,12 @@ impl Pace {
         now.duration_since(self.last) >= rest
     }
 
-    /// The rest after the last one, if a reader waits.
+    /// The pause after the last snapshot, if a reader waits.
     pub fn least_rest(&self) -> Duration {
         self.cost * ASKED
     }
 
-    /// Records one that ended at `now`.
+    /// Records a snapshot that was finished at `now`.
     pub fn on_taken(&mut self, now: Instant, cost: Duration) {
         *self = Self { cost, ..Self::new(now) };
     }
@@ -47,7 +50,7 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// How many are taken in 1000 s, if each costs `cost_us`.
+    /// How many snapshots are taken in 1000 s, if each costs `cost_us`.
     fn taken(cost_us: u64, is_asked: impl Fn(u32) -> bool) -> usize {
         let start = Instant::now();
         let mut pace = Pace::new(start);

@@ -1,4 +1,4 @@
-//! The reader's end.
+//! Finds and reads the board of another process.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -13,13 +13,13 @@ use zerocopy::IntoBytes;
 use crate::board::{self, HEADER_AT, Header, REQUEST_AT};
 use crate::{LAYOUT, Snapshot, THREAD_NAME};
 
-/// How often a read that a write has torn is tried, and the pause between tries.
+/// How many times a read is tried if writes keep overlapping it, and the pause between tries.
 const ATTEMPTS: usize = 50;
 const PAUSE: Duration = Duration::from_millis(2);
-/// No job posts more. A port with 16,384 peers takes a few MiB.
+/// The largest snapshot that is read. A port with 16,384 peers takes only a few MiB.
 const MAX_BYTES: u64 = 256 << 20;
 
-/// Why a process cannot be read. Each reads on from "process 1234".
+/// Why a process cannot be read. Each message completes a sentence that starts with "process 1234".
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Error {
@@ -104,13 +104,15 @@ impl Reader {
                 }
                 _ => continue,
             }
-            // The job may have reused the number by now, for a file that we must not write to.
+            // The job may have reused the descriptor's number by now, for a file that we must not
+            // write to. So the file is first held by its path alone, and checked again.
             let flags = OFlags::PATH | OFlags::CLOEXEC;
             let Ok(held) = rustix::fs::open(&link, flags, Mode::empty()) else { continue };
             let ours = format!("/proc/self/fd/{}", held.as_raw_fd());
             if is_board(ours.as_ref())? && fs::metadata(&ours)?.is_file() {
                 let file = File::options().read(true).write(true).open(ours)?;
-                // Only a file in memory has seals. Another may merely have been given that name.
+                // Only a file in memory has seals. A file on disk may merely have been given the
+                // board's name.
                 if rustix::fs::fcntl_get_seals(&file).is_ok() {
                     return Ok(Self { file, is_stopped });
                 }

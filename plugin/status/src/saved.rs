@@ -7,7 +7,8 @@ use crate::Snapshot;
 
 /// The version of a file. Fields may be added without a new one.
 ///
-/// It is written first, so that a reader refuses a newer file before it meets what it cannot parse.
+/// The version is written first, so that a reader refuses a newer file before it meets anything
+/// that it cannot parse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Format(u32);
 
@@ -16,7 +17,8 @@ impl Format {
     pub const CURRENT: Self = Self(1);
 }
 
-/// `weft status --json` once wrote no version, and otherwise a part of version 1.
+/// The version of a file that states none. Release 0.1.0 wrote such files, whose fields are a
+/// subset of version 1.
 impl Default for Format {
     fn default() -> Self {
         Self(1)
@@ -34,7 +36,8 @@ impl<'de> Deserialize<'de> for Format {
     }
 }
 
-/// What a process saves, as JSON. It is a part of what `weft status --json` prints.
+/// The JSON document that a process saves. Its fields are a subset of what `weft status --json`
+/// prints.
 #[derive(Serialize)]
 pub struct Saved<'a> {
     format: Format,

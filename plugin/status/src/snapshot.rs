@@ -1,4 +1,5 @@
-//! What is posted. The names are also those of `weft status --json`, and of saved snapshots.
+//! The snapshot that a job posts. The names of its fields are also those of `weft status --json`,
+//! and of saved snapshots.
 //!
 //! A board's encoding has no field names, so any change here needs a new [`LAYOUT`]. Saved snapshots
 //! must open in every later release, so a new field needs `#[serde(default)]`.
@@ -16,48 +17,48 @@ pub const LAYOUT: u32 = 2;
 /// How long something has waited before it is reported.
 pub const STALLED_AFTER: Duration = Duration::from_secs(1);
 
-/// The time as a snapshot gives it.
+/// The time now, in microseconds since the Unix epoch.
 pub fn unix_us() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_micros() as u64)
 }
 
-/// One process at one time.
+/// The state of one process at one time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     /// The process id that its reader sees.
     pub pid: u32,
     /// The name of its program.
     pub command: String,
-    /// As its launcher numbered it.
+    /// The rank that its launcher gave it.
     pub rank: Option<u32>,
     /// How many ranks its launcher started.
     #[serde(default)]
     pub ranks: Option<u32>,
-    /// What tells that launch from others, if anything does.
+    /// The name of its job, if the launcher gives one.
     #[serde(default)]
     pub job: Option<String>,
     /// Whether its reader found it stopped, by a signal or a debugger.
     pub stopped: bool,
-    /// Whether it owed its reader a newer snapshot, and gave none.
+    /// Whether its reader asked for a newer snapshot, and got none in time.
     #[serde(default)]
     pub silent: bool,
-    /// How old this was when it was read.
+    /// How old this snapshot was when it was read.
     pub age_ms: u64,
-    /// Why the process wrote this to a file, if it did.
+    /// Why the process saved this snapshot in a file, if it did.
     #[serde(default)]
     pub saved_on: Option<Occasion>,
-    /// The plugin's.
+    /// The version of the plugin.
     pub version: String,
     /// The name by which peers know its host.
     pub host: String,
-    /// The process id by which they know it, which in a container is not the host's.
+    /// The process id by which peers know it. In a container, this differs from `pid`.
     pub own_pid: u32,
-    /// When the process first used Weft. It tells two that have had the same id apart.
+    /// When the process first used Weft. This tells apart two processes that have had the same id.
     #[serde(default)]
     pub started_unix_us: u64,
-    /// When it was begun.
+    /// When the process began to take this snapshot.
     pub taken_unix_us: u64,
-    /// The processor time that all snapshots before it have taken.
+    /// The processor time that all earlier snapshots have taken.
     pub cost_us: u64,
     /// About how long the process rests before it answers the next request.
     #[serde(default)]
@@ -65,13 +66,14 @@ pub struct Snapshot {
     /// How many errors it has returned to NCCL since it started.
     #[serde(default)]
     pub errors: u64,
-    /// What it has moved through each NIC since it started, by ports that have closed too.
+    /// What the process has moved through each NIC since it started, including the traffic of ports
+    /// that have closed.
     #[serde(default)]
     pub nics: Vec<Rail>,
-    /// Oldest first.
+    /// Its NCCL communicators, oldest first.
     #[serde(default)]
     pub communicators: Vec<Communicator>,
-    /// Oldest first.
+    /// Its ports, oldest first.
     pub ports: Vec<Port>,
     /// Its communicators of GPU-driven GIN, oldest first.
     #[serde(default)]
@@ -84,9 +86,9 @@ pub struct Snapshot {
 /// One rank of a communicator of GPU-driven GIN. The GPU posts its work, so it has no port.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GdaComm {
-    /// Never the same twice in a process.
+    /// A number that is never used twice in a process.
     pub id: u64,
-    /// As NCCL names it.
+    /// The name by which NCCL knows the device.
     pub device: String,
     /// Its rank in the GIN group.
     pub rank: u32,
@@ -94,7 +96,7 @@ pub struct GdaComm {
     pub ranks: u32,
     /// How many GIN contexts it has.
     pub contexts: u32,
-    /// How many queue pairs those have.
+    /// How many queue pairs those contexts have.
     pub queue_pairs: u32,
     /// How many of its operations have failed.
     pub errors: u64,
@@ -105,30 +107,31 @@ pub struct GdaComm {
 /// One communicator on one device, or one rank of a GIN group.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Port {
-    /// Never the same twice in a process.
+    /// A number that is never used twice in a process.
     pub id: u64,
-    /// What runs on it.
+    /// Whether the port carries sends and receives, or GIN.
     pub kind: Kind,
-    /// As NCCL names it.
+    /// The name by which NCCL knows the device.
     pub device: String,
     /// Whether it works.
     pub state: PortState,
     /// Why it has failed.
     pub error: Option<String>,
-    /// With all peers that there have been.
+    /// The port's traffic with all peers, including those that have gone.
     pub traffic: Traffic,
-    /// In the order of their numbers.
+    /// The port's rails, in the order of their numbers.
     pub rails: Vec<Rail>,
-    /// Those that it has now.
+    /// The peers that the port has now.
     pub peers: Vec<Peer>,
-    /// Oldest first.
+    /// The requests that have waited a second or more, oldest first.
     pub stalls: Vec<Stall>,
     /// Its connections that have failed, and that NCCL has not closed yet.
     #[serde(default)]
     pub failures: Vec<Failure>,
 }
 
-/// Counts that only grow. Bytes are the application's, and each counts once.
+/// Counts of traffic, which only grow. Only the application's bytes are counted, and each of them
+/// once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Traffic {
@@ -151,18 +154,18 @@ pub struct Rail {
 /// A port of another process, or of this one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
-    /// Its host's name, or until it has introduced itself its address.
+    /// The name of the peer's host, or its address until it has introduced itself.
     pub host: String,
-    /// Its process id there, once it has.
+    /// The peer's process id on that host, once it has introduced itself.
     pub pid: Option<u32>,
-    /// As its launcher numbered it.
+    /// The rank that its launcher gave it.
     #[serde(default)]
     pub rank: Option<u32>,
     /// Its rank in a GIN group.
     pub gin_rank: Option<u32>,
-    /// Over all lanes.
+    /// The traffic with this peer, over all lanes.
     pub traffic: Traffic,
-    /// The ways to it.
+    /// The lanes that lead to this peer.
     pub lanes: Vec<Lane>,
 }
 
@@ -178,11 +181,12 @@ pub struct Lane {
     pub traffic: Traffic,
 }
 
-/// A request that has waited for a second or more, or a call that has been put off for as long.
+/// A request that has waited for a second or more, or a call that NCCL has had to repeat for as
+/// long.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Stall {
-    /// A place in its port's `peers`.
+    /// An index into its port's `peers`.
     pub peer: usize,
     pub direction: Direction,
     pub awaits: Awaited,
@@ -196,7 +200,7 @@ pub struct Stall {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Failure {
-    /// A place in its port's `peers`.
+    /// An index into its port's `peers`.
     pub peer: usize,
     pub communicator: Option<CommunicatorId>,
     pub error: String,
@@ -233,13 +237,13 @@ words! {
         Failed: "failed",
     }
 
-    /// From best to worst.
+    /// The health of a lane, from best to worst.
     #[derive(Default)]
     LaneState { #[default] Up: "up", Slow: "slow", Down: "down", }
 
     /// What made a process save a snapshot.
     Occasion {
-        /// Something had waited for long.
+        /// Something had waited for a long time.
         Stall: "stall",
         /// An error went back to NCCL.
         Error: "error",
@@ -264,7 +268,7 @@ words! {
 }
 
 impl Snapshot {
-    /// Whether every place that it names exists.
+    /// Whether every index of a peer or a rail in the snapshot is in range.
     pub fn is_sound(&self) -> bool {
         self.ports.iter().all(|port| {
             let stalls = port.stalls.iter().map(|stall| stall.peer);
@@ -297,7 +301,7 @@ impl Traffic {
     }
 }
 
-/// It saturates, since the counts may come from any file.
+/// The sums saturate, since the counts may come from any file.
 impl AddAssign for Traffic {
     fn add_assign(&mut self, other: Self) {
         let add = |ours: &mut u64, theirs| *ours = ours.saturating_add(theirs);

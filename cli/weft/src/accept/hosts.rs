@@ -1,4 +1,4 @@
-//! The host list, in the forms of Open MPI, MPICH and Slurm, and as people save it.
+//! Reads the host list. It may be in the form of Open MPI, MPICH or Slurm, and saved by any editor.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -11,7 +11,7 @@ use super::patterns::patterns;
 use crate::cluster::nodelist;
 
 const DEFAULT_RANKS_PER_HOST: u32 = 8;
-/// Quotes, and marks that editors leave and nobody sees.
+/// The characters that are ignored: quotes, and the invisible marks that editors leave.
 const NOISE: [char; 5] = ['"', '\'', '\u{feff}', '\u{200b}', '\u{1a}'];
 
 patterns! {
@@ -76,7 +76,7 @@ fn entries(argument: Option<&str>) -> Result<Vec<Entry>> {
     Ok(parse(&read(argument)?)?.into_iter().map(respell).collect())
 }
 
-/// How many each host has. One that is named again gains slots.
+/// Gives the number of slots that each host has. A host that is named again gains slots.
 fn slots(entries: &[Entry]) -> Result<u32> {
     let mut slots = BTreeMap::<_, u32>::new();
     for (name, count) in entries {
@@ -100,7 +100,7 @@ fn read(argument: &str) -> Result<String> {
     }
     let bytes =
         fs::read(argument).with_context(|| format!("cannot read the host list {argument}"))?;
-    // Bytes of another encoding are harmless in a comment, and refused in a name.
+    // Bytes that are not valid text do no harm in a comment, and make a host's name invalid.
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
@@ -120,7 +120,7 @@ fn parse_line(line: &str, is_alone: bool) -> Result<Vec<Entry>> {
     let line = line.replace(NOISE, "").to_lowercase().replace(char::is_whitespace, " ");
     let line = EQUALS.replace_all(&line, "=");
     let mut entries: Vec<Entry> = Vec::new();
-    // Where the hosts of the last name start.
+    // The index of the first host that the latest name gave, to which a `slots=N` applies.
     let mut latest = 0;
     for field in nodelist::split(&line, &[',', ';']) {
         let mut names = 0;
@@ -138,7 +138,8 @@ fn parse_line(line: &str, is_alone: bool) -> Result<Vec<Entry>> {
                 bail!("'{word}' is neither a host name nor slots=N");
             }
         }
-        // Among other lines, this is a title or an address with its name, and not two hosts.
+        // In a list of several lines, two words on one line are a title, or an address and its
+        // name. They are not two hosts.
         ensure!(
             names <= 1 || is_alone,
             "give one host a line, or commas between them; comments start with #"

@@ -1,4 +1,5 @@
-//! Whether a run has passed: with right values, over EFA, and at a speed that is good and possible.
+//! Judges a run. It passes if its values were right, its traffic went over EFA, and its speed was
+//! high enough and yet possible.
 
 use std::path::Path;
 
@@ -13,10 +14,10 @@ use crate::size::Size;
 /// One size in dozens is apt to be slow by chance, so a run that falls short of the baseline is
 /// repeated along with it, up to this many times in all. The best time at each size counts.
 const ATTEMPTS: usize = 3;
-/// What rounding and the clocks may add to a figure.
+/// The factor by which rounding and inexact clocks may raise a figure above line rate.
 const SLACK: f64 = 1.05;
 
-/// Gives the figures of a run that has passed.
+/// Carries out `run`. Gives its figures if it passes, and otherwise the reason why it fails.
 pub fn judge(run: &Run<'_>, logs: &Path) -> Result<String> {
     let (output, devices) = with_weft(run, logs, 1)?;
     let is_split = match &run.work {
@@ -27,7 +28,8 @@ pub fn judge(run: &Run<'_>, logs: &Path) -> Result<String> {
     let largest = output.figures.last_key_value().context("there is no result")?.1[0];
     let mut figures = vec![format!("bus bandwidth {:.2} GB/s", largest.bus_gbps / 8.0)];
 
-    // Only with one rank a host is bus bandwidth what each rank puts on the wire.
+    // Bus bandwidth is what each rank puts on the wire only if a communicator has one rank on each
+    // host.
     if is_split || ranks == 1 {
         let in_use = Devices { count: devices.count.min(ranks), ..devices };
         let line_gbps = options.line_rate.map_or(in_use.gbps(), f64::from);
@@ -61,7 +63,7 @@ fn compare(run: &Run<'_>, logs: &Path, mut ours: Output) -> Result<String> {
     }
 }
 
-/// Our least share of the baseline's speed, and where that is.
+/// Gives Weft's lowest share of the baseline's speed, and the size at which that was measured.
 fn worst_share(ours: &Output, theirs: &Output) -> Result<(Share, String)> {
     let are_alike = ours.figures.keys().eq(theirs.figures.keys());
     ensure!(are_alike, "the baseline gave nothing to compare with: its sizes are not the same");
@@ -98,7 +100,8 @@ fn check_possible(run: &Run<'_>, output: &Output, devices: Devices) -> Result<()
     let (options, ranks) = (run.setup.options, run.setup.hosts.ranks_per_host);
     // A rank may use more devices than the one beside it.
     let line_gbps = options.line_rate.map_or(devices.gbps(), f64::from);
-    // In a whole run NVLink does a part. Yet a host has to take in half of a collective's bytes or more.
+    // In a whole run, NVLink carries a part of the data. But a host's NICs must still take in at
+    // least half of a collective's bytes.
     let load = if is_split || ranks == 1 { f64::from(ranks) } else { 0.5 };
     for (&size, figures) in &output.figures {
         let share = Share(figures[0].bus_gbps.max(figures[1].bus_gbps) * load / line_gbps);
@@ -115,7 +118,8 @@ fn check_possible(run: &Run<'_>, output: &Output, devices: Devices) -> Result<()
     Ok(())
 }
 
-/// A plugin that does not load leaves NCCL on its own networks, which anything would beat.
+/// Carries out `run` with the baseline plugin. If that plugin does not load, NCCL uses its own
+/// networks, which any plugin would beat, so such a run is refused.
 fn with_baseline(run: &Run<'_>, logs: &Path, attempt: usize) -> Result<Output> {
     let output = complete(run, Plugin::Baseline, logs, attempt)?;
     let networks = output.networks.iter().filter(|name| ["Socket", "IB"].contains(&name.as_str()));

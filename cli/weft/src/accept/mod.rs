@@ -25,7 +25,7 @@ pub use self::trials::{Arguments as RankArguments, COMMAND as RANK_COMMAND, run 
 use crate::locate;
 use crate::text::printable;
 
-/// The status with which clap ends too.
+/// The exit status if nothing could be run. clap uses the same one for a bad command line.
 const COULD_NOT_START: u8 = 2;
 
 pub fn run(options: &Options) -> ExitCode {
@@ -77,7 +77,7 @@ fn accept(options: &Options) -> Result<bool> {
     Ok(passed == runs.len())
 }
 
-/// What can be checked before a launch.
+/// Checks that the programs and libraries exist, before anything is launched.
 fn check_files(setup: &Setup<'_>, runs: &[Run<'_>]) -> Result<()> {
     for run in runs {
         if let Work::Sweep { program, .. } = &run.work {

@@ -20,7 +20,7 @@ pub struct Options {
     /// The folder of nccl-tests, built with MPI=1
     #[arg(long, value_name = "DIR", value_parser = absolute())]
     pub nccl_tests: Option<PathBuf>,
-    /// The build to judge [default: the one installed with this program]
+    /// The Weft library to test [default: the one installed with this program]
     #[arg(long, value_name = "PATH", value_parser = absolute())]
     pub plugin: Option<PathBuf>,
     /// Another plugin to compare with
@@ -30,55 +30,57 @@ pub struct Options {
     #[arg(long, value_name = "PARTS", value_delimiter = ',', action = clap::ArgAction::Set)]
     #[arg(default_value = "collectives,communicators,abort,soak")]
     pub only: Vec<Part>,
-    /// The least share of line rate, at the largest size
+    /// Fail below this share of line rate, at the largest size
     #[arg(long, value_name = "SHARE", default_value = "0.75")]
     pub min_line_share: Share,
-    /// The least share of the baseline's speed, at every size
+    /// Fail below this share of the baseline's speed, at any size
     #[arg(long, value_name = "SHARE", default_value = "0.95")]
     pub min_baseline_share: Share,
-    /// Of a host [default: what Weft logs]
+    /// The line rate of one host, in Gb/s [default: the rate that Weft logs]
     #[arg(long, value_name = "GBPS", value_parser = positive())]
     pub line_rate: Option<u32>,
-    /// One for each GPU [default: the slots, or else 8]
+    /// How many ranks run on each host, one for each GPU [default: the host list's slots, or else
+    /// 8]
     #[arg(long, value_name = "N", value_parser = positive())]
     pub ranks_per_host: Option<u32>,
     /// Open MPI's or Slurm's launcher [default: srun in a Slurm job, else mpirun]
     #[arg(long, value_name = "PATH")]
     pub launcher: Option<PathBuf>,
-    /// One more argument for it, as in --launcher-arg=-v
+    /// Pass this argument to the launcher, as in --launcher-arg=-v. It can be repeated
     #[arg(long, value_name = "ARG")]
     pub launcher_arg: Vec<OsString>,
-    /// A variable for the ranks, above all others
+    /// Set this variable for the ranks, overriding any other value. It can be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
     pub env: Vec<(String, String)>,
-    /// The first size, which doubles up to the last
+    /// The smallest size to run. Each further size is twice the one before
     #[arg(long, value_name = "SIZE", default_value = "8", value_parser = bytes)]
     pub min_bytes: usize,
-    /// The last size
+    /// The largest size to run
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = bytes)]
     pub max_bytes: usize,
-    /// How often each size is timed
+    /// How many times each size is timed
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = positive())]
     pub iters: u32,
-    /// How often it is run before that
+    /// How many times each size is run before it is timed
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = positive())]
     pub warmup_iters: u32,
-    /// How many communicators each rank holds at once, in that part
+    /// How many communicators each rank holds at once in the part `communicators`
     #[arg(long, value_name = "N", default_value_t = 32, value_parser = positive())]
     pub communicators: u32,
     /// How long the soak lasts
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = positive())]
     pub soak: u32,
-    /// NCCL for the parts that are not nccl-tests' [default: the one that a job would load]
+    /// The NCCL library for the parts that do not use nccl-tests [default: the one that a job would
+    /// load]
     #[arg(long, value_name = "LIB", value_parser = absolute())]
     pub libnccl: Option<PathBuf>,
-    /// The limit for each run, on top of --soak for the soak
+    /// Fail a run that takes longer than this. The soak gets this on top of --soak
     #[arg(long, value_name = "SECONDS", default_value_t = 900, value_parser = positive())]
     pub timeout: u32,
-    /// Gets each run's command and output [default: a new temporary folder]
+    /// Keep each run's command and output in this folder [default: a new temporary folder]
     #[arg(long, value_name = "DIR", value_parser = absolute())]
     pub logs: Option<PathBuf>,
-    /// Rehearse: each localhost is a rank on GPU 0
+    /// Rehearse on this machine: each localhost in --hosts becomes one rank on GPU 0
     #[arg(long)]
     pub one_gpu: bool,
     /// Print the commands, and run nothing
@@ -102,7 +104,8 @@ fn positive() -> impl TypedValueParser<Value = u32> {
     value_parser!(u32).range(1..)
 }
 
-/// Other hosts have another current folder. A shell leaves the `~` of `--option=~/path` alone.
+/// Makes a path absolute, since other hosts have another current folder. It also expands `~`, which
+/// a shell leaves alone in `--option=~/path`.
 fn absolute() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(|given| -> io::Result<_> {
         match (given.strip_prefix("~"), env::home_dir()) {

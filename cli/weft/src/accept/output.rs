@@ -14,15 +14,17 @@ use super::patterns::patterns;
 use super::trials::WRONG_VALUES;
 
 const MAX_LINE_BYTES: u64 = 4096;
-/// Of each kind of thing that is kept. A sweep has at most 64 sizes.
+/// The most sizes, networks or providers that are kept. A sweep has at most 64 sizes.
 const MAX_KEPT: usize = 100;
 
 const NUMBER: &str = r"(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|-?nan|inf)";
 
 patterns! {
-    /// What `mpirun --tag-output` puts before each piece of a line. A label of `srun` can stay.
+    /// The tag that `mpirun --tag-output` puts before each piece of a line. The labels of `srun`
+    /// need no such pattern, since `ROW` allows for them.
     TAG = r"(\[[^\[\]]*\])*<std(out|err)>:";
-    /// The size; then time, algbw, busbw and the check, out of place and again in place.
+    /// A row of results. It has the size, and then the time, algbw, busbw and the count of wrong
+    /// values, first out of place and then in place.
     ROW = &{
         let result = format!(r" +({NUMBER}) +{NUMBER} +({NUMBER}) +({NUMBER}|N/A)");
         format!(r"(?:^|[\s:\]])(\d{{1,19}}) +\d+ +[a-z].*?{result}{result}\s*$")
@@ -33,7 +35,7 @@ patterns! {
     OTHER_PROVIDER = r"(?i)Selected provider is ([\w;]+)";
 }
 
-/// One placement of one size.
+/// The result of one size, either out of place or in place.
 #[derive(Clone, Copy)]
 pub struct Figure {
     pub time_us: f64,
@@ -55,22 +57,22 @@ impl Devices {
 
 #[derive(Default)]
 pub struct Output {
-    /// By size: out of place, and in place.
+    /// For each size, the result out of place and the result in place.
     pub figures: BTreeMap<u64, [Figure; 2]>,
     /// The first size that had wrong values.
     pub wrong_at: Option<u64>,
     /// Whether a row was not checked, or has a figure that is no number.
     pub has_gaps: bool,
-    /// What the last line of nccl-tests says, if it came.
+    /// Whether the last line of nccl-tests reports wrong values, or `None` if that line never came.
     pub has_wrong_values: Option<bool>,
-    /// Those that NCCL's channels went through.
+    /// The networks that NCCL's channels went through.
     pub networks: BTreeSet<String>,
-    /// Those that a plugin says it uses.
+    /// The libfabric providers that the plugin says it uses.
     pub providers: BTreeSet<String>,
-    /// Of the best host, to which a lesser one is held.
+    /// The devices of the host with the most bandwidth. Hosts with less are held to that too.
     pub devices: Option<Devices>,
     pub first_warning: Option<String>,
-    /// The complaint of a rank of our own.
+    /// The error that a rank of `weft accept` itself has printed.
     pub error: Option<String>,
     pub failed_rail: Option<String>,
 }
@@ -97,7 +99,8 @@ impl Output {
         }
         let line = TAG.replace_all(line, "");
         if let Some((_, error)) = line.split_once("weft: ") {
-            // The other ranks may be quicker to complain that this one has gone.
+            // The other ranks may report the loss of a rank before that rank reports its wrong
+            // values.
             if self.error.is_none() || error.ends_with(WRONG_VALUES) {
                 self.error = Some(error.into());
             }
@@ -111,7 +114,8 @@ impl Output {
 
     fn add_row(&mut self, size: u64, columns: [Option<f64>; 6]) {
         let [time, bus, check, time_in_place, bus_in_place, check_in_place] = columns;
-        // In old releases the check is the largest rounding error, which nccl-tests' last line judges.
+        // In old releases of nccl-tests this column is the largest rounding error, and the last
+        // line says whether that is too large.
         if [check, check_in_place].into_iter().flatten().any(|it| it >= 1.0 || it.is_nan()) {
             self.wrong_at.get_or_insert(size);
         }
@@ -129,7 +133,7 @@ impl Output {
         }
     }
 
-    /// Keeps the faster of these and of what is known of that size.
+    /// Keeps each of `figures` if it is faster than the one that is known for that size.
     pub fn keep_best(&mut self, size: u64, figures: [Figure; 2]) {
         for (best, new) in self.figures.entry(size).or_insert(figures).iter_mut().zip(figures) {
             if new.time_us < best.time_us {

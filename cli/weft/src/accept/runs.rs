@@ -20,14 +20,16 @@ use crate::child::wait_for;
 use crate::selection::{LIBRARY_PATH, NET, NET_NAME, NET_PLUGIN, REF_COUNT};
 
 const COLLECTIVES: [&str; 4] = ["all_reduce", "all_gather", "reduce_scatter", "alltoall"];
-/// A launcher does not carry variables to other hosts unless it is told to.
+/// The caller's variables that start with these are given to the ranks. A launcher does not carry
+/// variables to other hosts unless it is told to.
 const FORWARDED_PREFIXES: [&str; 4] = ["NCCL_", "FI_", "WEFT_", "OFI_NCCL_"];
-/// These would change what is being judged, or which rank is which, so the caller's are dropped.
+/// The caller's values of these are dropped, since they would change what is being judged, or which
+/// rank is which.
 const DROPPED: [&str; 6] =
     [NET, "NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK", "RANK", "WORLD_SIZE", "MASTER_ADDR"];
 /// How long a launcher has to end its ranks.
 const TIME_TO_END: Duration = Duration::from_secs(20);
-/// Keeps a rehearsal's MPI on loopback.
+/// The arguments that keep Open MPI on loopback in a rehearsal.
 const LOCAL_MPI: &str = "--oversubscribe --mca pml ob1 --mca btl self,tcp \
     --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo";
 
@@ -45,7 +47,8 @@ pub struct Run<'a> {
 }
 
 pub enum Work {
-    /// A program of nccl-tests: over all ranks, or if split in groups of one rank from each host.
+    /// A program of nccl-tests. It runs over all ranks, or, if it is split, in groups that have one
+    /// rank from each host.
     Sweep {
         collective: &'static str,
         program: PathBuf,
@@ -60,7 +63,7 @@ pub enum Plugin {
     Baseline,
 }
 
-/// A launch that has ended by itself.
+/// The outcome of a launch that has ended within its time limit.
 pub struct Ended {
     pub status: ExitStatus,
     pub stdout: PathBuf,
@@ -132,7 +135,7 @@ impl Run<'_> {
         set("NCCL_DEBUG_SUBSYS", &"INIT,NET");
         // On stdout, log lines would land in the middle of the rows of results.
         set("NCCL_DEBUG_FILE", &"/dev/stderr");
-        // Else hosts of one NVLink domain would not use the network.
+        // Otherwise the hosts of one NVLink domain would not use the network.
         set("NCCL_MNNVL_ENABLE", &"0");
         match (plugin, &options.baseline) {
             (Plugin::Baseline, Some(baseline)) => set(NET_PLUGIN, baseline),
@@ -149,7 +152,8 @@ impl Run<'_> {
             Work::Sweep { .. } => {}
             Work::Trial(_) => {
                 set(REF_COUNT, &"1");
-                // mpirun would give it only to the ranks of this host, and the others would not find them.
+                // mpirun would pass MASTER_PORT only to the ranks on this host, and the other ranks
+                // would then dial another port.
                 env::var_os("MASTER_PORT").iter().for_each(|port| set("MASTER_PORT", port));
                 // srun orders the hosts as it likes, and tells the ranks which one is first.
                 if !self.setup.uses_srun() {
@@ -166,7 +170,7 @@ impl Run<'_> {
         variables
     }
 
-    /// What each rank runs.
+    /// The command line that each rank runs.
     fn program(&self) -> Result<Vec<OsString>> {
         let Options { min_bytes, max_bytes, iters, warmup_iters, libnccl, .. } = self.setup.options;
         let mut line: Vec<OsString> = Vec::new();
@@ -220,7 +224,7 @@ impl Run<'_> {
         Ok(line)
     }
 
-    /// Launches it, and leaves its command and output in files whose names start with `stem`.
+    /// Launches the run, and leaves its command and output in files whose names start with `stem`.
     pub fn launch(&self, plugin: Plugin, stem: &Path) -> Result<Ended> {
         let line = self.command(plugin)?;
         let [record, stdout, stderr] = ["command", "out", "err"].map(|it| stem.with_extension(it));
@@ -230,10 +234,10 @@ impl Run<'_> {
         command.args(&line[1..]).stdin(Stdio::null());
         command.stdout(File::create(&stdout)?).stderr(File::create(&stderr)?);
         DROPPED.iter().for_each(|name| _ = command.env_remove(name));
-        // A launcher that is asked to end takes its ranks along, also when this process is killed.
+        // If this process is killed, the launcher gets SIGTERM, and then ends its ranks.
         let end_with_us =
             || set_parent_process_death_signal(Some(Signal::TERM)).map_err(io::Error::from);
-        // SAFETY: that is one system call, which takes no lock and allocates nothing.
+        // SAFETY: the closure makes one system call, takes no lock and allocates nothing.
         let mut launcher = unsafe { command.pre_exec(end_with_us) }.spawn()?;
 
         let soak = if let Work::Trial(Trial::Soak { seconds }) = self.work { seconds } else { 0 };
@@ -249,15 +253,15 @@ impl Run<'_> {
     }
 }
 
-/// For text of our own making, and host names that have been checked.
+/// Splits `text` at spaces. Use it only for fixed text, and for host names that have been checked.
 fn words(text: &str) -> impl Iterator<Item = OsString> {
     text.split_whitespace().map(Into::into)
 }
 
-/// A line that a POSIX shell reads as `command`.
+/// Quotes `command` as one line for a POSIX shell.
 pub fn shell_line(command: &[OsString]) -> Result<Vec<u8>> {
     let quote = |word: &OsString| {
-        // These are safe by themselves, and to quote them would hide the hosts and variables.
+        // Words of these characters need no quotes, and are easier to read without them.
         let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_@%+=:,./-".contains(byte);
         match word.as_bytes() {
             plain if !plain.is_empty() && plain.iter().all(is_plain) => Ok(plain.to_vec()),

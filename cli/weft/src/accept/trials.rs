@@ -1,7 +1,7 @@
 //! What a training job does and nccl-tests cannot: many communicators, an abort, and a soak.
 //!
 //! This is the program of one rank. Each all-reduce has new values, and every element is checked.
-//! Rank 0 ends with the line with which nccl-tests does, so that one reader judges both.
+//! Rank 0 prints the same last line as nccl-tests, so that one reader can judge both.
 
 use std::ffi::c_int;
 use std::path::PathBuf;
@@ -18,10 +18,11 @@ use crate::text::printable;
 
 /// The hidden command that runs a rank.
 pub const COMMAND: &str = "accept-rank";
-/// Ends the error of a rank whose sum is wrong.
+/// The last words of the error of a rank whose sum is wrong.
 pub const WRONG_VALUES: &str = "wrong values";
 
-/// For each of NCCL's protocols, with one that nothing divides evenly. `--max-bytes` caps them.
+/// Sizes that exercise each of NCCL's protocols, and one size that does not divide evenly.
+/// `--max-bytes` caps them.
 const SIZES: [usize; 5] = [8, 16 << 10, 400_004, 4 << 20, 64 << 20];
 const SOAK_COMMUNICATORS: u32 = 4;
 /// How long the all-reduce that cannot finish is left to run before it is aborted.
@@ -63,7 +64,7 @@ impl Trial {
         }
     }
 
-    /// What it has shown, once it has passed.
+    /// Says what the trial has shown, once it has passed.
     pub fn achievement(self) -> String {
         match self {
             Self::Communicators { count } => format!("right values on {count} at once"),
@@ -110,14 +111,14 @@ struct Rank<'a> {
     gpu: &'a Gpu,
     nccl: &'a Nccl,
     array: DeviceArray,
-    /// The elements of each size.
+    /// The number of elements for each of `SIZES`.
     counts: [usize; SIZES.len()],
     /// How many all-reduces there have been.
     sums: u32,
 }
 
 impl<'a> Rank<'a> {
-    /// Gives all ranks the value of rank 0, once all have come this far.
+    /// Waits until all ranks have come this far, and then gives each the `value` of rank 0.
     fn agree<T: serde::Serialize + serde::de::DeserializeOwned>(&mut self, value: T) -> Result<T> {
         for (rank, arrival) in self.cluster.gather(())?.into_iter().flatten().enumerate() {
             let host = printable(self.cluster.host(rank).unwrap_or("an unknown host"));
@@ -137,10 +138,10 @@ impl<'a> Rank<'a> {
         self.nccl.join(self.gpu, id, *rank, *size as c_int)
     }
 
-    /// Sums each size once.
+    /// Runs one checked all-reduce of each size.
     fn sweep(&mut self, communicator: &Communicator<'_>) -> Result<()> {
         let Place { rank, size, .. } = self.cluster.place;
-        // Odd numbers, so that no rank's share of an element can be left out unnoticed.
+        // The factors are odd, so that a sum is wrong if it leaves out any rank's share.
         let factor = |rank: usize| (rank as u32).wrapping_mul(0x85EB_CA6C) | 1;
         let all_factors = (0..size).map(factor).fold(0, u32::wrapping_add);
         for count in self.counts {
@@ -160,8 +161,8 @@ impl<'a> Rank<'a> {
         Ok(())
     }
 
-    /// Uses `count` communicators in turn, for `time` or else twice, so that each is used again
-    /// after all have connected.
+    /// Uses `count` communicators in turn for `time`. It makes at least two passes, so that each is
+    /// used again after all have connected.
     fn exercise(&mut self, count: u32, time: Duration) -> Result<()> {
         let communicators = (0..count).map(|_| self.join()).collect::<Result<Vec<_>>>()?;
         let (start, mut passes) = (Instant::now(), 0);

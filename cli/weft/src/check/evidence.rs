@@ -1,8 +1,9 @@
 //! What the rounds have shown, and what follows from it for each NIC and each path.
 //!
-//! A bad trial says only that one of its two NICs is at fault, or the path between them. So a NIC
-//! is a *suspect* until it has had a good trial, and is *convicted* only when it has been tested
-//! again twice, with partners that are known to be good, and was bad both times.
+//! A *trial* is one attempt to move data over one link. A bad trial says only that one of its two
+//! NICs is at fault, or the path between them. So a NIC is a *suspect* until it has had a good
+//! trial. It is *convicted* only when it has been tested again twice, with partners that are known
+//! to be good, and was bad both times.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,7 +27,8 @@ pub struct End {
 pub enum Purpose {
     /// All NICs of both hosts are tried.
     Sweep,
-    /// This end is a suspect. The other is not blamed, unless it is a suspect too.
+    /// The named end is a suspect. A bad result does not count against the other end, unless that
+    /// is a suspect too.
     Retest(End),
     /// Both ends are good, and what lies between them is in doubt.
     Path,
@@ -49,7 +51,7 @@ pub struct Trial {
     pub outcome: Outcome,
 }
 
-/// From best to worst.
+/// How a trial went, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Grade {
     Good,
@@ -65,32 +67,33 @@ pub enum Standing {
     Convicted(Grade),
 }
 
-/// NICs of one kind should be equally fast: their line rate, and whether they carry GPU memory.
+/// A line rate, and whether the NICs carry GPU memory. Links of one kind should be equally fast.
 type Kind = (u32, bool);
 
 pub struct Record {
     pub nic: Nic,
-    /// The place of its like on other hosts.
+    /// The NIC's column in the heat map. NICs in the same column are counterparts on different
+    /// hosts.
     pub column: usize,
-    /// Why it could not be opened.
+    /// Why the NIC could not be opened.
     pub refusal: Option<String>,
     pub standing: Standing,
-    /// Indices of [`Evidence::trials`], oldest first.
+    /// The NIC's trials, as indices into [`Evidence::trials`], oldest first.
     trials: Vec<usize>,
 }
 
-/// The bad links between two hosts that are not down to a NIC.
+/// The bad links between two hosts for which neither NIC is to blame.
 #[derive(Default)]
 pub struct Path {
-    /// Those that are to be tried again.
+    /// The links that are to be tried again.
     pub in_doubt: Vec<[End; 2]>,
-    /// Those that were bad again, or that have ever corrupted data.
+    /// The links that were bad again, or that have ever corrupted data.
     pub bad: Vec<([End; 2], Grade)>,
-    /// Those that failed, and then worked.
+    /// The links that failed, and then worked.
     pub recovered: Vec<[End; 2]>,
 }
 
-/// What the commonest kind of NIC reaches.
+/// The rate that the commonest kind of NIC reaches.
 #[derive(Clone, Copy, Serialize)]
 pub struct Typical {
     pub mbps: f64,
@@ -98,13 +101,14 @@ pub struct Typical {
 }
 
 pub struct Evidence {
-    /// The NICs of each host. One that has dropped out has none.
+    /// The NICs of each host. A host that has dropped out has none.
     pub hosts: Vec<Vec<Record>>,
     /// The names that most hosts give their NICs.
     pub columns: Vec<String>,
     pub trials: Vec<Trial>,
     pub rounds: usize,
-    /// The upper quartile of each kind, which stays that of sound NICs even when many are slow.
+    /// The upper quartile of the rates of each kind of link. That is still the rate of a sound NIC
+    /// when many are slow.
     typical_mbps: BTreeMap<Kind, f64>,
     min_share: Share,
 }
@@ -140,7 +144,8 @@ impl Evidence {
         self.record(end).trials.iter().map(|&index| &self.trials[index])
     }
 
-    /// Forgets a host that has dropped out, and all trials with it, which its end may have spoilt.
+    /// Forgets a host that has dropped out. Its trials go too, since its failure may have spoilt
+    /// them.
     pub fn withdraw(&mut self, host: usize) {
         self.hosts[host].clear();
         self.trials.retain(|trial| trial.link.ends.iter().all(|end| end.host != host));
@@ -164,7 +169,7 @@ impl Evidence {
         };
         self.typical_mbps = rates.into_iter().map(upper_quartile).collect();
 
-        // A conviction rests on who is cleared, so that comes first.
+        // A conviction depends on which partners are cleared, so the NICs are cleared first.
         self.judge(
             |it, end| if it.is_cleared(end) { Standing::Cleared } else { Standing::Suspect },
         );
@@ -209,7 +214,7 @@ impl Evidence {
         }
     }
 
-    /// Its best rate, and the typical rate of that link's kind.
+    /// Gives the best rate of `end`, and the typical rate of links of that kind.
     pub fn best_mbps(&self, end: End) -> Option<(f64, f64)> {
         let rates = self.trials_of(end).filter_map(|trial| match trial.outcome {
             Outcome::Intact { mbps, .. } => {
@@ -224,12 +229,13 @@ impl Evidence {
         self.trials_of(end).any(|trial| self.grade(trial) == Grade::Good)
     }
 
-    /// Its trials since its last good one, newest first.
+    /// Gives the trials of `end` since its last good one, newest first.
     pub fn bad_streak(&self, end: End) -> impl Iterator<Item = &Trial> {
         self.trials_of(end).rev().take_while(|trial| self.grade(trial) != Grade::Good)
     }
 
-    /// A NIC that has been fast once is not slow. But one that has worked may die later.
+    /// Whether `end` counts as good. One fast trial proves that a NIC is not slow, but a later
+    /// failure makes it a suspect again.
     fn is_cleared(&self, end: End) -> bool {
         let casts_doubt = |trial: &Trial| {
             let may_be_ours = match trial.link.purpose {
@@ -258,8 +264,8 @@ impl Evidence {
         worst.filter(|_| strikes.len() >= STRIKES)
     }
 
-    /// Whether data was wrong with two partners that had that with no one else. Good trials in
-    /// between are no excuse for this.
+    /// Whether `end` has had corrupt data with two partners that have had it with no other NIC.
+    /// Good trials in between do not excuse that.
     fn corrupts_now_and_then(&self, end: End) -> bool {
         let partners = |end: End| {
             let corrupt = self.trials_of(end).filter(|it| self.grade(it) == Grade::Corrupt);
@@ -269,7 +275,7 @@ impl Evidence {
         partners(end).into_iter().filter(is_witness).count() >= STRIKES
     }
 
-    /// By their two hosts.
+    /// Gives the state of the path between each pair of hosts whose cleared NICs have met.
     pub fn paths(&self) -> BTreeMap<[usize; 2], Path> {
         let mut pairs = BTreeMap::<_, BTreeMap<_, Vec<&Trial>>>::new();
         for trial in &self.trials {
@@ -311,7 +317,8 @@ impl Evidence {
         path
     }
 
-    /// The groups of two hosts or more within which data has passed, the largest first.
+    /// Gives the groups of hosts between which data has passed, the largest first. Each has two
+    /// hosts or more.
     pub fn islands(&self) -> Vec<Vec<usize>> {
         let mut neighbours = BTreeMap::<usize, BTreeSet<usize>>::new();
         for trial in self.trials.iter().filter(|trial| self.grade(trial) != Grade::Failed) {
@@ -342,7 +349,8 @@ impl Evidence {
     }
 }
 
-/// The names of the NICs, among hosts that have the usual number of them. A tie goes to the larger.
+/// Gives the commonest list of NIC names among the hosts that have the commonest number of NICs. If
+/// two numbers are equally common, the larger counts.
 fn usual_names(hosts: &[Vec<Nic>]) -> Vec<String> {
     let (mut by_count, mut by_names) = (BTreeMap::new(), BTreeMap::new());
     for nics in hosts.iter().filter(|nics| !nics.is_empty()) {

@@ -1,5 +1,5 @@
-//! Hosts by NICs, with each cell shaded by that NIC's speed. A fault has a letter too, so that it
-//! shows without colour.
+//! Draws a grid of hosts by NICs, with each cell shaded by that NIC's speed. A fault has a letter
+//! too, so that it shows without colour.
 
 use std::fmt::{self, Display, Write};
 
@@ -45,7 +45,7 @@ impl Cell {
     }
 }
 
-/// A host may have more NICs than most.
+/// The number of columns, which allows for a host that has more NICs than most.
 fn width(report: &Report) -> usize {
     let used = report.hosts.iter().flat_map(|host| &host.nics).map(|nic| nic.column + 1);
     used.fold(report.columns.len(), usize::max)

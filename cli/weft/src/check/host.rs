@@ -1,4 +1,5 @@
-//! One host's part in the check. It loads no library, so it outlives a worker that crashes or hangs.
+//! One host's part in the check. This process loads no library, so it survives when its worker
+//! crashes or hangs.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use super::worker;
 use crate::ranks::Crew;
 use crate::selection::{Environment, Release};
 
-/// What an order gives, or why the host can do no more.
+/// The answer to an order, or the reason why the host can take no further part.
 pub type Answer = Result<Value, String>;
 
 pub struct Host<'a> {
@@ -35,7 +36,8 @@ impl<'a> Host<'a> {
             Order::Survey => Ok(serde_json::to_value(Survey::take(self.options, self.timeout)?)?),
             Order::Rest | Order::Finish { .. } => Ok(Value::Null),
             // libfabric can hang or crash as it closes a rail to a dead peer, which is not this
-            // host's fault. So a round gets a new worker if the last one's does not answer.
+            // host's fault. So if the worker of the last round does not answer, a new one gets the
+            // order.
             Order::Open { .. } if self.worker.is_some() => {
                 self.ask(order).or_else(|_| self.ask(order))
             }
@@ -43,7 +45,7 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// A worker that fails is ended.
+    /// Passes `order` to the worker, which is started if there is none, and ended if it fails.
     fn ask(&mut self, order: &Order) -> Result<Value> {
         let mut worker = self.worker.take().map_or_else(|| self.start_worker(), Ok)?;
         let answer = worker.ask(order)?;

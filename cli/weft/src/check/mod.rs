@@ -36,8 +36,8 @@ pub use self::worker::{COMMAND as WORKER_COMMAND, run as run_worker};
 use crate::cluster::{self, Cluster, LeaderLost, Place};
 use crate::share::Share;
 
-/// How many times `--timeout` a host has for one order. Its own steps are bounded well within that,
-/// and a host that dies is noticed at once, so this only ends the wait for one that is frozen.
+/// A host has this many times `--timeout` to answer one order. Its own steps have shorter limits,
+/// and a host that dies is noticed at once, so this only ends the wait for a host that is frozen.
 const TIMEOUTS_PER_ORDER: u32 = 20;
 
 #[derive(clap::Args)]
@@ -46,17 +46,18 @@ pub struct Options {
     meeting: cluster::Options,
     #[command(flatten)]
     survey: survey::Options,
-    /// Call a NIC slow below this share of what its kind reaches in this cluster
+    /// Call a NIC slow if it reaches less than this share of the typical rate in this cluster
     #[arg(long, value_name = "SHARE", default_value = "70%")]
     min_share: Share,
     /// Fail if the typical NIC reaches less than this share of its line rate
     #[arg(long, value_name = "SHARE", default_value = "0")]
     min_line_share: Share,
-    /// Wait this long for hosts to arrive and for a library, and a quarter of it for a NIC
+    /// How long to wait for a host to arrive, or for a library to make progress. A link gets a
+    /// quarter of this
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
-    /// Draw the speed of each NIC of each host, in the terminal or else into this SVG file
+    /// Draw the speed of each NIC of each host: in the terminal, or as SVG if a file is given
     #[arg(long, value_name = "FILE")]
     heat_map: Option<Option<PathBuf>>,
     /// Print JSON
@@ -75,7 +76,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     let (rank, size) = (place.rank, place.size);
     let is_ok = match take_part(place, options) {
-        // Someone has to give the verdict, and only one.
+        // Rank 0 is lost, so rank 1 gives the verdict in its place.
         Err(error) if rank == 1 && error.is::<LeaderLost>() => {
             let cause = format!("{error:#}");
             present(&Report::without_leader(error.downcast()?, &cause, size), options)?;
@@ -107,7 +108,8 @@ fn take_part(place: Place, options: &Options) -> Result<bool> {
     let (members, evidence) = rounds::lead(&mut cluster, &mut host, options.min_share)?;
     let findings = findings::all(&members, &evidence, options.min_line_share);
     let report = Report::new(&members, &evidence, findings);
-    // A launcher may end all ranks when one fails, so none is let go before the verdict is out.
+    // A launcher may end all ranks when one fails, so the others may exit only after the verdict
+    // has been printed.
     let presented = present(&report, options);
     cluster.broadcast(Some(Order::Finish { is_ok: report.ok }))?;
     presented.map(|()| report.ok)

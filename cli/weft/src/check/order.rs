@@ -9,21 +9,22 @@ use super::survey::Nic;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Order {
-    /// Gives a [`Survey`](super::survey::Survey).
+    /// The answer is a [`Survey`](super::survey::Survey).
     Survey,
-    /// Gives for each NIC its [`Address`], or why it cannot be used. `seed` is the pair's own.
+    /// The answer has each NIC's [`Address`], or why the NIC cannot be used. Each pair of hosts
+    /// gets its own `seed` for the data.
     Open { nics: Vec<Nic>, seed: u64 },
-    /// Names the other end of each link, unless that could not be opened.
+    /// Names the other end of each link, unless that end could not be opened.
     Connect(Vec<Option<Address>>),
-    /// Gives for each link its [`Outcome`], or `None` if it could not be tried.
+    /// The answer has each link's [`Outcome`], or `None` if the link could not be tried.
     Drive(Vec<Effort>),
-    /// Answers the other host until the next order.
+    /// The host answers its partner's bursts until the next order comes.
     Serve,
-    /// Gives for each link what went wrong at this end, if anything.
+    /// The answer has what went wrong at this end of each link, if anything did.
     Close,
-    /// For a host that has no part in this step.
+    /// The host has no part in this step.
     Rest,
-    /// Has no answer.
+    /// The host exits with this verdict, and does not answer.
     Finish { is_ok: bool },
 }
 
@@ -31,7 +32,7 @@ pub enum Order {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Address {
     pub name: Vec<u8>,
-    /// The address and the key of each.
+    /// The address and the key of the buffer, and likewise of the mailbox.
     pub buffer: (u64, u64),
     pub mailbox: (u64, u64),
 }
@@ -41,13 +42,14 @@ pub struct Address {
 pub struct Effort {
     /// How many bursts are timed each way.
     pub turns: u32,
-    /// A rate that is enough, after which no more are.
+    /// The link is tested no further once it has reached this rate.
     pub goal_mbps: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Outcome {
-    /// The rate is that of the best burst in the slower direction, since noise only slows one down.
+    /// All data arrived intact. The rate is that of the best burst in the slower direction, since
+    /// noise can only slow a burst down.
     Intact {
         mbps: f64,
         bytes: u64,

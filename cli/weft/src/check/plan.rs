@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::evidence::{End, Evidence, Grade, Link, Purpose, Standing};
 use super::order::Effort;
 
-/// Two sweeps, and enough for suspects to find good partners and for paths to be tried after that.
+/// This allows for the sweeps, then for suspects to find good partners, and then for doubtful paths
+/// to be tried again.
 pub const MAX_ROUNDS: usize = 10;
 /// A suspect that has found no good partner in so many retests is left undecided.
 const MAX_RETESTS: usize = 4;
-/// How many hosts are considered as the partner of one.
+/// How many hosts are considered when a partner is chosen for one host.
 const CANDIDATES: usize = 32;
 /// So many pairs of hosts are tried before two groups count as cut off from each other.
 const BRIDGES: usize = 4;
@@ -23,7 +24,7 @@ pub struct Pairing {
     pub links: Vec<Link>,
 }
 
-/// It is empty when there is nothing more to learn.
+/// Plans the next round. The plan is empty when there is nothing more to learn.
 pub fn next_round(evidence: &Evidence) -> Vec<Pairing> {
     let hosts: Vec<_> =
         (0..evidence.hosts.len()).filter(|&it| !evidence.hosts[it].is_empty()).collect();
@@ -42,8 +43,9 @@ pub fn next_round(evidence: &Evidence) -> Vec<Pairing> {
     round.pairings
 }
 
-/// The pairs of the first rounds, which together make one ring of all `count` hosts, so that any
-/// split of the cluster cuts it. The first round pairs neighbours, and the second hosts far apart.
+/// Gives the pairs of one of the first rounds. Together these rounds make one ring of all `count`
+/// hosts, so any split of the cluster cuts it. The first round pairs neighbours, and the second
+/// pairs hosts that are far apart.
 fn ring(count: usize, round: usize) -> Vec<[usize; 2]> {
     let pairs = count.div_ceil(2);
     let is_coprime =
@@ -65,7 +67,8 @@ pub fn effort(evidence: &Evidence, link: &Link) -> Effort {
     if link.purpose == Purpose::Sweep {
         return Effort { turns: SWEEP_TURNS, goal_mbps: None };
     }
-    // Speed is proved by one good burst, but intact data only by many.
+    // One fast burst proves that a link is not slow, but it takes many to show that it does not
+    // corrupt data.
     let mut trials = link.ends.iter().flat_map(|&end| evidence.trials_of(end));
     let was_corrupt = trials.any(|trial| evidence.grade(trial) == Grade::Corrupt);
     Effort { turns: RETEST_TURNS, goal_mbps: (!was_corrupt).then(|| evidence.bar_mbps(link.ends)) }
@@ -75,11 +78,11 @@ pub fn effort(evidence: &Evidence, link: &Link) -> Effort {
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Drawbacks {
     was_never_good: bool,
-    /// A suspect that once worked goes back to that partner first, which tells a dead NIC from a
-    /// cluster that is split.
+    /// A suspect that once worked is first tried with the partner with which it did. That tells a
+    /// dead NIC from a cluster that is split.
     is_not_the_former: bool,
     is_suspect: bool,
-    /// Unlike NICs may be on different subnets.
+    /// NICs in different columns may be on different subnets.
     is_unlike: bool,
     meetings: usize,
 }
@@ -98,7 +101,7 @@ impl Round<'_> {
         }
     }
 
-    /// Links each NIC with its like.
+    /// Links each NIC of one host with its counterpart on the other.
     fn link_alike(&mut self, hosts: [usize; 2], purpose: Purpose) {
         let evidence = self.evidence;
         let usable = |host| {
@@ -123,7 +126,8 @@ impl Round<'_> {
 
     fn retest_suspects(&mut self) {
         let evidence = self.evidence;
-        // Where nothing works, new partners are soon known not to help.
+        // If no link at all has worked, fewer retests are enough to show that new partners do not
+        // help.
         let anything_works = evidence.trials.iter().any(|it| evidence.grade(it) == Grade::Good);
         let limit = if anything_works { MAX_RETESTS } else { MAX_RETESTS / 2 };
         let is_due = |&end: &End| {
@@ -136,7 +140,8 @@ impl Round<'_> {
         waiting.retain(|&host| !suspects[host].is_empty());
         waiting.sort_by_cached_key(|&host| suspects[host].iter().map(|&it| self.retests(it)).min());
 
-        // Nobody may take the partner that another has to go back to.
+        // Suspects that must return to a former partner choose first, so that no other host takes
+        // that partner.
         for only_former in [true, false] {
             for &host in &waiting {
                 if self.free.contains(&host) {
@@ -146,7 +151,8 @@ impl Round<'_> {
         }
     }
 
-    /// Pairs `host` with the one that suits its suspects best, whose own are then tried too.
+    /// Pairs `host` with the free host that suits its suspects best. The suspects of that partner
+    /// are tried in the same round.
     fn retest(&mut self, host: usize, suspects: &[Vec<End>], only_former: bool) {
         let known = self.evidence.trials_of(suspects[host][0]).flat_map(|it| it.link.ends);
         let known = known.map(|end| end.host).filter(|it| *it != host && self.free.contains(it));
@@ -172,8 +178,9 @@ impl Round<'_> {
         self.free.range(host + 1..).chain(self.free.range(..host)).copied().take(CANDIDATES)
     }
 
-    /// Gives as many `suspects` as it can the best NIC of `host` that `links` has not taken. Returns
-    /// how many got none, and the drawbacks of the others, worst first.
+    /// Gives as many `suspects` as it can the best NIC of `host` that `links` does not use yet.
+    /// Returns how many suspects got no partner, and the drawbacks of the partners that the rest
+    /// got, worst first.
     fn assign(
         &self,
         suspects: &[End],
@@ -199,7 +206,8 @@ impl Round<'_> {
         (suspects.len() - accepted.len(), accepted)
     }
 
-    /// `None` if nothing could be learnt from that link.
+    /// Rates `other` as the partner of `suspect`. Gives `None` if nothing could be learnt from that
+    /// link.
     fn drawbacks(&self, suspect: End, other: End) -> Option<Drawbacks> {
         let evidence = self.evidence;
         let is_suspect = match evidence.record(other).standing {
@@ -233,7 +241,8 @@ impl Round<'_> {
         }
     }
 
-    /// Two bad paths or lost hosts cut the ring in two, just as a real split does.
+    /// Tries new pairs of hosts from groups between which no data has passed. Two bad paths or two
+    /// lost hosts cut the ring just as a real split does, and this tells them apart.
     fn bridge_islands(&mut self) {
         let (islands, meetings) = (self.evidence.islands(), self.evidence.meetings());
         let numbered = islands.iter().enumerate();

@@ -17,7 +17,7 @@ use crate::severity::Severity;
 use crate::share::Share;
 use crate::text::{counted, printable};
 
-/// The text is for reading. JSON has all of them.
+/// The most findings that the text lists. JSON has all of them.
 const SHOWN_FINDINGS: usize = 40;
 
 #[derive(Serialize)]
@@ -43,7 +43,7 @@ pub struct Report {
 struct Named {
     #[serde(flatten)]
     finding: Finding,
-    /// The names of its ranks, as far as they are known.
+    /// The names of the hosts that the finding is about, as far as they are known.
     hosts: Vec<String>,
 }
 
@@ -51,10 +51,10 @@ struct Named {
 pub struct Host {
     rank: usize,
     name: Option<String>,
-    /// Whether it need not be left out.
+    /// Whether a job can use this host.
     pub ok: bool,
     pub nics: Vec<Nic>,
-    /// What text calls it.
+    /// The host's name in the text and in the heat map.
     #[serde(skip)]
     pub label: String,
 }
@@ -65,7 +65,7 @@ pub struct Nic {
     gpu: Option<u32>,
     pub status: Status,
     pub mbps: Option<f64>,
-    /// Of what NICs of its kind reach.
+    /// The NIC's rate, as a share of the typical rate of its kind.
     pub share: Option<f64>,
     #[serde(skip)]
     pub column: usize,
@@ -173,9 +173,10 @@ impl Report {
         writeln!(f, "The typical NIC reaches {}, which is {share} of its line rate.", rate(mbps))
     }
 
-    /// An argument for `srun` or `sbatch`, ready to be pasted into a shell.
+    /// Writes an `--exclude` argument for `srun` or `sbatch`, ready to be pasted into a shell.
     fn write_exclusion(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Slurm would read these as a list, a range or a file, whatever the shell is told.
+        // Slurm would read a name with these characters as a list, a range or a file, however it is
+        // quoted.
         let is_plain =
             |name: &&str| name.chars().all(|c| c.is_ascii_graphic() && !",[]/".contains(c));
         let names: Vec<_> = self.exclude.iter().map(String::as_str).filter(is_plain).collect();

@@ -1,4 +1,4 @@
-//! Rank 0's part: it orders the survey and the rounds, and keeps what comes of them.
+//! Rank 0's part in the check: it orders the survey and the rounds, and collects their results.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -21,16 +21,16 @@ const MAX_ADDRESS_BYTES: usize = 256;
 /// A host, as rank 0 knows it.
 #[derive(Default)]
 pub struct Member {
-    /// One that never arrived may have none.
+    /// The name may be unknown if the host never arrived.
     pub name: Option<String>,
     pub survey: Option<Survey>,
-    /// Why it takes no further part.
+    /// Why the host takes no further part.
     pub dropout: Option<Dropout>,
 }
 
 pub enum Dropout {
     Lost(Loss),
-    /// Its doctor or its worker crashed, hung or could not start.
+    /// The host's doctor or worker crashed, hung or could not start.
     Broken(String),
 }
 
@@ -157,7 +157,8 @@ impl Leader<'_, '_> {
                     }
                 }
                 let outcome = match outcomes.next().flatten() {
-                    // If the server's NIC has reported an error, the driver has only heard nothing.
+                    // An error from the serving host's NIC says more than the driving host's, which
+                    // has only had no answer.
                     Some(Outcome::Failed(ours)) => {
                         let theirs = failures.get(&hosts[1]).and_then(|it| it.get(index)?.as_ref());
                         Outcome::Failed(clipped(theirs.unwrap_or(&ours)))

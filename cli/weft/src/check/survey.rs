@@ -1,4 +1,5 @@
-//! What a host says of itself: the doctor's diagnosis, its NICs, and all that should match others'.
+//! What a host reports about itself: the doctor's diagnosis, its NICs, and the facts that should be
+//! the same on all hosts.
 
 use std::collections::BTreeMap;
 use std::io::{BufReader, Seek};
@@ -15,15 +16,16 @@ use crate::selection::{Environment, Release};
 use crate::severity::Severity;
 use crate::text::clipped;
 
-/// The doctor gives up on each of its probes by itself, so this is for a doctor that is stuck.
+/// The doctor has this many times `--timeout`. It gives up on each of its probes by itself, so this
+/// only ends a doctor that is stuck.
 const TIMEOUTS_FOR_THE_DOCTOR: u32 = 8;
 const MAX_NICS: usize = 256;
 const MAX_FACTS: usize = 500;
 const MAX_PROBLEMS: usize = 50;
 
 const VARIABLE_PREFIXES: [&str; 4] = ["WEFT_", "OFI_NCCL_", "NCCL_", "FI_"];
-/// Variables that start so name a host's own things, or only choose what is logged. Where they
-/// lead to a library, its version is compared in their place.
+/// Variables with these prefixes are not compared, since they name a host's own files or only
+/// choose what is logged. Where one names libfabric, that library's version is compared instead.
 const LOCAL_VARIABLES: [&str; 13] = [
     "FI_LOG_",
     "FI_PROVIDER_PATH",
@@ -58,9 +60,10 @@ pub struct Options {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Survey {
     pub nics: Vec<Nic>,
-    /// What a job needs to be alike on its hosts, by name. An unset variable is left out.
+    /// The facts that must be the same on all hosts of a job, by name. An unset variable is left
+    /// out.
     pub essentials: BTreeMap<String, String>,
-    /// What may differ, but is worth knowing about.
+    /// The facts that may differ between hosts, though that is worth a warning.
     pub details: BTreeMap<String, String>,
     pub problems: Vec<Problem>,
 }
@@ -69,11 +72,11 @@ pub struct Survey {
 pub struct Nic {
     pub name: String,
     pub speed_mbps: u32,
-    /// The GPU whose memory it is to carry. Without one it carries the host's.
+    /// The GPU whose memory the NIC is to carry. With `None`, it carries host memory.
     pub gpu: Option<u32>,
 }
 
-/// As the doctor reports it.
+/// A problem that the doctor has found.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Problem {
     pub id: String,
@@ -170,7 +173,7 @@ impl Survey {
         self.essentials.get(Self::PROVIDER).is_some_and(|provider| provider == "efa")
     }
 
-    /// Cuts what another host has sent down to size.
+    /// Limits the size of a survey that another host has sent.
     pub fn bounded(mut self) -> Self {
         self.nics.truncate(MAX_NICS);
         self.nics.iter_mut().for_each(|nic| nic.name = clipped(&nic.name));

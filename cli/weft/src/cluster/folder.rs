@@ -20,7 +20,7 @@ const FROM_LEADER: &str = "down";
 #[derive(Clone)]
 pub struct Folder {
     path: PathBuf,
-    /// Starts the names of this job's subfolders.
+    /// The start of the names of this job's subfolders.
     prefix: String,
     poll: Duration,
     silence: Duration,
@@ -32,12 +32,13 @@ impl Folder {
         // A folder that cannot be written would otherwise look like one that nobody came to.
         tempfile::tempfile_in(path)?;
         let job = job.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        // The file server gets about as many requests a second from any number of ranks.
+        // More ranks poll more slowly, so that the file server's load stays about the same.
         let poll = Duration::from_micros(500 * ranks.clamp(10, 4000) as u64);
         Ok(Self { path: path.into(), prefix: format!("weft-link-{job:.100}-"), poll, silence })
     }
 
-    /// Yields a connection for each subfolder. Those of an earlier run stay silent, and go.
+    /// Yields a connection for each subfolder. One that an earlier run has left stays silent, and
+    /// is then removed.
     pub fn listen(self) -> impl Iterator<Item = Streams> {
         let mut seen = HashSet::new();
         let scan = move || {
@@ -54,7 +55,7 @@ impl Folder {
         std::iter::repeat_with(scan).flatten()
     }
 
-    /// Rank 0 has `patience` to send its first byte.
+    /// Makes a connection to rank 0, which must send its first byte within `patience`.
     pub fn dial(&self, patience: Duration) -> io::Result<Streams> {
         let subfolder = tempfile::Builder::new().prefix(&self.prefix).tempdir_in(&self.path)?;
         Ok(self.streams(subfolder.keep(), (FROM_LEADER, TO_LEADER), patience))
@@ -80,7 +81,7 @@ impl Folder {
     }
 }
 
-/// It is removed once either side has ended both streams.
+/// The folder of one connection. It is removed once either side has ended both streams.
 struct Subfolder(PathBuf);
 
 impl Drop for Subfolder {
@@ -129,7 +130,7 @@ struct Reader {
     files: Files,
     current: Option<File>,
     poll: Duration,
-    /// How long the next file may take. After the first, that is `silence`.
+    /// How long to wait for the next file. After the first file, this is `silence`.
     patience: Duration,
     silence: Duration,
 }

@@ -1,7 +1,7 @@
 //! Messages between two ranks: lines of JSON over a pair of byte streams.
 //!
-//! A thread serves each direction, so a send never blocks, and signs of life, which are empty
-//! lines, flow whatever the rank is busy with.
+//! Each direction has a thread. So a send never blocks, and heartbeats, which are empty lines, keep
+//! flowing while the rank is busy.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::sync::Arc;
@@ -16,15 +16,15 @@ use serde::de::DeserializeOwned;
 use super::loss::Loss;
 
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
-/// The first message may come from a stranger.
+/// The first message has a lower limit, since it may come from any program that finds the port.
 const MAX_FIRST_MESSAGE_BYTES: usize = 4 << 10;
 const MAX_UNREAD_MESSAGES: usize = 2;
-/// How often a rank with nothing to say gives a sign of life.
+/// How often a rank with nothing to say sends a heartbeat.
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
 
 /// A connection. Dropping `writer` ends the other side's `reader`.
 pub struct Streams {
-    /// It fails with `TimedOut` or `WouldBlock` after `silence`.
+    /// A read fails with `TimedOut` or `WouldBlock` if nothing has come for `silence`.
     pub reader: Box<dyn Read + Send>,
     pub writer: Box<dyn Write + Send>,
     pub heartbeat: Duration,
@@ -46,9 +46,9 @@ impl Message {
 }
 
 pub struct Link {
-    /// `None` ends the stream.
+    /// The messages to send. `None` ends the stream.
     outbox: Sender<Option<Message>>,
-    /// It is disconnected once both threads have ended.
+    /// The messages that have come. The channel is disconnected once both threads have ended.
     inbox: Receiver<Result<Vec<u8>, Loss>>,
     silence: Duration,
 }
@@ -60,7 +60,8 @@ impl Link {
         let (stop_writer, writer_is_running) = (outbox.clone(), received.clone());
         let link = Self { outbox, inbox, silence };
         thread::Builder::new().spawn(move || {
-            // The reader finds out that the connection broke.
+            // A failed write needs no report, since the reading thread also finds that the
+            // connection broke.
             let _ = write_messages(writer, &unsent, heartbeat);
             drop(writer_is_running);
         })?;
@@ -76,7 +77,7 @@ impl Link {
         let _ = self.outbox.send(Some(message.clone()));
     }
 
-    /// Waits for the next message until `patience` has passed `since` then.
+    /// Waits for the next message, until `patience` has passed from the instant `since`.
     pub fn receive<T: DeserializeOwned>(
         &self,
         since: Instant,
@@ -122,7 +123,7 @@ fn write_messages(
     }
 }
 
-/// Returns why no more will come.
+/// Passes messages on until no more can come, and returns the reason.
 fn read_messages(
     reader: Box<dyn Read + Send>,
     received: &SyncSender<Result<Vec<u8>, Loss>>,

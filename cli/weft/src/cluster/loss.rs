@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::printable;
 
-/// Why a rank no longer takes part. As text, it follows the rank's name.
+/// Why a rank no longer takes part. Its text completes a sentence that starts with the rank's name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Loss {
     NeverArrived,
@@ -32,7 +32,7 @@ impl Display for Loss {
     }
 }
 
-/// The error of every call, on the other ranks, once rank 0 is lost.
+/// The error that every call gives on the other ranks, once rank 0 is lost.
 #[derive(Debug)]
 pub struct LeaderLost {
     pub host: Option<String>,

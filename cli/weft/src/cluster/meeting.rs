@@ -1,8 +1,9 @@
 //! How the ranks find rank 0, and who is let in.
 //!
-//! Rank 0 speaks first, so nothing is said to another program that holds the port. Its token comes
-//! back in the answer, so what an earlier run left in a folder is not taken for a rank. These first
-//! messages must keep their form, since finding hosts with another release is one use of a meeting.
+//! Rank 0 speaks first, so that a rank sends nothing to another program that happens to hold the
+//! port. The answer must repeat rank 0's random token, so that files from an earlier run are not
+//! taken for a rank. These first messages must keep their form in every release, since `weft check`
+//! has to meet a host before it can report that the host runs another release.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, SendError, Sender};
@@ -87,7 +88,8 @@ impl Meeting<'_> {
         let (sender, arrivals) = mpsc::channel();
         let (greeting, room) = (Arc::new(greeting), self.place.size + MAX_STRANGERS);
         thread::spawn(move || {
-            // Each thread that greets a caller holds one reference.
+            // Each thread that greets a caller holds one reference, so the count limits those
+            // threads.
             for streams in callers.filter(|_| Arc::strong_count(&greeting) <= room) {
                 let (greeting, sender) = (greeting.clone(), sender.clone());
                 let _ = thread::Builder::new().spawn(move || greet(streams, &greeting, &sender));
@@ -137,7 +139,8 @@ impl Meeting<'_> {
         }
     }
 
-    /// Returns the host of rank 0, once that has let this rank in.
+    /// Introduces this rank to rank 0. Returns the name of rank 0's host, once this rank has been
+    /// let in.
     fn introduce(&self, link: &Link) -> Result<String> {
         let greeting = link.receive(Instant::now(), self.patience);
         let Greeting { weft_token, host } = greeting.map_err(|_| self.absent_leader())?;
@@ -156,7 +159,7 @@ impl Meeting<'_> {
     }
 }
 
-/// Passes on a caller that answers as a rank does.
+/// Greets a caller, and sends it to `arrivals` if it answers as a rank does.
 fn greet(streams: Streams, greeting: &Greeting, arrivals: &Sender<(Hello, Link)>) -> Result<()> {
     let patience = streams.silence;
     let link = Link::open(streams)?;

@@ -4,7 +4,7 @@
 //! rank makes the same calls in the same order. A rank that never arrives, dies or falls silent
 //! becomes a [`Loss`], and the others go on without it. Only the loss of rank 0 is an error.
 //!
-//! What another rank sends is bounded in size, but its text may hold anything.
+//! A message from another rank is limited in size, but its text may hold any characters.
 
 mod folder;
 mod link;
@@ -34,9 +34,9 @@ pub use self::tcp::dial;
 /// This rank's part in a job. Dropping it waits until what it has sent is delivered.
 pub struct Cluster {
     pub place: Place,
-    /// How long rank 0 waits for the others in one call. They wait twice as long for it.
+    /// How long rank 0 waits for the other ranks in one call. They wait twice as long for rank 0.
     pub patience: Duration,
-    /// On rank 0, the ranks from 1 up. On the others, rank 0.
+    /// On rank 0, these are the ranks from 1 up. On any other rank, there is only rank 0.
     peers: Vec<Peer>,
 }
 
@@ -56,7 +56,8 @@ impl Cluster {
         self.place.rank == 0
     }
 
-    /// The host of `rank`. Rank 0 knows it of all that arrived, and under `srun` of the rest too.
+    /// The name of the host of `rank`. Rank 0 knows it for every rank that arrived, and under
+    /// `srun` for the absent ones too.
     pub fn host(&self, rank: usize) -> Option<&str> {
         if rank == self.place.rank {
             return Some(&self.place.host);
@@ -89,7 +90,7 @@ impl Cluster {
         Ok(value)
     }
 
-    /// Gives each rank its own of the values of rank 0. The others pass `None`.
+    /// Gives each rank one of the `values` of rank 0, by its index. The other ranks pass `None`.
     pub fn scatter<T: Serialize + DeserializeOwned>(
         &mut self,
         values: Option<Vec<T>>,

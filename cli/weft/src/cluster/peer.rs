@@ -14,7 +14,8 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// A rank that fails to answer is lost for good, since its answer could come at any time.
+    /// Waits for the rank's next message. A rank that does not answer in time is lost for good,
+    /// since its late answer could be taken for the answer to a later call.
     pub fn receive<T: DeserializeOwned>(
         &mut self,
         since: Instant,

@@ -18,7 +18,7 @@ pub struct Place {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
-    /// Among the ranks of this host. It is 0 if the launcher does not say.
+    /// The rank's number among those of its host, or 0 if the launcher does not say.
     pub local_rank: usize,
     /// The name by which the scheduler knows this host.
     pub host: String,
@@ -72,14 +72,15 @@ impl Place {
         place.job =
             launcher.launch.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join(".");
 
-        // A wrapper may have copied an outer launcher's rank into RANK, and nothing else.
+        // A wrapper may have copied only an outer launcher's rank and size into RANK and
+        // WORLD_SIZE. So every launcher that gives the same rank and size is asked for the rest.
         let agrees = |it: &Launcher| {
             get(it.rank) == get(launcher.rank) && get(it.size) == get(launcher.size)
         };
         let agreeing = || variables.launchers().filter(agrees);
         let local_rank = agreeing().find_map(|it| number(it.local_rank).transpose());
         place.local_rank = local_rank.transpose()?.unwrap_or(0);
-        // torchrun numbers the hosts in an order of its own.
+        // torchrun numbers the hosts in its own order, so Slurm's list does not apply under it.
         if agrees(&Launcher::SRUN)
             && !place.is_under_torchrun
             && let Some(list) = get("SLURM_STEP_NODELIST")

@@ -14,13 +14,14 @@ const RETRY: Duration = Duration::from_millis(100);
 /// How long one of a name's addresses may keep the others from being tried.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Listens where the others look for `host`, and yields each connection.
+/// Listens on the address at which the other ranks look for `host`, and yields each connection.
 pub fn listen(
     host: &str,
     port: u16,
     silence: Duration,
 ) -> Result<impl Iterator<Item = Streams> + use<>> {
-    // A name may mean loopback here and another address elsewhere, so a name gets every interface.
+    // A name may resolve to loopback here and to another address on other hosts. So unless `host`
+    // is plainly loopback, rank 0 listens on every interface.
     let addresses: Vec<IpAddr> = match host.parse() {
         Ok(address) if IpAddr::is_loopback(&address) => vec![address],
         _ if host == "localhost" => vec![Ipv4Addr::LOCALHOST.into()],
@@ -40,7 +41,8 @@ pub fn listen(
     Ok(attempts.filter_map(|attempt| attempt.inspect_err(|_| thread::sleep(RETRY)).ok()))
 }
 
-/// Tries again while the name is unknown or nothing listens, so that any rank may start first.
+/// Connects to `address`. It tries again while the name is unknown or nothing listens, so that the
+/// ranks may start in any order.
 pub fn dial(address: impl ToSocketAddrs, patience: Duration) -> Result<TcpStream> {
     let since = Instant::now();
     loop {

@@ -12,10 +12,11 @@ use crate::severity::Severity;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Fail unless Weft has these too
+    /// Fail if one of these features is lacking
     #[arg(long, value_name = "FEATURE", value_delimiter = ',', ignore_case = true)]
     pub require: Vec<Feature>,
-    /// The job's NCCL [default: a preloaded one, that of python3's PyTorch, or the loader's]
+    /// The job's NCCL library [default: a preloaded one, that of python3's PyTorch, or the one on
+    /// the loader's path]
     #[arg(long, value_name = "LIB", conflicts_with = "nccl_version")]
     pub nccl: Option<PathBuf>,
     /// Take the job's NCCL to be this release, such as 2.20.5 [default: the one found, or the newest]
@@ -35,7 +36,7 @@ pub struct Options {
 pub enum Feature {
     /// Traffic goes over EFA
     Efa,
-    /// NCCL has the NICs reach the memory of each GPU
+    /// NCCL lets the NICs read and write the memory of each GPU directly
     Gpudirect,
     /// GPU-initiated networking can run
     Gin,
@@ -47,7 +48,7 @@ pub enum Feature {
 pub struct Case<'a> {
     pub options: &'a Options,
     pub nccl: Nccl,
-    /// Whose rules for finding a plugin are followed.
+    /// The release of NCCL whose rules for finding a plugin are followed.
     pub release: Release,
     pub environment: Environment,
     pub settings: Settings,

@@ -52,7 +52,8 @@ fn examine(case: &Case<'_>, nccl: &checks::FoundNccl, patience: Duration) -> Rep
     let fatal = checks::variables(case, &mut report);
     let mut prober = Prober { environment: &case.environment, unset: fatal, patience };
 
-    // One at a time, since each may make a CUDA context, and a GPU may allow only one process.
+    // The probes run one at a time, since each may make a CUDA context, and a GPU may allow only
+    // one process.
     let plugin = checks::plugin(case, &prober, &mut report);
     checks::nccl(case, nccl, &mut report);
     let (fabric, gpus) = (checks::probe_fabric(case, &mut prober, &mut report), prober.gpus());

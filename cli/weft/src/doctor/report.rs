@@ -71,13 +71,14 @@ pub struct Report {
     pub provider: Option<String>,
     pub fabric: Option<String>,
     pub gpudirect: bool,
-    /// The sum over the devices, on EFA.
+    /// The sum of the devices' speeds, if they are EFA devices.
     line_rate_mbps: Option<u64>,
     pub gpus: Vec<Gpu>,
     pub devices: Vec<Device>,
     checks: BTreeMap<Check, Line>,
     problems: Vec<Problem>,
-    /// Parts of those warnings of the plugin's that a problem here has put better.
+    /// Phrases that identify those of the plugin's warnings that a problem in this report already
+    /// explains.
     #[serde(skip)]
     explained: Vec<String>,
 }
@@ -131,7 +132,7 @@ impl Report {
         self.problems.iter().any(|problem| problem.id == id)
     }
 
-    /// Notes that a warning of the plugin's with this `part` would only repeat a problem.
+    /// Hides the plugin's warnings that contain `part`, since they would only repeat a problem.
     pub fn explain(&mut self, part: impl Display) {
         self.explained.push(part.to_string());
     }
@@ -155,7 +156,7 @@ impl Report {
                 line.status = problem.severity.into();
             }
         }
-        // The probes ran without the variables that would have stopped them.
+        // The probes ran without the fatal variables, but a job would have them.
         self.uses_weft &= network_works && !self.has_error(Check::Variables);
         self.ok = self.uses_weft && self.problems.iter().all(|it| it.severity != Severity::Error);
     }

@@ -10,7 +10,7 @@ use crate::text::{counted, nic_name, printable};
 #[derive(Serialize)]
 pub struct Gpu {
     pub pci: String,
-    /// Its number in CUDA, if the process sees it.
+    /// The GPU's number in CUDA, if the process sees it.
     pub ordinal: Option<u32>,
 }
 
@@ -28,11 +28,11 @@ pub struct Device {
 struct Rail {
     nic: String,
     pci: Option<String>,
-    /// Of the NIC, which several rails may share.
+    /// The speed of the NIC, which several rails may share.
     speed_mbps: u32,
 }
 
-/// Those of sysfs, then any other that CUDA knows.
+/// Lists the GPUs that sysfs shows, and then any other that CUDA knows.
 pub(super) fn gpus(case: &Case<'_>, found: &Gpus) -> Vec<Gpu> {
     let mut all: Vec<_> = case.host.gpu_addresses().iter().map(ToString::to_string).collect();
     let others = found.gpus.iter().map(|gpu| gpu.pci.clone()).filter(|pci| !all.contains(pci));
@@ -41,7 +41,8 @@ pub(super) fn gpus(case: &Case<'_>, found: &Gpus) -> Vec<Gpu> {
     all.into_iter().map(|pci| Gpu { ordinal: ordinal(&pci), pci }).collect()
 }
 
-/// The devices that the plugin reports, or else those that it would make of the NICs.
+/// Lists the devices that the plugin reports. If it does not start, lists those that it would make
+/// of the NICs.
 pub(super) fn devices(
     case: &Case<'_>,
     network: Option<&Network>,
@@ -72,7 +73,8 @@ pub(super) fn devices(
     listed.into_iter().map(device).collect()
 }
 
-/// `400 Gb/s (50 GB/s)`. NCCL's benchmarks count bytes.
+/// Writes a rate such as `400 Gb/s (50 GB/s)`. It has bytes too, since NCCL's benchmarks count
+/// those.
 pub fn rate(mbps: u64) -> String {
     format!("{} Gb/s ({} GB/s)", mbps as f64 / 1e3, mbps as f64 / 8e3)
 }

@@ -9,7 +9,7 @@ use weft_topology::Host;
 
 use crate::status::metrics::{Labels, Metrics};
 
-/// What is exported unless all are asked for. Older drivers lack the last four.
+/// The counters that are exported without `--all-counters`. Older drivers lack the last four.
 const TELLING: [(&str, &str); 7] = [
     ("tx_bytes", "Bytes that the NIC has sent"),
     ("rx_bytes", "Bytes that the NIC has received"),
@@ -19,7 +19,7 @@ const TELLING: [(&str, &str); 7] = [
     ("unresponsive_remote_events", "Times that a remote NIC has not answered"),
     ("impaired_remote_conn_events", "Times that a connection has been slowed as impaired"),
 ];
-/// The one file there that is a setting, and no counter.
+/// The one file in `hw_counters` that is a setting and not a counter.
 const LIFESPAN: &str = "lifespan";
 
 pub struct Hardware {
@@ -27,7 +27,7 @@ pub struct Hardware {
     exports_all: bool,
     /// How many NICs the host should have. It shows those that were gone before the exporter started.
     expected: usize,
-    /// All that have been seen. One that has vanished since is exported as down.
+    /// Every NIC that has been seen. One that has vanished since is exported as down.
     nics: BTreeSet<String>,
 }
 

@@ -1,4 +1,5 @@
-//! The state of the host's processes, in sums. Every series is there even while it is 0.
+//! Gauges that sum up the state of the host's processes. Every series is exported even while it is
+//! 0.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,4 +1,5 @@
-//! Serves the latest sample. What a client can take is bounded in size, in time and in number.
+//! Serves the latest sample over HTTP. The size of a request, the length of a connection and the
+//! number of connections are all limited.
 
 use std::convert::Infallible;
 use std::net;
@@ -15,7 +16,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-/// How long a connection may last. It serves one request.
+/// How long a connection may last. Each connection serves one request.
 const CONNECTION_TIME: Duration = Duration::from_secs(5);
 const MOST_CONNECTIONS: usize = 256;
 const MOST_REQUEST_BYTES: usize = 16 << 10;
@@ -23,7 +24,7 @@ const MOST_REQUEST_BYTES: usize = 16 << 10;
 const BACK_OFF: Duration = Duration::from_millis(100);
 const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// It returns only if it cannot start.
+/// Serves requests for ever. It returns only if the server cannot start.
 pub fn serve(listener: net::TcpListener, latest: watch::Receiver<String>) -> Result<()> {
     listener.set_nonblocking(true)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {

@@ -1,7 +1,7 @@
 //! `weft exporter`: Prometheus metrics for a whole host.
 //!
-//! One thread samples at a fixed interval, and scrapes get the last sample. So no number of scrapes
-//! can load a job or a NIC, and a job that ends between two scrapes is still counted.
+//! One thread takes a sample at a fixed interval, and each scrape gets the latest sample. So
+//! scrapes put no load on a job or a NIC, and a job that ends between two scrapes is still counted.
 
 mod efa;
 mod gauges;
@@ -26,13 +26,14 @@ use crate::status::{self, local};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Serve /metrics here. With 0.0.0.0 or [::] as the host, other hosts can scrape it
+    /// The address at which to serve /metrics. Use 0.0.0.0 or [::] as the host to let other hosts
+    /// scrape it
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:19464", value_parser = address)]
     listen: SocketAddr,
     /// How often the jobs and the NICs are read
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = status::interval)]
     interval: Duration,
-    /// Export every hardware counter of each EFA NIC, and not only the most telling
+    /// Export every hardware counter of each EFA NIC, and not only the seven most useful
     #[arg(long)]
     all_counters: bool,
     /// How many EFA NICs this host should have [default: those that its instance type needs for its
@@ -75,7 +76,8 @@ pub fn run(options: &Options) -> Result<()> {
     while !server.is_finished() {
         thread::sleep(options.interval.saturating_sub(start.elapsed()));
         start = Instant::now();
-        // The last sample is served meanwhile, and its timestamp shows that it is old.
+        // If sampling fails, the previous sample is still served, and its timestamp shows that it
+        // is old.
         match sampler.sample().and_then(Metrics::encode) {
             Ok(text) => _ = samples.send_replace(text),
             Err(error) => eprintln!("weft: {error:#}"),
@@ -88,7 +90,8 @@ struct Sampler {
     procfs: PathBuf,
     hardware: Hardware,
     totals: Totals,
-    /// Those of the last sample, by process id. An open board outlives its process, with the final counts.
+    /// The status boards of the last sample, with their process ids. A board that is kept open
+    /// outlives its process, and then holds the final counts.
     boards: Vec<(u32, Reader)>,
 }
 

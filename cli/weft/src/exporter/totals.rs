@@ -1,4 +1,4 @@
-//! Counters of the host, which keep what a process has added after that has gone.
+//! The host's counters. They keep what a process has added to them after that process has ended.
 
 use std::collections::BTreeMap;
 
@@ -7,12 +7,13 @@ use weft_status::{Snapshot, Traffic};
 use crate::status::metrics::{Labels, Metrics};
 use crate::text::nic_name;
 
-/// Jobs name their NICs, so the names need a bound. No instance has more than half as many.
+/// The most NICs that get their own label. The names come from the jobs, so they need a limit. No
+/// instance type has more than half as many NICs.
 const MOST_NICS: usize = 64;
-/// The label of all NICs past that.
+/// The label that all further NICs share.
 const OTHER: &str = "other";
 
-/// In the order of [`counts`].
+/// The name and the help text of each counter, in the order of [`counts`].
 const COUNTERS: [(&str, &str); 4] = [
     ("nic_sent_bytes_total", "Bytes of the applications' that Weft has sent through the NIC"),
     (
@@ -38,7 +39,8 @@ struct Sums {
 pub struct Totals {
     started_unix_us: u64,
     host: Sums,
-    /// By process id: when that process started, and how much of it has been counted.
+    /// For each process id: when that process started, and how much of its traffic has been
+    /// counted.
     counted: BTreeMap<u32, (u64, Sums)>,
 }
 
@@ -81,7 +83,8 @@ impl Totals {
         let started = process.started_unix_us;
         let mut counted = match self.counted.remove(&pid).filter(|known| known.0 == started) {
             Some((_, counted)) => counted,
-            // What it did before the exporter started would look like a burst, and its errors like new ones.
+            // Counting starts now for a process that is older than the exporter. Its earlier
+            // traffic would look like a burst, and its earlier errors like new ones.
             None if started < self.started_unix_us => {
                 self.counted.insert(pid, (started, now));
                 return;
@@ -97,7 +100,8 @@ impl Totals {
         self.counted.insert(pid, (started, counted));
     }
 
-    /// A process that has merely closed its communicators may come back with its counts, and must stay.
+    /// Forgets the processes that have ended. One that has only closed its communicators must be
+    /// kept, since it may open new ones and report its old counts again.
     pub fn forget(&mut self, is_gone: impl Fn(u32) -> bool) {
         self.counted.retain(|&pid, _| !is_gone(pid));
     }

@@ -17,26 +17,27 @@ pub use rank::{input, run as run_rank};
 
 pub const RANK_COMMAND: &str = "nccl-check-rank";
 
-/// What keeps NCCL to this host, and makes it log its connections.
+/// The variables that keep NCCL to this host, and make it log its connections.
 pub const ENVIRONMENT: [(&str, &str); 5] = [
     ("NCCL_MNNVL_ENABLE", "0"),
     // The RAS service would take a fixed port, which a job on this host may be using.
     ("NCCL_RAS_ENABLE", "0"),
     ("NCCL_DEBUG", "INFO"),
     ("NCCL_DEBUG_SUBSYS", "INIT,NET"),
-    // Overrides any nccl.conf, and makes the log unbuffered.
+    // This overrides any nccl.conf, and makes the log unbuffered.
     ("NCCL_DEBUG_FILE", "/dev/stderr"),
 ];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// NCCL's library [default: a preloaded one, that of python3's PyTorch, or the loader's]
+    /// The NCCL library [default: a preloaded one, that of python3's PyTorch, or the one on the
+    /// loader's path]
     #[arg(long, value_name = "LIB")]
     nccl: Option<PathBuf>,
     /// Weft's library [default: the one that came with this program]
     #[arg(long, value_name = "PATH")]
     plugin: Option<PathBuf>,
-    /// With no GPU or no NCCL, say so and succeed
+    /// If there is no GPU or no NCCL, say so and exit with 0
     #[arg(long)]
     if_available: bool,
     /// Give up after this many seconds without progress
@@ -48,7 +49,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    // A library that was asked for by name must be there, whatever else is missing.
+    // A library that the user has named must exist, even with --if-available.
     let given = options.nccl.as_deref().map(nccl::named).transpose()?;
     let found = cuda::count_gpus().and_then(|gpus| Ok((gpus, given.map_or_else(nccl::find, Ok)?)));
     let (gpus, (nccl, version)) = match found {
@@ -91,7 +92,8 @@ fn launch(options: &Options, job: &Job) -> Result<[Vec<String>; 2]> {
     }
     let patience = Duration::from_secs(options.timeout.into());
     let ranks = ranks::launch::<()>(RANK_COMMAND, job, patience, |index, command| {
-        // Ranks on different hosts may share a GPU, and have nothing but the network between them.
+        // Each rank claims to be on its own host. NCCL then lets them share a GPU, and joins them
+        // only by the network.
         command
             .env("NCCL_HOSTID", format!("weft-check-{index}"))
             .env("LD_LIBRARY_PATH", &search_path)
@@ -110,8 +112,8 @@ fn check_log(log: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// The one network that carries every connection. NCCL logs a line for each connection of each
-/// channel, which names its transport.
+/// Gives the name of the network that carries every connection, or fails if there is no such
+/// network. NCCL logs the transport of each connection of each channel.
 pub fn network_in(log: &[String]) -> Result<&str> {
     let is_connection = |line: &&String| {
         line.contains(" Channel ") && line.contains(" -> ") && line.contains(" via ")

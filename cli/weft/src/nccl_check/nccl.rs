@@ -76,7 +76,7 @@ impl Nccl {
         Self::load(path)
     }
 
-    /// Where the loader found it.
+    /// The file from which the loader has loaded NCCL.
     fn file(&self) -> Result<PathBuf> {
         // SAFETY: null pointers are valid in the struct.
         let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
@@ -94,7 +94,7 @@ impl Nccl {
         Ok(id)
     }
 
-    /// Joins a communicator of so many `ranks`.
+    /// Joins a communicator that has `ranks` ranks, as its rank `rank`.
     pub fn join<'a>(
         &'a self,
         gpu: &'a Gpu,
@@ -122,7 +122,8 @@ impl Nccl {
     }
 }
 
-/// It has no `Drop`: after a failure, ending the process is the only clean-up that cannot hang.
+/// One rank's NCCL communicator. It has no `Drop`, since after a failure the only clean-up that
+/// cannot hang is to end the process.
 pub struct Communicator<'a> {
     nccl: &'a Nccl,
     gpu: &'a Gpu,
@@ -133,7 +134,8 @@ impl Communicator<'_> {
     /// Starts to sum every rank's `count` elements at `from` into `to`, on the GPU's stream.
     ///
     /// # Safety
-    /// Both are GPU memory for `count` elements, and live until the stream is idle.
+    /// `from` and `to` must be GPU memory for `count` elements, and stay allocated until the stream
+    /// is idle.
     pub unsafe fn start_all_reduce(&self, from: u64, to: u64, count: usize) -> Result<()> {
         let (call, stream) = (self.nccl.0.ncclAllReduce, self.gpu.stream());
         // SAFETY: the caller vouches for the memory, and the communicator is live.
@@ -144,7 +146,8 @@ impl Communicator<'_> {
     /// Starts to sum or gather floats. `count` is as NCCL's function for `collective` takes it.
     ///
     /// # Safety
-    /// Both are GPU memory that is large enough for that, and live until the stream is idle.
+    /// `from` and `to` must be GPU memory that is large enough for the collective, and stay
+    /// allocated until the stream is idle.
     pub unsafe fn start_on_floats(
         &self,
         collective: Collective,
@@ -188,9 +191,10 @@ impl Communicator<'_> {
         self.wait(Duration::ZERO)
     }
 
-    /// Waits for what has been started, with that `pause` between its looks.
+    /// Waits for the collectives that have been started, and sleeps for `pause` between its checks.
     pub fn wait(&self, pause: Duration) -> Result<()> {
-        // After a network error the kernel spins for ever, so waiting on the stream would too.
+        // After a network error the kernel spins for ever, so a blocking wait on the stream would
+        // never return.
         while !self.gpu.is_idle()? {
             let mut error = 0;
             // SAFETY: the communicator is live, and the pointer is to a local.

@@ -10,7 +10,8 @@ use crate::cuda::Gpu;
 use crate::ranks::Rank;
 use crate::size::Size;
 
-/// From one element per rank to many pipeline steps, with one size that nothing divides evenly.
+/// The sizes range from one element for each rank to many pipeline steps. One of them does not
+/// divide evenly.
 pub const SIZES: [Size; 5] = [Size(8), Size(8 << 10), Size(400_004), Size(4 << 20), Size(32 << 20)];
 
 /// What the ranks are to do.
@@ -49,8 +50,9 @@ pub fn run(rank: &mut Rank, job: &Job) -> Result<()> {
     communicator.destroy()
 }
 
-/// An element of a rank's input. It differs by rank, size and place, so that nothing stale or
-/// misplaced adds up. It is odd, so that no rank's share can be left out unnoticed.
+/// Gives one element of a rank's input. It depends on the rank, the size and the index, so that
+/// stale or misplaced data gives a wrong sum. It is odd, so that a sum without some rank's share is
+/// wrong too.
 pub fn input(rank: usize, count: usize, index: usize) -> u32 {
     let factor = [0x9E37_79B1, 0x85EB_CA6C][rank];
     ((count + index) as u32).wrapping_mul(factor) | 1

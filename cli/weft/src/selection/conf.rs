@@ -1,5 +1,5 @@
-//! `nccl.conf`. NCCL cuts each line at its first `=`, and keeps every other byte. So does this, and
-//! it names what was probably meant otherwise.
+//! Reads `nccl.conf` exactly as NCCL does, which cuts each line at its first `=` and keeps every
+//! other byte. It also reports the lines that their author probably meant otherwise.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
@@ -10,14 +10,15 @@ use weft_tuner::Release;
 
 /// NCCL cuts names and values to this length.
 const MAX_BYTES: usize = 1023;
-/// A file with more is no `nccl.conf`, and listing them would bury the rest of a report.
+/// The most flaws that are reported for one file. A file with more is probably no `nccl.conf`, and
+/// they would bury the rest of a report.
 const MAX_FLAWS: usize = 10;
 
 /// A line that sets a variable.
 pub struct Line {
     pub name: OsString,
     pub value: OsString,
-    /// `file:number`.
+    /// Where the line is, as `file:number`.
     pub place: String,
 }
 
@@ -81,7 +82,7 @@ fn parse(file: &str, bytes: &[u8], release: Release) -> (Vec<Line>, Vec<Flaw>) {
             flaws.push(Flaw { what: format!("{place} {what}"), fix });
         }
         let line = if release.drops_carriage_returns() { meant } else { line };
-        // The loader read its own variables when the process began.
+        // LD_* variables have no effect here, since the loader read them when the process began.
         let counts =
             |name: &[u8]| !(name.is_empty() || name[0] == b'#' || name.starts_with(b"LD_"));
         if let Some((name, value)) = halves(line).filter(|(name, _)| counts(name)) {

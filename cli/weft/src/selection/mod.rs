@@ -1,5 +1,5 @@
-//! How NCCL comes by its variables and its plugins: the environment, its files, and the names that
-//! it makes of them. Nothing here loads a library.
+//! How NCCL finds its variables and its plugins: from the environment, from its configuration
+//! files, and by the library names that it derives from them. Nothing here loads a library.
 
 mod conf;
 pub mod nccl;
@@ -21,7 +21,7 @@ pub use self::search::LIBRARY_PATH;
 pub const NET: &str = "NCCL_NET";
 pub const NET_PLUGIN: &str = "NCCL_NET_PLUGIN";
 pub const REF_COUNT: &str = "NCCL_NET_PLUGIN_REF_COUNT";
-/// What NCCL takes GIN from before it looks in the network's library.
+/// The library in which NCCL looks for GIN before it looks in the net plugin's.
 pub const DEFAULT_GIN: &str = "libnccl-gin.so";
 
 const CONF_FILE: &str = "NCCL_CONF_FILE";
@@ -39,7 +39,7 @@ pub struct Environment {
     variables: BTreeMap<OsString, Variable>,
     /// The files that were read, in order.
     pub files: Vec<PathBuf>,
-    /// What in them does not do what it seems to.
+    /// The lines of those files that do not do what they seem to.
     pub flaws: Vec<Flaw>,
 }
 
@@ -78,7 +78,8 @@ impl Environment {
         environment
     }
 
-    /// The user's file that older releases read, if it exists and this environment lacks it.
+    /// Gives the user's `.nccl.conf` that releases before 2.30 would read, if it exists and has not
+    /// been read.
     pub fn file_of_older_releases(&self) -> Option<PathBuf> {
         let file = account_home().filter(|_| self.filled(CONF_FILE).is_none())?.join(USER_CONF);
         let was_read = self.files.iter().any(|read| crate::locate::is_same_file(read, &file));
@@ -103,18 +104,19 @@ impl Environment {
         self.variables.get(OsStr::new(name)).map(|variable| &*variable.value)
     }
 
-    /// The value, unless it is empty.
+    /// The value of a variable, unless it is empty.
     pub fn filled(&self, name: &str) -> Option<&OsStr> {
         self.get(name).filter(|value| !value.is_empty())
     }
 
-    /// The value, unless it is empty or a default that Weft has published.
+    /// The value that the user has given a variable. An empty value, or a default that Weft has
+    /// published, does not count.
     pub fn users(&self, name: &str) -> Option<String> {
         let value = self.filled(name).filter(|_| !self.published().contains_key(name));
         value.map(|value| value.to_string_lossy().into_owned())
     }
 
-    /// The defaults that Weft has published in an ancestor, and that nobody has changed since.
+    /// The defaults that Weft has published in a parent process, and that nobody has changed since.
     pub fn published(&self) -> BTreeMap<&str, &str> {
         let marker = self.get(PUBLISHED_MARKER).and_then(OsStr::to_str).unwrap_or_default();
         listed_in(marker)
@@ -139,7 +141,7 @@ impl Environment {
         self.variables.iter().map(|(name, variable)| (&**name, &*variable.value))
     }
 
-    /// Only those that NCCL adds to a process.
+    /// The variables that NCCL would add to a process from its files.
     pub fn set_by_files(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
         self.iter().filter(|(name, _)| self.variables[*name].place.is_some())
     }

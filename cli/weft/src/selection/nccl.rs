@@ -27,7 +27,8 @@ pub struct Candidate {
     pub source: &'static str,
 }
 
-/// The likeliest first. PyTorch finds its own by an `RPATH`, which only a preloaded one overrides.
+/// Lists the libraries that a job might load, the likeliest first. PyTorch finds its own NCCL by an
+/// `RPATH`, which only a preloaded library overrides.
 pub fn candidates() -> Vec<Candidate> {
     let packages = python_packages();
     let has_torch = packages.iter().any(|(name, _)| name == "torch");
@@ -54,7 +55,7 @@ fn preloaded() -> Vec<PathBuf> {
 }
 
 fn python_packages() -> Vec<(String, PathBuf)> {
-    // Python would take packages from the current folder too.
+    // It runs in /, since Python would take packages from the current folder too.
     let mut python = Command::new("python3");
     let output = python.args(["-c", FIND_PACKAGES]).current_dir("/").stdin(Stdio::null()).output();
     let output = output.map(|output| output.stdout).unwrap_or_default();

@@ -10,7 +10,7 @@ use crate::locate::is_same_file;
 pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const CACHE: &str = "/etc/ld.so.cache";
 
-/// The folders of `LD_LIBRARY_PATH`, in order. An empty entry is the current one.
+/// The folders of `LD_LIBRARY_PATH`, in order. An empty entry stands for the current folder.
 pub fn library_path() -> Vec<PathBuf> {
     let value = env::var_os(LIBRARY_PATH).filter(|value| !value.is_empty());
     let entries =

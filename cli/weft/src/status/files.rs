@@ -12,10 +12,11 @@ use super::survey::Survey;
 use crate::text::excerpt;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// Most of the time that a shared file system takes is latency.
+/// How many files are read at once. On a shared file system, most of the time goes in latency.
 const READERS: usize = 16;
 
-/// A file that cannot be read hides no other. It is an error only if none can be.
+/// Reads and merges the files and folders at `paths`. A file that cannot be read becomes a finding,
+/// and is an error only if no file can be read.
 pub fn read(paths: &[&Path]) -> Result<Survey> {
     let mut files = Vec::new();
     for path in paths {
@@ -48,7 +49,7 @@ fn list(path: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(path)? {
         let file = entry?.path();
-        // A pipe would never end.
+        // Only regular files are read, since a pipe might never end.
         if file.extension().is_some_and(|it| it == "json") && file.is_file() {
             files.push(file);
         }
@@ -61,7 +62,7 @@ fn list(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// All that could be read, and what is wrong with the rest.
+/// Gives the documents of a file that could be read, and what is wrong with the rest of it.
 fn read_file(path: &Path) -> (Vec<Survey>, Result<()>) {
     let mut surveys = Vec::new();
     let outcome = load(path).and_then(|bytes| parse(&bytes, &mut surveys));
@@ -107,7 +108,7 @@ fn parse_stream(mut text: &str, surveys: &mut Vec<Survey>) -> Result<()> {
     Ok(())
 }
 
-/// Where the first line that begins with a brace has it.
+/// Gives the offset of the first `{` that begins a line.
 fn document_start(text: &str) -> Option<usize> {
     let begins_line = |&at: &usize| {
         let before = text[..at].trim_end_matches([' ', '\t']);

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use super::survey::Survey;
 use crate::cluster::{self, Cluster, Place};
 
-/// The job that is asked about still holds `MASTER_PORT`, and `weft check` may have the next.
+/// How far above `MASTER_PORT` the hosts meet. The job that is examined still holds that port, and
+/// `weft check` may hold the next.
 const PORT_OFFSET: u16 = 2;
 
 /// Each rank calls `survey` once all have met, so that the snapshots are of about one moment. Only

@@ -11,12 +11,13 @@ use weft_status::Launch;
 use super::local::{self, PROCFS};
 use super::survey::{Idle, Survey, Unread};
 
-/// A read of a process's variables waits for its memory map, which a hung driver may hold for ever.
+/// How long the search may take. Reading a process's variables waits for the lock on its memory
+/// map, which a hung driver may hold for ever.
 const PATIENCE: Duration = Duration::from_secs(3);
 /// How far up a process's ancestors are followed.
 const GENERATIONS: usize = 64;
 
-/// Adds them to a survey of this host.
+/// Adds those ranks to a survey of this host.
 pub fn add_to(survey: &mut Survey) {
     let unread = survey.unread.iter().filter_map(|it| it.pid);
     let known: BTreeSet<u32> = survey.processes.iter().map(|it| it.pid).chain(unread).collect();
@@ -39,7 +40,7 @@ pub fn add_to(survey: &mut Survey) {
     }
 }
 
-/// A process for each rank that is not among those `known` to run Weft.
+/// Gives the process id of each rank that is not among the processes `known` to run Weft.
 fn find(known: &BTreeSet<u32>) -> BTreeMap<Launch, u32> {
     let pids = local::pids(PROCFS.as_ref()).unwrap_or_default();
     let others = pids.into_iter().filter(|pid| !known.contains(pid) && *pid != std::process::id());
@@ -62,7 +63,8 @@ fn read(pid: u32, name: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(format!("{PROCFS}/{pid}/{name}")).ok()?).into_owned())
 }
 
-/// Its place in a job, if it has one and has loaded NCCL or CUDA. A shell around it has not.
+/// Gives the place of process `pid` in its job, if it has one and has loaded NCCL or CUDA. That
+/// leaves out a shell that wraps the rank.
 fn launch_of(pid: u32) -> Option<Launch> {
     let variables = read(pid, "environ")?;
     let launch = Launch::read(|name| {

@@ -11,7 +11,7 @@ use super::summary::mark_slow_lanes;
 use super::survey::Unread;
 
 pub const PROCFS: &str = "/proc";
-/// How long all of them together have to answer. After that, an older snapshot is shown.
+/// How long the processes have to answer, all together. After that, an older snapshot is shown.
 const PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(25);
 
@@ -22,7 +22,7 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// In ascending order.
+/// Lists the ids of the host's processes, in ascending order.
 pub fn pids(procfs: &Path) -> Result<Vec<u32>> {
     let entries =
         fs::read_dir(procfs).with_context(|| format!("cannot list {}", procfs.display()))?;
@@ -36,7 +36,7 @@ pub fn one(pid: u32) -> Result<Snapshot, Error> {
     Ok(Question::put(PROCFS.as_ref(), pid)?.answer()?.0)
 }
 
-/// Each process that runs Weft, or why it could not be read.
+/// Gives a snapshot of each process that runs Weft, or the reason why it could not be read.
 pub fn all(procfs: &Path) -> Result<(Vec<Answer>, Vec<Unread>)> {
     let questions =
         Vec::from_iter(pids(procfs)?.into_iter().map(|it| (it, Question::put(procfs, it))));
@@ -84,7 +84,8 @@ impl Question {
         snapshot.ports.iter_mut().flat_map(|port| &mut port.peers).for_each(mark_slow_lanes);
         (snapshot.pid, snapshot.stopped) = (self.pid, self.reader.is_stopped);
         snapshot.age_ms = unix_us().saturating_sub(snapshot.taken_unix_us) / 1000;
-        // A large job rests for longer than we wait, and the rest that it gave is only an estimate.
+        // A large job may pause between snapshots for longer than we wait. Its `rest_ms` is only an
+        // estimate, so it counts as silent after twice that time.
         let is_overdue = snapshot.age_ms / 2 > snapshot.rest_ms;
         snapshot.silent = !snapshot.stopped && !is_new(&snapshot) && is_overdue;
         Ok((snapshot, self.reader))

@@ -9,11 +9,11 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 
 use crate::text::excerpt;
 
-/// By name: a metric's help, and its value by labels.
+/// For each metric's name, its help text and the value of each of its series.
 #[derive(Default)]
 pub struct Metrics(BTreeMap<String, (String, BTreeMap<Labels, f64>)>);
 
-/// In the order in which they are written.
+/// The labels of one series, in the order in which they are written.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Labels(Vec<(&'static str, String)>);
 
@@ -22,14 +22,14 @@ impl Labels {
         Self::default().and(name, value)
     }
 
-    /// The value is made printable, since it ends up in alerts and on terminals.
+    /// Adds a label. Its value is made printable, since it ends up in alerts and on terminals.
     pub fn and(&self, name: &'static str, value: impl Display) -> Self {
         let mut labels = self.clone();
         labels.0.push((name, excerpt(&value.to_string())));
         labels
     }
 
-    /// An empty value is the same as no label.
+    /// Adds a label that may have no value. To Prometheus, an empty value is the same as no label.
     pub fn and_any(&self, name: &'static str, value: Option<impl Display>) -> Self {
         self.and(name, value.map(|value| value.to_string()).unwrap_or_default())
     }
@@ -44,7 +44,7 @@ impl Metrics {
         *series.entry(labels.clone()).or_default() += value;
     }
 
-    /// In Prometheus' text format.
+    /// Writes the metrics in Prometheus' text format.
     pub fn encode(self) -> Result<String> {
         let families = self.0.into_iter().map(|(name, (help, series))| {
             let kind =

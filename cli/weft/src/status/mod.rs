@@ -38,11 +38,11 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
     mut_arg("rendezvous_port", |port| port.help("Meet at this port [default: 2 above MASTER_PORT, or 29502]")),
 )]
 pub struct Options {
-    /// A process; or files and folders of saved status, with - for stdin [default: every process on
-    /// this host that uses Weft]
+    /// The id of a process, or files and folders of saved status, with - for stdin [default: every
+    /// process on this host that uses Weft]
     #[arg(value_name = "PID|PATH", value_parser = OsStringValueParser::new().try_map(Subject::parse))]
     subjects: Vec<Subject>,
-    /// Show it again at this interval, with rates
+    /// Show the status again at this interval, with the rates of traffic
     #[arg(
         long,
         value_name = "SECONDS",
@@ -52,13 +52,13 @@ pub struct Options {
         default_missing_value = "1"
     )]
     watch: Option<Duration>,
-    /// Print everything as JSON; with --watch, one line each time
+    /// Print everything as JSON. With --watch, each update is one line
     #[arg(long)]
     json: bool,
     /// Print metrics in Prometheus' text format
     #[arg(long, conflicts_with_all = ["json", "watch"])]
     prometheus: bool,
-    /// Answer for every host of the srun, mpirun or torchrun that starts this once on each
+    /// Merge the status of all hosts. Start this once on each host, with srun, mpirun or torchrun
     #[arg(long, conflicts_with_all = ["subjects", "watch"])]
     all_hosts: bool,
     /// How long to wait for the other hosts

@@ -8,7 +8,7 @@ use super::metrics::{Labels, Metrics};
 use super::summary;
 use super::survey::Survey;
 
-/// In the order of [`Traffic::counts`].
+/// The name and the help text of each counter, in the order of [`Traffic::counts`].
 const COUNTERS: [(&str, &str); 6] = [
     ("sent_bytes", "Bytes of the application's that were sent"),
     ("received_bytes", "Bytes of the application's that were received"),

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use weft_status::{Lane, LaneState, Party, Peer, Port, Stall, Traffic};
 
-/// A lane is slow if the middle one of the others is this many times faster.
+/// A lane is slow if the median speed of the other lanes is this many times its own.
 const SLOW_FACTOR: u64 = 3;
-/// What a lane must have sent for its speed to count.
+/// How many bytes a lane must have sent for its speed to count.
 const TELLING_BYTES: u64 = 4 << 20;
 
 pub fn party_of(peer: &Peer) -> Party {
@@ -20,7 +20,7 @@ pub type RailKey<'a> = (&'a str, usize);
 pub struct RailSum<'a> {
     pub nic: &'a str,
     pub traffic: Traffic,
-    /// The worst state of its lanes to each peer.
+    /// For each peer, the worst state of the rail's lanes to that peer.
     peers: BTreeMap<Party, LaneState>,
     speeds: Vec<u64>,
 }
@@ -38,13 +38,14 @@ impl RailSum<'_> {
         self.peers.len()
     }
 
-    /// That of its middle lane, in bytes a second.
+    /// The median speed of the rail's lanes, in bytes a second.
     pub fn speed(&self) -> Option<u64> {
         median(self.speeds.clone())
     }
 }
 
-/// The job is slow to shun a lane, since a mistake costs it dearly. A reader can say so sooner.
+/// Marks the lanes that are far slower than the others. The plugin waits for more proof before it
+/// avoids a lane, since a mistake would slow the job, but a report can say so sooner.
 pub fn mark_slow_lanes(peer: &mut Peer) {
     let speed = |lane: &Lane| {
         let is_known = lane.state == LaneState::Up && lane.traffic.sent_bytes >= TELLING_BYTES;
@@ -96,7 +97,7 @@ pub fn peers(ports: &[Port]) -> BTreeMap<Party, Traffic> {
 pub struct StallSum {
     pub requests: u64,
     pub bytes: u64,
-    /// The oldest's.
+    /// The age of the oldest request.
     pub age_ms: u64,
 }
 
@@ -112,7 +113,7 @@ impl StallSum {
     }
 }
 
-/// The stalls of each peer, apart for each value of `key`.
+/// Sums the stalls for each peer and each value of `key`.
 pub fn stalls<K: Ord>(ports: &[Port], key: fn(&Stall) -> K) -> BTreeMap<(Party, K), StallSum> {
     let mut sums = BTreeMap::<_, StallSum>::new();
     for port in ports {

@@ -5,7 +5,8 @@ use std::cmp::Reverse;
 use serde::{Deserialize, Serialize};
 use weft_status::{Format, Launch, Party, Snapshot};
 
-/// With the findings, this is what `--json` prints. A saved snapshot has the same form.
+/// The snapshots of one host or of many. `--json` prints this with the findings, and a saved
+/// snapshot has the same form.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Survey {
     #[serde(default, skip_serializing, rename = "format")]
@@ -37,7 +38,7 @@ impl Idle {
 pub struct Unread {
     pub host: Option<String>,
     pub pid: Option<u32>,
-    /// A sentence that names it, and says why.
+    /// A sentence that says what could not be read, and why.
     pub text: String,
 }
 
@@ -54,7 +55,7 @@ impl Survey {
         Self { processes, ..Self::default() }
     }
 
-    /// For a source that has given nothing.
+    /// Makes the survey of a host or a file that could not be read.
     pub fn failed(host: Option<String>, text: String) -> Self {
         Self { unread: vec![Unread { host, pid: None, text }], ..Self::default() }
     }
@@ -63,7 +64,8 @@ impl Survey {
         self.processes.iter().all(Snapshot::is_sound)
     }
 
-    /// Puts the processes in the order of their ranks. Of one that comes twice, the later snapshot stays.
+    /// Joins surveys, and puts the processes in the order of their ranks. If a process comes twice,
+    /// its later snapshot is kept.
     pub fn merge(parts: impl IntoIterator<Item = Self>) -> Self {
         fn identity(it: &Snapshot) -> (&Option<String>, Option<u32>, &str, u32, u64) {
             (&it.job, it.rank, &it.host, it.own_pid, it.started_unix_us)

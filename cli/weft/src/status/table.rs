@@ -1,4 +1,4 @@
-//! The form for people.
+//! Prints a survey as tables, for people to read.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,9 +17,10 @@ use crate::text::{counted, excerpt};
 
 /// The most peers, stalls, findings of one kind and processes of many hosts that are listed.
 const LISTED: usize = 8;
-/// An older snapshot is said to be old.
+/// A snapshot that is older than this is shown with its age.
 const FRESH_MS: u64 = 1000;
-/// A heading that starts with `>` is of a column of numbers.
+/// The headings of the traffic columns. A heading that starts with `>` marks a column that is
+/// aligned to the right.
 const TRAFFIC: [&str; 6] = [">SENT", ">RECEIVED", ">MSGS OUT", ">MSGS IN", ">RETRIES", ">ERRORS"];
 
 /// The last two different snapshots of each process, from which come its rates.
@@ -103,7 +104,8 @@ impl fmt::Display for Tables<'_> {
 }
 
 impl Tables<'_> {
-    /// Of many hosts, only the processes that the first findings point to get tables.
+    /// The processes that get tables. In a large job, those are only the ones that the first
+    /// findings name.
     fn shown(&self) -> impl Iterator<Item = &Snapshot> {
         let shows_all = self.scope == Scope::Host || self.survey.processes.len() <= LISTED;
         self.survey.processes.iter().filter(move |process| {
@@ -163,7 +165,7 @@ fn heading(f: &mut fmt::Formatter<'_>, process: &Snapshot) -> fmt::Result {
     writeln!(f)
 }
 
-/// Those with trouble come first, and then the busiest.
+/// Lists the peers. Those with errors or retries come first, and then the busiest.
 fn peers(f: &mut fmt::Formatter<'_>, ports: &[Port]) -> fmt::Result {
     let mut peers = Vec::from_iter(summary::peers(ports));
     peers.sort_by_key(|(_, it)| {
@@ -240,7 +242,7 @@ fn rest(f: &mut fmt::Formatter<'_>, all: usize, listed: usize) -> fmt::Result {
     }
 }
 
-/// With no rows, it writes nothing.
+/// Writes a table, or nothing if there are no rows.
 fn table(
     f: &mut fmt::Formatter<'_>,
     headings: &[&str],

@@ -1,4 +1,4 @@
-//! Names and figures in words.
+//! Puts processes, ranks and figures into words.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -12,7 +12,7 @@ use crate::text::excerpt;
 pub const NAMED: usize = 3;
 const RANGES: usize = 8;
 
-/// Such as `rank 3 (gpu-7 process 4242)`.
+/// Names a process, as in `rank 3 (gpu-7 process 4242)`.
 pub fn name(party: &Party) -> String {
     let pid = party.pid.map(|pid| format!(" process {pid}")).unwrap_or_default();
     match party.rank {
@@ -21,7 +21,8 @@ pub fn name(party: &Party) -> String {
     }
 }
 
-/// Such as `ranks 0-2, 5`. Without ranks, a few of the processes are named.
+/// Lists the ranks of processes, as in `ranks 0-2, 5`. If they have no ranks, a few of the
+/// processes are named.
 pub fn ranks_of(parties: &[&Party]) -> String {
     match parties.iter().map(|party| party.rank).collect::<Option<BTreeSet<_>>>() {
         Some(all) if all.len() == parties.len() => ranks(&ranges(all)),
@@ -29,7 +30,7 @@ pub fn ranks_of(parties: &[&Party]) -> String {
     }
 }
 
-/// Like [`ranks_of`], and says where they are.
+/// Like [`ranks_of`], but also names their hosts.
 pub fn names(parties: &[&Party]) -> String {
     if parties.len() == 1 || parties.iter().any(|party| party.rank.is_none()) {
         return few(parties.iter().map(|party| name(party)));
@@ -63,14 +64,14 @@ pub fn ranks(ranges: &[RangeInclusive<u32>]) -> String {
     }
 }
 
-/// The first few of a list.
+/// Joins the first few items, and says how many more there are.
 pub fn few(items: impl ExactSizeIterator<Item = String>) -> String {
     let more = items.len().saturating_sub(NAMED);
     let list = Vec::from_iter(items.take(NAMED)).join(", ");
     if more > 0 { format!("{list} and {more} more") } else { list }
 }
 
-/// Such as ` in communicator 0x1f`, or nothing if it has no name.
+/// Gives words such as ` in communicator 0x1f`, or nothing if the communicator has no id.
 pub fn within(communicator: Option<CommunicatorId>) -> String {
     communicator.map(|id| format!(" in communicator {id}")).unwrap_or_default()
 }
@@ -83,7 +84,7 @@ pub fn seconds(milliseconds: u64) -> String {
     format!("{:.1} s", milliseconds as f64 / 1e3)
 }
 
-/// The form of a verb whose subject is so many.
+/// Chooses the form of a verb by the number of its subjects.
 pub fn verb(subjects: usize, one: &'static str, many: &'static str) -> &'static str {
     if subjects == 1 { one } else { many }
 }

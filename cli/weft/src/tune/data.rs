@@ -10,10 +10,10 @@ use weft_tuner::Collective;
 
 use crate::cuda::{DeviceArray, Gpu};
 
-/// Beyond this many, a sum could pass 2^24.
+/// With more ranks, a sum could pass 2^24, above which an `f32` is not exact.
 pub const MAX_RANKS: usize = 1 << 16;
 pub const ELEMENT_BYTES: usize = size_of::<f32>();
-/// A prime, so that no slip by a number of whole chunks goes unseen.
+/// The period of the input. It is prime, so that data that is misplaced by whole chunks is noticed.
 const PERIOD: usize = 1021;
 /// Every input starts at a multiple of this many elements, which is NCCL's fastest case.
 const ALIGNMENT: usize = 128;
@@ -41,7 +41,7 @@ pub struct Call {
     pub collective: Collective,
     pub from: u64,
     pub to: u64,
-    /// As NCCL's function takes it.
+    /// The count of elements, as NCCL's function for this collective takes it.
     pub count: usize,
     shift: usize,
 }

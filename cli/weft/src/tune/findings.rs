@@ -17,11 +17,11 @@ pub struct Row {
 pub struct Findings {
     pub shapes: Vec<Shape>,
     pub rules: Vec<Rule>,
-    /// Where the file has been timed against none.
+    /// The sizes at which the file's rules have been timed against NCCL's own choices.
     pub rows: Vec<Row>,
     /// Each choice that the search has timed.
     pub candidates: Vec<Row>,
-    /// What the budget had no room for.
+    /// The work for which the time budget had no room.
     pub left_out: Vec<Point>,
     /// How many spans lost their rule, since it did not win again.
     pub unproved: usize,

@@ -13,7 +13,7 @@ use super::timing::{Bench, Point, Survey};
 use crate::cuda::DeviceArray;
 use crate::nccl_check::nccl::Communicator;
 
-/// More than any agreement needs.
+/// The room for the values on which the ranks agree, which is more than any one agreement needs.
 const AGREED_VALUES: usize = 64;
 
 struct Group<'a> {
@@ -23,8 +23,8 @@ struct Group<'a> {
 
 pub struct Job<'a> {
     start: &'a Start,
-    /// First all ranks. Then, if it differs, one rank of each host: all such groups run at once, as
-    /// they would in a job.
+    /// The first group has all ranks. The second, if it differs, has one rank of each host. All
+    /// such groups run at once, as they would in a job.
     groups: Vec<Group<'a>>,
     shapes: Vec<Shape>,
     buffers: Buffers<'a>,
@@ -92,7 +92,8 @@ impl<'a> Job<'a> {
         self.start.trials.describe()
     }
 
-    /// Waits for rank 0 first, since a launcher may end all ranks as soon as one has ended.
+    /// Leaves the job. It waits for rank 0 first, since a launcher may end all ranks as soon as one
+    /// has ended.
     pub fn leave(mut self) -> Result<()> {
         self.agree([])?;
         self.groups.into_iter().rev().try_for_each(|group| group.communicator.destroy())
@@ -113,7 +114,8 @@ impl<'a> Job<'a> {
         Ok(values)
     }
 
-    /// Runs `point` so many times in a row. Gives the call, and the seconds that each took here.
+    /// Runs `point` several times in a row. Gives the call, and the seconds that each run took on
+    /// this rank.
     fn run(&mut self, point: Point, rules: &[Rule], repeats: usize) -> Result<(Call, f32)> {
         let Group { communicator, members } = &self.groups[point.group];
         let call = self.buffers.call(point.collective, point.bytes, members.ranks.len());

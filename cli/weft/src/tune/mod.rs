@@ -84,7 +84,8 @@ pub fn run(options: &Options) -> Result<()> {
     job.leave()
 }
 
-/// What rank 0 does before any time is spent. Gives the text of the file to verify, if there is one.
+/// Checks on rank 0, before any time is spent, that the files can be read or written. Gives the
+/// text of the file to verify, if there is one.
 fn prepare(options: &Options) -> Result<Option<String>> {
     options.svg.iter().try_for_each(|path| draft_of(path).map(drop))?;
     let Some(path) = &options.verify else {
@@ -102,7 +103,8 @@ fn prepare(options: &Options) -> Result<Option<String>> {
     Ok(Some(TunerFile::parse(&bytes).with_context(|| path.display().to_string())?.to_string()))
 }
 
-/// A file in the folder of `path`, which all may read as far as the umask allows.
+/// Makes a temporary file in the folder of `path`, which everyone may read as far as the umask
+/// allows.
 fn draft_of(path: &Path) -> Result<NamedTempFile> {
     use std::os::unix::fs::PermissionsExt;
     let folder = std::path::absolute(path)?.with_file_name("");
@@ -111,7 +113,7 @@ fn draft_of(path: &Path) -> Result<NamedTempFile> {
     draft.with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// A job that starts meanwhile reads the old file or the new one, and never a part.
+/// Replaces the file in one step, so that a job that starts meanwhile never reads a part of it.
 fn save(path: &Path, text: &str) -> Result<()> {
     let saved = draft_of(path).and_then(|mut draft| {
         draft.write_all(text.as_bytes())?;

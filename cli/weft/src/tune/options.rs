@@ -10,35 +10,37 @@ use crate::size::Size;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Where rank 0 writes the rules
+    /// The file to which rank 0 writes the rules
     #[arg(long, short, value_name = "FILE", default_value = "weft.tuner")]
     pub output: PathBuf,
-    /// Replace that file if it exists
+    /// Replace the output file if it exists
     #[arg(long)]
     pub force: bool,
-    /// Write nothing, but time this file of rank 0's against none, and fail if it is slower anywhere
+    /// Write nothing, but compare the rules in this file on rank 0's host with NCCL's own choices,
+    /// and fail if they are slower at any size
     #[arg(long, value_name = "FILE", conflicts_with_all = ["output", "force"])]
     pub verify: Option<PathBuf>,
     /// Finish within about this many seconds. The largest sizes are left out if they do not fit
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
     pub budget: u32,
-    /// The smallest size. Each is twice the one before
+    /// The smallest size to time. Each further size is twice the one before
     #[arg(long, value_name = "SIZE", default_value = "4K")]
     pub min_size: Size,
-    /// The largest size. Each rank needs twice that of GPU memory
+    /// The largest size to time. Each rank needs twice that much GPU memory
     #[arg(long, value_name = "SIZE", default_value = "1G")]
     pub max_size: Size,
     /// The collectives to tune
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = collective)]
     #[arg(default_value = "allreduce,allgather,reducescatter")]
     pub collectives: Vec<Collective>,
-    /// Draw the times in this picture too
+    /// Also draw the times in this SVG file
     #[arg(long, value_name = "FILE")]
     pub svg: Option<PathBuf>,
     /// Show the times of every candidate, and not only of the rules
     #[arg(long, short)]
     pub verbose: bool,
-    /// The job's NCCL [default: a preloaded one, that of python3's PyTorch, or the loader's]
+    /// The job's NCCL library [default: a preloaded one, that of python3's PyTorch, or the one on
+    /// the loader's path]
     #[arg(long, value_name = "LIB")]
     pub nccl: Option<PathBuf>,
     /// Weft's library [default: the one that came with this program]

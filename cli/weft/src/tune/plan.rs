@@ -7,15 +7,15 @@ use weft_tuner::{Collective, Shape};
 use super::timing::Point;
 use crate::size::Size;
 
-/// Says what is being done.
+/// A callback that is told which step is being done.
 pub type Progress<'a> = &'a mut dyn FnMut(&str);
 
 /// What to tune.
 pub struct Plan {
-    /// Ascending.
+    /// The sizes to time, in ascending order.
     pub sizes: Vec<usize>,
     pub collectives: Vec<Collective>,
-    /// In seconds.
+    /// The time budget, in seconds.
     pub budget: f64,
 }
 
@@ -28,7 +28,8 @@ impl fmt::Display for Plan {
 }
 
 impl Plan {
-    /// The points of each series. With many ranks, the smallest sizes become one.
+    /// The points of each series. With many ranks, the smallest sizes round up to the same size,
+    /// which is then timed once.
     pub fn points(&self, shapes: &[Shape]) -> Vec<Vec<Point>> {
         let mut all = Vec::new();
         for (group, shape) in shapes.iter().enumerate() {

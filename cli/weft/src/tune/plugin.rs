@@ -25,11 +25,11 @@ impl Trials {
     pub fn use_rules(&self, rules: &[Rule]) -> Result<()> {
         let text =
             CString::new(TunerFile { rules: rules.to_vec(), ..TunerFile::default() }.to_string())?;
-        // SAFETY: it is a C string.
+        // SAFETY: `text` is a C string that outlives the call.
         check("take rules", unsafe { (self.0.use_rules)(text.as_ptr()) })
     }
 
-    /// The last collective since the rules were set.
+    /// What the tuner saw of the last collective since the rules were set.
     pub fn observe(&self) -> Result<Seen> {
         let mut seen = Seen::default();
         // SAFETY: the pointer is to a local.

@@ -1,4 +1,4 @@
-//! Timing a whole file against none.
+//! Times a whole file of rules against NCCL's own choices.
 
 use anyhow::Result;
 use weft_tuner::{Choice, Question, Rule};
@@ -98,7 +98,7 @@ pub fn confirm(
     Ok(())
 }
 
-/// Times `rules` against none, at each of the plan's sizes that they change.
+/// Times `rules` against NCCL's own choices, at each of the plan's sizes that they change.
 pub fn verify(
     bench: &mut impl Bench,
     plan: &Plan,

@@ -16,7 +16,7 @@ const BAR_WIDTH: f64 = 24.0;
 
 pub struct Report<'a> {
     pub findings: &'a Findings,
-    /// Its version.
+    /// The version of NCCL.
     pub nccl: &'a str,
     /// Whether to show the candidates too.
     pub is_verbose: bool,

@@ -18,14 +18,15 @@ use crate::size::Size;
 const STAGE_ENDS: [f64; 2] = [0.5, 0.7];
 const CHANNELS: [usize; 6] = [1, 2, 4, 8, 16, 32];
 const CHUNKS: [usize; 4] = [32 << 10, 128 << 10, 512 << 10, 2 << 20];
-/// A smaller collective has one chunk, on a channel or two.
+/// Channels and chunks are tuned only from this size. A smaller collective has one chunk, on one or
+/// two channels.
 const LEAST_TO_REFINE: usize = 64 << 10;
 
 /// The stations of one collective on one group, by ascending size.
 #[derive(Default)]
 struct Series {
     stations: Vec<Station>,
-    /// Whether the budget has ruled out its next size.
+    /// Whether the budget has ruled out the series' next size.
     is_cut_short: bool,
 }
 
@@ -132,7 +133,7 @@ fn refine_all<'a>(
     Ok(winners.into_iter().map(span).collect())
 }
 
-/// The geometric mean of its gains at both ends.
+/// The geometric mean of a choice's gains at both ends of a span.
 fn mean_gain(ends: &[Station], choice: Choice) -> Option<f64> {
     ends.iter().map(|end| end.gain(choice)).product::<Option<f64>>().map(f64::sqrt)
 }

@@ -1,4 +1,5 @@
-//! Before NCCL has a communicator: the ranks meet, and learn whether all are ready and who is where.
+//! The start of `weft tune`, before NCCL has a communicator. The ranks meet, and learn whether all
+//! are ready and which share a host.
 
 use std::env;
 use std::time::Duration;
@@ -18,13 +19,14 @@ use crate::nccl_check::nccl::{self, Nccl, UniqueId};
 use crate::selection::{Environment, NET, NET_NAME, NET_PLUGIN};
 use crate::text::{excerpt, printable};
 
-/// Earlier ones do not show a tuner which algorithms they can run.
+/// The oldest NCCL that can be tuned. Earlier releases do not show a tuner which algorithms they
+/// can run.
 const OLDEST: Release = Release::new(22, 0);
 
 /// What a rank tells rank 0.
 #[derive(Serialize, Deserialize)]
 struct Ready {
-    /// As NCCL tells hosts apart.
+    /// The name by which NCCL tells this rank's host from the others.
     host: String,
     /// What must be the same on all ranks, in words.
     terms: String,
@@ -65,7 +67,7 @@ impl Start {
             "one rank has nothing to tune: start `weft tune` on every GPU, by srun, mpirun or torchrun --no-python"
         );
         ensure!(place.size <= MAX_RANKS, "its sums are exact only for up to {MAX_RANKS} ranks");
-        // Before the meeting, which starts threads.
+        // This sets variables, so it must come before the meeting, which starts threads.
         let opened = select_plugin(options).and_then(|trials| Ok((trials, open(options, &place)?)));
         let host = env::var("NCCL_HOSTID").unwrap_or_else(|_| place.host.clone());
         let ready = match &opened {

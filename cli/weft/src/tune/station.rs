@@ -1,4 +1,4 @@
-//! One size of one collective, and the choices that have been timed there.
+//! A *station* is one size of one collective, with the choices that have been timed there.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,8 @@ pub struct Station {
 }
 
 impl Station {
-    /// `None` if there is no time for it, where the size before took `earlier` seconds.
+    /// Surveys a point, or gives `None` if there is no time for that. The size before it took
+    /// `earlier` seconds.
     pub fn open(
         bench: &mut impl Bench,
         point: Point,
@@ -39,7 +40,7 @@ impl Station {
         self.survey.nccls.map(Choice::from) == Some(choice)
     }
 
-    /// `None` if it has not been timed.
+    /// The result of a choice, or `None` if that choice has not been timed.
     pub fn gain(&self, choice: Choice) -> Option<f64> {
         if self.is_nccls(choice) {
             Some(1.0)
@@ -108,7 +109,7 @@ impl Station {
         }
     }
 
-    /// Halfway to the next size.
+    /// The point that lies halfway to the next size.
     pub fn middle(&self, next: &Self) -> Point {
         let bytes = Point::round_up((self.point.bytes + next.point.bytes) / 2, self.shape.ranks);
         Point { bytes: bytes.min(next.point.bytes), ..self.point }

@@ -9,12 +9,13 @@ use super::data::Extent;
 use crate::bench::statistics::{Ratio, Rounds, medians, percentile};
 use crate::size::Size;
 
-/// In each, every entry runs one burst, so that the machine's drift cancels.
+/// The number of rounds. In each round every entry runs one burst, so that the machine's drift
+/// cancels out.
 const ROUNDS: usize = 5;
-/// A longer burst gains little.
+/// The time for which a burst should last. A longer burst gains little precision.
 const BURST_SECONDS: f64 = 0.01;
 const MAX_REPEATS: usize = 100;
-/// Less of a difference is not worth a rule.
+/// The least gain that is worth a rule.
 pub const MARGIN: f64 = 1.05;
 /// A candidate that takes this many times as long as NCCL's choice gets no second round.
 const HOPELESS: f64 = 1.5;
@@ -25,7 +26,7 @@ pub struct Point {
     /// An index into [`Bench::shapes`].
     pub group: usize,
     pub collective: Collective,
-    /// As a tuner is told it.
+    /// The size in bytes, as NCCL tells it to a tuner.
     pub bytes: usize,
 }
 
@@ -33,7 +34,7 @@ pub struct Point {
 #[derive(Clone, Debug)]
 pub struct Survey {
     pub usable: Vec<Pair>,
-    /// `None` if it is newer than this program.
+    /// NCCL's own choice, or `None` if that is an algorithm that is newer than this program.
     pub nccls: Option<Pair>,
     /// Whether a tuner may set the chunk size.
     pub has_chunks: bool,
@@ -56,10 +57,10 @@ pub trait Bench {
     fn round(&mut self, point: Point, entries: &[&[Rule]], repeats: usize) -> Result<Vec<f64>>;
 }
 
-/// An entry against no rules.
+/// The times of one entry, compared with those under no rules.
 #[derive(Clone, Copy, Debug)]
 pub struct Comparison {
-    /// NCCL's time over the entry's.
+    /// NCCL's own time, divided by the entry's.
     pub gain: Ratio,
     /// The median and the quartiles of NCCL's seconds.
     pub without: [f64; 3],
@@ -69,18 +70,19 @@ pub struct Comparison {
 /// The time left for a stage.
 #[derive(Clone, Copy)]
 pub struct Allowance {
-    /// In seconds since the start.
+    /// When the stage must end, in seconds since the start.
     pub deadline: f64,
-    /// Among how many comparisons it is shared.
+    /// The number of comparisons that share the remaining time.
     pub shares: usize,
 }
 
 /// What a comparison is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// To find a winner. Data is sampled, and a hopeless entry is dropped.
+    /// The comparison is to find a winner. Only samples of the data are checked, and a hopeless
+    /// entry is dropped.
     Search,
-    /// To be sure of one.
+    /// The comparison is to confirm a winner.
     Proof,
 }
 
@@ -110,7 +112,7 @@ impl Comparison {
         self.gain.median >= MARGIN && self.gain.p25.powi(2) > self.gain.median
     }
 
-    /// The mirror image of a win.
+    /// Whether the entry is clearly slower, by the same test as for a win.
     pub fn is_loss(&self) -> bool {
         self.gain.median <= 1.0 / MARGIN && self.gain.p75.powi(2) < self.gain.median
     }

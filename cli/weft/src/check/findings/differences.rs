@@ -1,4 +1,4 @@
-//! Hosts whose versions, settings or NICs are not those of the rest.
+//! Finds the hosts whose versions, settings or NICs differ from those of the rest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -58,7 +58,7 @@ fn compare(
                 false => ("host-differs", "bring it into line with the others"),
             };
             let finding = Finding::error(id, ranks.clone(), message, fix);
-            // In a tie, nothing says which side is right.
+            // In a tie, nothing says which side is right, so no host is left out.
             findings.push(if ranks.len() < most.len() {
                 finding
             } else {
@@ -69,7 +69,8 @@ fn compare(
     findings
 }
 
-/// What one of Weft's own variables comes to, since `64K` is `65536`, and a default may be spelt out.
+/// Gives the settings that a value of one of Weft's own variables stands for. They are compared in
+/// place of the text, since `64K` is `65536`, and a default may be spelt out.
 fn meaning(name: &str, value: Option<&String>) -> Option<Settings> {
     let reading = Settings::read(value.map(|value| (name.into(), value.into())));
     let is_setting =
@@ -85,7 +86,7 @@ fn other_nics(rank: usize, survey: &Survey, usual: &[String]) -> Option<Finding>
         let finding = Finding::error("nic-extra", vec![rank], message, "see whether that is meant");
         return (names.len() > usual.len()).then(|| finding.into_warning());
     }
-    // Its names say which are missing only if they are those of the other hosts.
+    // The missing NICs can be named only if this host names its NICs as the others do.
     let mut missing: Vec<_> = usual.iter().filter(|name| !names.contains(name)).cloned().collect();
     if names.len() + missing.len() == usual.len() {
         message += &format!("; it lacks {}", list(missing.iter()));

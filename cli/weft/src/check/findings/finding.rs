@@ -11,18 +11,18 @@ pub struct Finding {
     /// The kind of finding, for programs. `docs/reference/check.md` lists them.
     pub id: String,
     pub severity: Severity,
-    /// The hosts that it is about.
+    /// The ranks of the hosts that the finding is about.
     pub ranks: Vec<usize>,
     pub nics: Vec<String>,
     pub message: String,
     pub fix: String,
-    /// The hosts without which a job would not meet it.
+    /// The ranks of the hosts that a job must leave out to avoid the fault.
     #[serde(skip)]
     pub exclude: Vec<usize>,
 }
 
 impl Finding {
-    /// A fault that leaving these hosts out avoids.
+    /// Makes an error that a job avoids by leaving these hosts out.
     pub fn error(id: &str, ranks: Vec<usize>, message: impl Into<String>, fix: &str) -> Self {
         let (id, message, fix, exclude) = (id.into(), message.into(), fix.into(), ranks.clone());
         Self { id, severity: Severity::Error, ranks, nics: Vec::new(), message, fix, exclude }
@@ -53,7 +53,7 @@ impl Finding {
     }
 }
 
-/// `97.2 Gb/s`.
+/// Writes a rate, such as `97.2 Gb/s`.
 pub fn rate(mbps: f64) -> String {
     format!("{} Gb/s", number(mbps / 1e3))
 }

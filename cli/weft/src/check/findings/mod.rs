@@ -1,4 +1,5 @@
-//! From what was seen to what is wrong, what to do about it, and which hosts to leave out.
+//! Turns the evidence into findings: what is wrong, what to do about it, and which hosts to leave
+//! out.
 
 mod differences;
 mod finding;
@@ -12,7 +13,7 @@ use super::rounds::{Dropout, Member};
 use crate::severity::Severity;
 use crate::share::Share;
 
-/// Errors come first.
+/// Gives every finding, with the errors first.
 pub fn all(members: &[Member], evidence: &Evidence, min_line_share: Share) -> Vec<Finding> {
     let mut findings = network::all(members, evidence, min_line_share);
     findings.extend(doctors(members, &findings));
@@ -35,7 +36,7 @@ pub fn all(members: &[Member], evidence: &Evidence, min_line_share: Share) -> Ve
     for finding in &mut findings {
         finding.ranks.sort_unstable();
         finding.ranks.dedup();
-        // What all hosts have is the cluster's fault, and no choice of hosts avoids it.
+        // A fault that all hosts have cannot be avoided by leaving some of them out.
         let is_present = |rank: &&usize| !matches!(members[**rank].dropout, Some(Dropout::Lost(_)));
         if present.len() > 1 && finding.exclude.iter().filter(is_present).count() >= present.len() {
             finding.exclude.clear();

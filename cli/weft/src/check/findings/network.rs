@@ -1,4 +1,4 @@
-//! Whether a fault lies with a NIC, a host, a path or the whole network.
+//! Decides whether a fault lies with a NIC, a host, a path or the whole network.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -43,7 +43,7 @@ pub fn all(members: &[Member], evidence: &Evidence, min_line_share: Share) -> Ve
 struct Judge<'a> {
     members: &'a [Member],
     evidence: &'a Evidence,
-    /// What to do about traffic that something filters out.
+    /// The advice for traffic that a security group or a firewall blocks.
     filter_fix: &'static str,
 }
 
@@ -52,7 +52,7 @@ impl Judge<'_> {
         ends.into_iter().map(|end| self.evidence.record(end).nic.name.clone()).collect()
     }
 
-    /// The last error of the first of `ends` that has had one, in brackets.
+    /// Gives the latest error of the first of `ends` that has had one, in brackets.
     fn cause(&self, ends: impl IntoIterator<Item = End>) -> String {
         let cause = ends.into_iter().find_map(|end| {
             let mut trials = self.evidence.trials_of(end).rev();
@@ -117,7 +117,7 @@ impl Judge<'_> {
         findings
     }
 
-    /// For the NICs of one host that have one fault.
+    /// Makes the finding for the NICs of one host that were convicted of the same fault.
     fn convicted(&self, ends: &[End], grade: Grade) -> Finding {
         let (evidence, host) = (self.evidence, ends[0].host);
         let nics = self.names(ends.iter().copied());
@@ -169,7 +169,8 @@ impl Judge<'_> {
         Finding::error(id, vec![host], message, fix).about(nics)
     }
 
-    /// The groups that cannot reach the largest one, and the group of each host in those.
+    /// Gives a finding for each group of hosts that cannot reach the largest group, and for each
+    /// host in such a group the number of that group.
     fn splits(&self) -> (Vec<Finding>, BTreeMap<usize, usize>) {
         let (islands, meetings) = (self.evidence.islands(), self.evidence.meetings());
         let (mut findings, mut island_of) = (Vec::new(), BTreeMap::new());
@@ -198,7 +199,8 @@ impl Judge<'_> {
             if island_of.get(&hosts[0]) != island_of.get(&hosts[1]) {
                 continue;
             }
-            // The rounds have run out, so what failed once stands. Slowness would need more proof.
+            // The rounds have run out, so a link that failed once counts as bad. A slow link would
+            // need more proof.
             for ends in path.in_doubt {
                 let trials =
                     evidence.trials_of(ends[0]).filter(|it| it.link.other(ends[0]) == ends[1]);
@@ -220,7 +222,8 @@ impl Judge<'_> {
                     "{}, though those NICs are good with other partners",
                     past_tense(worst)
                 );
-                // One end is enough, unless either of them may be changing data now and then.
+                // Leaving out one host avoids a bad path. But if data was changed, either host may
+                // do that now and then, so both are left out.
                 let one = hosts.into_iter().find(|it| excluded.contains(it)).unwrap_or(hosts[1]);
                 let (id, exclude, fix) = match worst {
                     Grade::Corrupt => (
@@ -242,7 +245,8 @@ impl Judge<'_> {
         findings
     }
 
-    /// Comparing NICs with each other cannot show that all are slow.
+    /// Holds the typical rate against the line rate, since comparing NICs with each other cannot
+    /// show that all are slow.
     fn below_line_rate(&self, least: Share) -> Option<Finding> {
         let Typical { mbps, line_rate_mbps } = self.evidence.typical()?;
         let share = Share(mbps / f64::from(line_rate_mbps));

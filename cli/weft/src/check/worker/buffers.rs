@@ -13,7 +13,8 @@ use weft_settings::Settings;
 
 use crate::cuda::{self, Gpu, GpuMemory};
 
-/// At 400 Gb/s this takes 340 µs, of which the trip of the last completion is a small part.
+/// The largest burst. It takes 340 µs at 400 Gb/s, so the delay of its last completion adds little
+/// to its time.
 pub const BYTES: usize = 16 << 20;
 
 #[derive(Default)]
@@ -66,10 +67,11 @@ impl Buffer {
         }
     }
 
-    /// Registers it as the plugin would: GPU memory as a DMA-BUF, or failing that by its address.
+    /// Registers the buffer as the plugin would. GPU memory is registered as a DMA-BUF, or by its
+    /// address if that fails.
     ///
     /// # Safety
-    /// It outlives `rail`.
+    /// The buffer must outlive `rail`.
     pub unsafe fn register(&self, rail: &mut Rail<()>, may_use_dmabuf: bool) -> Result<RegionId> {
         let (memory, ordinal) = (self.memory()?, self.gpu());
         let mut register = |source| {

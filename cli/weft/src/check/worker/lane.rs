@@ -1,4 +1,5 @@
-//! One NIC of this host, paired with one of another: bursts of checked bytes, and notices.
+//! One NIC of this host, paired with one NIC of another host. They exchange *bursts* of checked
+//! bytes, and *notices*, which are small writes that each carry a 32-bit number.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -18,10 +19,12 @@ use crate::check::order::Address;
 
 const WRITE_BYTES: usize = 1 << 20;
 const NOTICE_BYTES: usize = 8;
-/// A notice is answered before the next is sent, so any more than this are strays.
+/// Each notice is answered before the next is sent, so more unread notices than this cannot be the
+/// partner's.
 const MAX_UNREAD_NOTICES: usize = 4;
 const CQ_SIZE: usize = 4096;
-/// A burst that is being timed is polled without sleep for this long. On a real NIC it is over by then.
+/// A burst that is being timed is polled without sleeping for this long. On a real NIC the burst is
+/// over by then.
 const SPIN: Duration = Duration::from_millis(2);
 const MAX_SLEEP: Duration = Duration::from_millis(10);
 
@@ -29,13 +32,15 @@ const MAX_SLEEP: Duration = Duration::from_millis(10);
 pub struct Lane {
     rail: Rail<()>,
     buffer: Rc<Buffer>,
-    /// Where notices leave from and land. Only the data of their completions counts.
+    /// The memory that notices leave from and land in. A notice's number travels in its completion,
+    /// so these bytes are never read.
     mailbox: Arena,
     regions: [RegionId; 2],
     peer: Option<Peer>,
     in_flight: usize,
     notices: VecDeque<u32>,
-    /// Both ends have the same, and step it with each burst.
+    /// The seed of the last burst's data. Both ends start with the same seed, and advance it with
+    /// each burst.
     seed: u64,
     pub patience: Duration,
     /// Whether the NIC moves data without being polled.
@@ -47,7 +52,7 @@ pub struct Lane {
 #[derive(Clone, Copy)]
 struct Peer {
     route: u64,
-    /// Our own NIC, through which GPU memory is flushed.
+    /// The route to our own NIC, through which GPU memory is flushed.
     route_back: u64,
     buffer: Remote,
     mailbox: Remote,
@@ -67,7 +72,8 @@ impl Lane {
         let mut rail = Rail::open(offer, options)?;
         let notices =
             Memory { address: mailbox.address(), len: mailbox.size(), source: Source::Host };
-        // SAFETY: the rail closes before the buffer and the mailbox go, here and in the lane.
+        // SAFETY: the rail is dropped before the buffer and the mailbox, both in this function and
+        // in the lane.
         let regions = unsafe {
             let data = buffer.register(&mut rail, !settings.disable_dmabuf)?;
             [data, rail.register(&notices, Access::Window)?]
@@ -105,7 +111,7 @@ impl Lane {
         });
     }
 
-    /// Does `work` unless the lane has failed, and notes it if that fails.
+    /// Does `work` unless the lane has failed. If `work` fails, so does the lane.
     pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         if self.failure.is_some() {
             return None;
@@ -119,12 +125,13 @@ impl Lane {
         Ok(self.notices.pop_front())
     }
 
-    /// The other end may have a burst of its own to check, fill and send first.
+    /// Waits for the next notice. It waits twice as long as usual, since the other end may first
+    /// have to check a burst and send one.
     pub fn await_notice(&mut self) -> Result<u32> {
         self.wait(Duration::ZERO, 2 * self.patience, |lane| Ok(lane.notices.pop_front()))
     }
 
-    /// Says whether the NIC has taken the notice.
+    /// Tries to post a notice, and says whether the NIC has taken it.
     pub fn try_notify(&mut self, notice: u32) -> Result<bool> {
         let peer = self.peer()?;
         let (descriptor, address) = (self.rail.descriptor(self.regions[1]), self.mailbox.address());
@@ -172,7 +179,8 @@ impl Lane {
         Ok(self.next_pattern().check(self.buffer.memory()?, 0..size).is_ok())
     }
 
-    /// On some machines a GPU sees a NIC's writes only after that NIC has read from it.
+    /// Reads from the GPU through the NIC. On some machines a GPU sees a NIC's writes only after
+    /// such a read.
     fn flush(&mut self) -> Result<()> {
         let (route, at) = (self.peer()?.route_back, self.rail.remote(self.regions[0]));
         let mut is_posted = false;
@@ -195,7 +203,7 @@ impl Lane {
         self.peer.context("it has no other end")
     }
 
-    /// Says whether the operation was posted.
+    /// Counts an operation as in flight if it was posted, and says whether it was.
     fn count(&mut self, outcome: Result<(), Refusal>) -> Result<bool> {
         match outcome {
             Ok(()) => self.in_flight += 1,
@@ -241,7 +249,8 @@ impl Lane {
         }
     }
 
-    /// How long to sleep after so long a wait. It adds at most a sixteenth to a time.
+    /// How long to sleep after having `waited` so long. The sleep adds at most a sixteenth to a
+    /// measured time.
     pub fn pause(&self, waited: Duration) -> Duration {
         // Where the CPU moves the data, a sleep at either end holds it up.
         let most = if self.is_offloaded { MAX_SLEEP } else { MAX_SLEEP / 10 };

@@ -1,6 +1,6 @@
 //! The child process that holds a host's NICs, and carries out the orders of a round.
 //!
-//! Each round opens its rails anew, so nothing that a failure has left behind meets the next one.
+//! Each round opens its rails anew, so that a failure in one round cannot affect the next.
 
 mod buffers;
 mod lane;
@@ -31,7 +31,7 @@ pub struct Job {
     pub patience: Duration,
 }
 
-/// This host's end of the links of one round. Those that could not be opened are `None`.
+/// This host's ends of the links of one round. An end that could not be opened is `None`.
 type Lanes = Vec<Option<Lane>>;
 
 pub fn run(parent: &mut Parent, job: &Job) -> Result<()> {

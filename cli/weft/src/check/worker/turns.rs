@@ -1,9 +1,10 @@
-//! How two hosts try their links. One *drives*, and the other *serves*.
+//! How two hosts try their links. One host *drives*, and the other *serves*.
 //!
-//! First the driver greets on all links at once, so that dead ones cost one timeout together. Then
-//! it takes the others one at a time, so that no NIC competes with another for a PCIe link. In a
-//! *turn* it writes a burst and a notice of its size. The server checks the burst, and writes one
-//! back with a notice of how that went. Bursts grow until they are long enough to time.
+//! First the driving host sends a greeting on all links at once, so that all dead links together
+//! cost one timeout. Then it tries the live links one at a time, so that no two NICs compete for a
+//! PCIe link. In a *turn* it writes a burst, and a notice of the burst's size. The serving host
+//! checks the burst, writes one back, and sends a notice of how long that took. Bursts grow until
+//! they are long enough to time.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,15 +19,16 @@ use crate::child::Parent;
 const FIRST_BURST_BYTES: usize = 64 << 10;
 /// A burst that takes this long counts as timed.
 const LONG_ENOUGH: Duration = Duration::from_millis(6);
-/// Bursts grow until two sizes give the same rate to within this factor. Until then, delays or a
-/// busy CPU count for too much beside the NIC.
+/// Bursts grow until two sizes give the same rate to within this factor. With smaller bursts,
+/// latency or a busy CPU weighs too much beside the NIC's speed.
 const AGREEMENT: f64 = 1.1;
-/// A burst that takes this long grows no further all the same.
+/// A burst that takes this long grows no further, even if its rate has not settled.
 const TOO_LONG: Duration = Duration::from_millis(60);
 
-/// It is answered with the same. Any other notice is the driver's size, or the server's time in µs.
+/// The notice that is a greeting, and its answer too. Any other notice from the driving host is the
+/// size of its burst, and one from the serving host is the time of its burst in µs.
 const GREETING: u32 = 0;
-/// The server's notice of a burst that arrived wrong.
+/// The serving host's notice that a burst arrived wrong.
 const CORRUPT: u32 = u32::MAX;
 
 pub fn drive(
@@ -53,7 +55,8 @@ pub fn drive(
         });
         if was_greeted && outcome.is_none() {
             may_be_overwritten = true;
-            // If the other host has died, the rest need not each wait to find that out.
+            // The other host may have died. Greeting the remaining links together finds that out
+            // with one timeout.
             parent.progress()?;
             greet(&mut lanes[index + 1..]);
         }
@@ -112,7 +115,7 @@ fn measure(lane: &mut Lane, effort: Effort, parent: &mut Parent) -> Result<Outco
     }
 }
 
-/// Answers the driver until the next order comes.
+/// Answers the driving host until the next order comes.
 pub fn serve(lanes: &mut [Option<Lane>], parent: &mut Parent) -> Result<()> {
     let mut since = Instant::now();
     loop {

@@ -4,11 +4,11 @@ use crate::doctor::case::Case;
 use crate::doctor::probe::{Fabric, Outcome, Prober};
 use crate::doctor::report::{Check, Report};
 
-/// How those start that tune the EFA provider, and what lies beneath it.
+/// The prefixes of the variables that tune the EFA provider and the libraries beneath it.
 const PREFIXES: [&str; 4] = ["FI_EFA_", "FI_HMEM", "IBV_", "RDMAV_"];
 
-/// Probes libfabric. If it ends the probe, and does not once some variable is unset, that variable is
-/// the problem and not libfabric. Later probes then go without it.
+/// Probes libfabric. If the probe dies, and survives once some variable is unset, that variable is
+/// reported and libfabric is not blamed. Later probes then run without the variable.
 pub fn probe_fabric(
     case: &Case<'_>,
     prober: &mut Prober<'_>,
@@ -31,7 +31,8 @@ pub fn probe_fabric(
     if suspects.is_empty() || !survives_without(&suspects) {
         return outcome;
     }
-    // Several of these are fatal only together. With none, more than one must go.
+    // If unsetting any one of several variables helps, they are fatal only together. If unsetting
+    // no single one helps, more than one must go.
     let cures = Vec::from_iter(suspects.iter().copied().filter(|&name| survives_without(&[name])));
     let describe =
         |names: &[&str]| Vec::from_iter(names.iter().map(|it| case.environment.describe(it)));

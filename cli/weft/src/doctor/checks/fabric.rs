@@ -57,7 +57,8 @@ pub fn fabric(
         Some(_) => report.skip(Check::Efa, format!("{all}, which could not all be tried")),
     }
 
-    // Without a driver, libfabric would not offer it even if it could.
+    // Without a CUDA driver that has GPUDirect, even a capable libfabric would not offer GPU
+    // memory.
     let could = !gpus.gpus.is_empty() && gpus.gpus.iter().all(|gpu| gpu.gpudirect);
     if let Some(severity) =
         super::gpus::lacking_gpudirect(case).filter(|_| could && !fabric.takes_gpu_memory)
@@ -162,7 +163,7 @@ fn unusable_devices(case: &Case<'_>, fabric: &Fabric, report: &mut Report) -> bo
         Some((error, format!("{file} ({device})")))
     };
     let refusals = grouped(bound.iter().filter_map(refusal));
-    // A container is often meant to have only its share of them.
+    // A container is often meant to have only its share of the devices.
     let severity = if fabric.nics.is_empty() { severity } else { Severity::Warning };
     for (error, names) in &refusals {
         report.add(
@@ -269,7 +270,8 @@ pub fn memlock(case: &Case<'_>, fabric: &Fabric, report: &mut Report) {
     }
 }
 
-/// The kernel heeds the capability only outside user namespaces.
+/// Whether CAP_IPC_LOCK lifts the limit on locked memory. The kernel heeds that capability only
+/// outside user namespaces.
 fn is_exempt() -> bool {
     let ids = std::fs::read_to_string("/proc/self/uid_map");
     let is_outermost = ids.map_or(true, |ids| ids.split_whitespace().eq(["0", "0", "4294967295"]));

@@ -7,7 +7,7 @@ use crate::doctor::probe::{Outcome, Prober, Target};
 use crate::doctor::report::{Check, Report};
 
 pub(super) const TYPE: &str = "NCCL_GIN_TYPE";
-/// Its value for EFA-GDA.
+/// The value of `NCCL_GIN_TYPE` that selects EFA-GDA.
 pub(super) const GDA: i64 = 5;
 
 pub fn gda(case: &Case<'_>, prober: &Prober<'_>, plugin: Option<&Target>, report: &mut Report) {

@@ -1,7 +1,8 @@
-//! Whether NCCL would make use of a network that takes GPU memory.
+//! Whether NCCL would really use GPUDirect, given that the plugin takes GPU memory.
 //!
-//! It does so between a GPU and a device that are no further apart than `NCCL_NET_GDR_LEVEL` allows,
-//! by the topology file if that has them, and otherwise by sysfs.
+//! NCCL uses it between a GPU and a device that are no further apart than `NCCL_NET_GDR_LEVEL`
+//! allows. It takes their distance from the topology file if that lists them, and otherwise from
+//! sysfs.
 
 use std::fs;
 
@@ -105,7 +106,7 @@ impl Rule {
     }
 }
 
-/// It needs the report's tree.
+/// Reports each GPU for which NCCL would not use GPUDirect. The report must already list the GPUs.
 pub fn gpudirect(case: &Case<'_>, layout: Option<&Layout>, gpus: &Gpus, report: &mut Report) {
     let (Some(severity), Some(layout), true) = (lacking_gpudirect(case), layout, report.gpudirect)
     else {

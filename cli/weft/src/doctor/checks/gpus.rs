@@ -11,11 +11,13 @@ use crate::doctor::report::{Check, Report};
 use crate::severity::Severity;
 use crate::text::counted;
 
-/// NCCL's queues for GIN come from a host allocation that older drivers lack.
+/// The oldest CUDA driver that can run GIN. NCCL puts GIN's queues in a kind of host memory that
+/// older drivers cannot allocate.
 const OLDEST_FOR_GIN: (u32, u32) = (12, 2);
 const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
-/// A variable of NCCL's, the numbers that keep it from GIN on Weft, and why.
+/// One of NCCL's variables, a test for the values that keep NCCL from running GIN on Weft, and the
+/// reason.
 type Obstacle = (&'static str, fn(i64) -> bool, &'static str);
 
 const GIN_OBSTACLES: [Obstacle; 5] = [
@@ -30,7 +32,7 @@ const GIN_OBSTACLES: [Obstacle; 5] = [
     ("NCCL_CROSS_NIC", |it| it == 0, "denies GIN its connection from each rank to every other"),
 ];
 
-/// How bad it is to have no GPUDirect here, unless that is as expected.
+/// How bad it is to have no GPUDirect here. Gives `None` if this host is not expected to have it.
 pub(super) fn lacking_gpudirect(case: &Case<'_>) -> Option<Severity> {
     let is_expected = case.host.platform().gpudirect && !case.settings.disable_gdr_required_check;
     match is_expected && case.settings.strict || case.requires(Feature::Gpudirect) {
@@ -155,7 +157,7 @@ pub fn gin(case: &Case<'_>, network: Option<&Network>, gpus: &Gpus, report: &mut
         report.add(severity, (Check::Gin, "gin-unavailable"), what, fix);
     }
 
-    // Staged data needs a stream whatever the signals do.
+    // Data that is staged through host memory needs a CUDA stream, whichever way the signals go.
     let stages = network.is_some_and(|it| !it.takes_gpu_memory);
     let has_one_queue = environment.users(QUEUES).is_some_and(|count| count.trim() == "1");
     if unmet.is_none() && has_one_queue && !nic_copies && (stages || gpus.no_gdrcopy.is_some()) {

@@ -1,4 +1,4 @@
-//! From what the probes found to the lines and problems of a report.
+//! Turns what the probes have found into the lines and problems of a report.
 
 mod crashes;
 mod fabric;

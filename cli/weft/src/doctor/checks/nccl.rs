@@ -1,4 +1,4 @@
-//! The NCCL that a job would load, and how things stand with its known faults.
+//! Finds the NCCL that a job would load, and says which of its known faults Weft guards against.
 
 use std::path::PathBuf;
 
@@ -15,7 +15,7 @@ use crate::severity::Severity;
 /// What came of looking for NCCL.
 pub enum Found {
     Nothing,
-    /// By `--nccl-version`.
+    /// The user has given the release in `--nccl-version`.
     Named(Release),
     Library {
         path: PathBuf,
@@ -50,7 +50,8 @@ pub fn find(options: &Options, prober: &Prober<'_>) -> Found {
     Found::Library { path, source, release }
 }
 
-/// It follows the check of the plugin, which tells whether NCCL takes Weft's tuner.
+/// Reports NCCL's release and its faults. The check of the plugin must have run, since that tells
+/// whether NCCL takes Weft's tuner.
 pub fn nccl(case: &Case<'_>, found: &Found, report: &mut Report) {
     let what = match found {
         Found::Nothing => {

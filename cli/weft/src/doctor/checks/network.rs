@@ -20,7 +20,7 @@ pub fn network(case: &Case<'_>, outcome: Option<&Outcome<Network>>, report: &mut
     let has_cause = |report: &Report| {
         [Check::Libfabric, Check::Efa, Check::Gpu].into_iter().any(|it| report.has_error(it))
     };
-    // A library that takes down a process by itself does the same beneath the plugin.
+    // If libfabric or the CUDA driver crashed in its own probe, it is the likely cause here too.
     let is_beneath = report.has_problem("libfabric-crashes") || report.has_problem("gpu-crashes");
     if let Some(death) = death.as_ref().filter(|_| !is_beneath) {
         let fix = "reinstall Weft; if it stays so, report it with this output";
@@ -52,7 +52,8 @@ pub fn network(case: &Case<'_>, outcome: Option<&Outcome<Network>>, report: &mut
     }
 }
 
-/// The plugin's messages end with their remedy, if they have one.
+/// Splits one of the plugin's messages into the problem and its remedy, which comes last if there
+/// is one.
 fn split(message: &str) -> (&str, &str) {
     let at = ["; ", ". "].into_iter().filter_map(|mark| message.rfind(mark)).max();
     at.map_or((message, LOOK_UP), |at| (&message[..at], &message[at + 2..]))
@@ -86,7 +87,7 @@ fn working(case: &Case<'_>, found: &Network, report: &mut Report) {
         report.explain(NO_GPUDIRECT);
     }
 
-    // Older guides to EFA recommend it.
+    // Older guides to EFA recommend NCCL_PROTO=simple.
     let is_simple =
         case.environment.users("NCCL_PROTO").is_some_and(|it| it.eq_ignore_ascii_case("simple"));
     if is_efa && is_simple && !found.notes.iter().any(|note| note.contains("are ruled out")) {
@@ -163,7 +164,8 @@ pub fn loopback(
     }
 }
 
-/// The plugin cannot tell which end of a timeout is at fault. Here both ends are the same NIC.
+/// Names the NIC that a warning about a timeout shows to be down. The plugin cannot tell which end
+/// of a timeout is at fault, but in the loopback test both ends are the same NIC.
 fn dead_nic(message: &str) -> Option<String> {
     let (_, rail) = message.split_once("rail ").filter(|_| message.contains("this NIC"))?;
     let (nic, _) = rail.split_once('(')?.1.split_once(')')?;

@@ -7,8 +7,8 @@ use crate::doctor::case::Case;
 use crate::doctor::report::{Check, Report};
 use crate::severity::Severity;
 
-/// Names of NCCL's and libfabric's that bear on the network. A name that is nearly one of them is
-/// taken for a slip, so each real name that is that near must be here too.
+/// The variables of NCCL and libfabric that bear on the network. A name that is very like one of
+/// them is reported as a typing error, so every real name that is that similar must be listed too.
 const KNOWN: [&str; 31] = [
     "FI_EFA_FORK_SAFE",
     "FI_EFA_IFACE",
@@ -55,7 +55,7 @@ const HARMFUL_ON_EFA: [Harm; 3] = [
     ("FI_LOG_LEVEL", |level| ["debug", "trace"].contains(&level), "logs on the data path"),
 ];
 
-/// A NIC that has no RDMA loses nothing by these.
+/// These do harm only on a NIC that has RDMA.
 const HARMFUL_TO_RDMA: [Harm; 4] = [
     ("FI_EFA_USE_DEVICE_RDMA", is_off, "makes the CPU do the NIC's RDMA"),
     ("FI_HMEM_DISABLE_P2P", is_on, "keeps the NICs from GPU memory"),
@@ -71,7 +71,7 @@ fn is_on(value: &str) -> bool {
     ["1", "true", "yes", "on"].contains(&value)
 }
 
-/// Gives the names of those that would stop a job.
+/// Checks the variables, and gives the names of those that would stop a job.
 pub fn variables(case: &Case<'_>, report: &mut Report) -> Vec<String> {
     let environment = &case.environment;
     let mut fatal = settings(case, report);
@@ -166,7 +166,8 @@ fn harmful(case: &Case<'_>, report: &mut Report) {
     }
 }
 
-/// Names that are nearly right, and values with what a shell would have taken off them.
+/// Reports names that are nearly right, and values that still have the quotes or spaces that a
+/// shell would have removed.
 fn slips(case: &Case<'_>, report: &mut Report) {
     let environment = &case.environment;
     let has_flaws = !environment.flaws.is_empty();
@@ -203,7 +204,8 @@ fn meant(name: &str) -> Option<&'static str> {
     if name.split('_').next().is_some_and(|library| library.ends_with("CCL") && library != "NCCL") {
         return None;
     }
-    // Where the words of a name are parted is the commonest slip, so that costs nothing.
+    // A misplaced underscore is the commonest slip, so underscores do not count towards the
+    // distance.
     let distance =
         |known: &str| strsim::damerau_levenshtein(&name.replace('_', ""), &known.replace('_', ""));
     let distances = KNOWN.map(|known| (distance(known), known));

@@ -16,21 +16,21 @@ use super::Probe;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Fabric {
-    /// Set if it was loaded.
+    /// The version of libfabric, if it was loaded.
     pub version: Option<String>,
     pub path: Option<String>,
-    /// Why it was not loaded, or why it could not list its NICs.
+    /// Why libfabric was not loaded, or why it could not list its NICs.
     pub error: Option<String>,
-    /// Those that it has, whether or not they can serve.
+    /// All providers that this libfabric has, whether or not Weft can use them.
     pub providers: BTreeSet<String>,
     /// The provider that the plugin would choose.
     pub provider: Option<String>,
     pub takes_gpu_memory: bool,
-    /// What it needs for that on EFA.
+    /// What this libfabric needs in order to take GPU memory on EFA.
     pub needs_for_gpu_memory: String,
     /// What can go wrong with this version on these NICs, each with its remedy.
     pub hazards: Vec<(String, String)>,
-    /// On EFA.
+    /// The EFA NICs that libfabric offers.
     pub nics: Vec<Nic>,
 }
 
@@ -39,7 +39,7 @@ pub struct Nic {
     pub name: String,
     pci: Option<(u16, u8, u8, u8)>,
     speed_mbps: Option<u32>,
-    /// Why it cannot be opened, and whether that is for lack of some resource.
+    /// Why the NIC cannot be opened, and whether that is for lack of some resource.
     pub refusal: Option<(String, bool)>,
 }
 
@@ -97,7 +97,8 @@ pub(super) fn run(probe: &mut Probe<Fabric>, settings: &Settings) -> Result<()> 
     Ok(())
 }
 
-/// The file that was named, or else the one that this process has mapped.
+/// Gives the file of libfabric: the one that `WEFT_LIBFABRIC` names, or else the one that this
+/// process has mapped.
 fn loaded_path(settings: &Settings) -> Option<String> {
     if let Some(file) = settings.libfabric.as_ref().filter(|path| path.is_file()) {
         return Some(file.display().to_string());
@@ -126,7 +127,7 @@ fn providers(path: &OsStr) -> Vec<String> {
         }
         (library.fi_freeinfo)(head);
     }
-    // The rest are layers and hooks, which carry nothing themselves.
+    // Providers with these prefixes are layers and hooks, which carry nothing themselves.
     names.retain(|name| !name.starts_with("ofi_") && !name.starts_with("off_"));
     names
 }

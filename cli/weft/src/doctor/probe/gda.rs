@@ -1,4 +1,5 @@
-//! Asks the plugin for devices of GPU-driven GIN, which has it try a NIC and say what the host lacks.
+//! Asks the plugin for its devices of GPU-driven GIN. That makes the plugin try a NIC, and log what
+//! the host lacks.
 
 use std::ptr::null_mut;
 
@@ -15,7 +16,7 @@ use crate::cuda::Gpu;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Gda {
-    /// If the host can do it, which kernels it serves.
+    /// Which of NCCL's kernels can use GPU-driven GIN, if the host can run it.
     pub serves: Option<String>,
     /// Each prerequisite that is missing, with what is wrong.
     pub lacks: Vec<(String, String)>,
@@ -24,7 +25,7 @@ pub struct Gda {
 /// The probe is started with `WEFT_GDA=on`.
 pub(super) fn run(probe: &mut Probe<Gda>, target: &Target, settings: &Settings) -> Result<()> {
     probe.step("a CUDA context was made for it")?;
-    // The plugin names what follows from the lack of a GPU.
+    // If there is no GPU, the plugin reports that among the missing prerequisites.
     let _ = Gpu::open_as_configured(0, settings);
     probe.step("trying GPU-driven GIN")?;
     let asked = ask(target);
@@ -42,8 +43,8 @@ pub(super) fn run(probe: &mut Probe<Gda>, target: &Target, settings: &Settings) 
 
 fn ask(target: &Target) -> Result<()> {
     let (mut ctx, mut count) = (null_mut(), 0);
-    // SAFETY: NCCL would load it too, and this process is there to be lost. The table is what its name
-    // says, and the pointers are to locals.
+    // SAFETY: NCCL would load this library too, and a crash ends only this probe. The symbol is a
+    // table of that type, and the pointers are to locals.
     unsafe {
         let library = Library::new(&target.path)?;
         let table = library.get::<*const ncclGin_v15_t>(b"ncclGinPlugin_v15");

@@ -18,7 +18,7 @@ const VERSIONS: std::ops::RangeInclusive<u8> = 1..=32;
 pub struct Library {
     /// The file that the loader chose, if it opened one.
     pub path: Option<OsString>,
-    /// Otherwise, the loader's words.
+    /// The loader's error, if it opened no file.
     pub error: String,
     /// The version and name of the net table that NCCL would take.
     pub net: Option<(u8, String)>,
@@ -35,7 +35,7 @@ struct LinkMap {
 
 pub(super) fn run(probe: &mut Probe<Library>, name: &OsStr, newest_table: u8) -> Result<()> {
     probe.step("it was loaded")?;
-    // SAFETY: NCCL would load it too, and this process is there to be lost.
+    // SAFETY: NCCL would load this library too, and a crash ends only this probe.
     let library = match unsafe { Handle::open(Some(name), RTLD_NOW | RTLD_LOCAL) } {
         Ok(library) => library,
         Err(error) => {
@@ -55,7 +55,8 @@ pub(super) fn run(probe: &mut Probe<Library>, name: &OsStr, newest_table: u8) ->
     let any = |kind| VERSIONS.rev().find_map(|version| table_name(kind, version));
     let net =
         (6..=newest_table).rev().find_map(|version| Some((version, table_name("Net", version)?)));
-    // The net table's name follows `NCCL_NET`. The tuner's does not.
+    // The name in Weft's net table changes with `NCCL_NET`, but the name in its tuner table does
+    // not.
     let is_weft =
         ["Net", "Tuner"].into_iter().any(|kind| any(kind).is_some_and(|it| it == NET_NAME));
     let has_gin = any("Gin").or_else(|| any("Rma")).is_some();

@@ -18,14 +18,14 @@ use super::network::{Target, take_log};
 use crate::cuda::{Gpu, GpuMemory};
 use crate::ranks::spin;
 
-/// One that travels in a packet, and one that by default is striped over eight rails.
+/// The first size travels in a packet. The second is by default striped over up to eight rails.
 const SIZES: [usize; 2] = [8, 1 << 20];
 
-/// What each end sends in a round of the exchange. A fault in how packets and writes share a rail's
-/// receives shows only when bursts of the two mix.
+/// The sizes that each end sends in one round of the exchange. Small and large ones are mixed,
+/// since some faults show only when packets and writes use a rail's receives at the same time.
 const ROUND: [usize; 12] =
     [8, 64, 512, 4096, 16 << 10, 16 << 10, 16 << 10, 64 << 10, 1024, 128, 16, 8];
-/// Enough for each of a rail's receives to be used several times.
+/// This many rounds use each of a rail's receives several times.
 const ROUNDS: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -34,9 +34,9 @@ pub struct Loopback {
     pub on_host: usize,
     pub on_gpu: usize,
     pub bytes: usize,
-    /// Each with its device, unless it came before the first.
+    /// Each failure and its device. A failure has no device if it came before the first was tried.
     pub failures: Vec<(Option<String>, String)>,
-    /// What the plugin said of devices that passed all the same.
+    /// The plugin's warnings about devices that passed nevertheless.
     pub warnings: Vec<String>,
 }
 
@@ -61,7 +61,7 @@ pub(super) fn run(
             return Ok(());
         }
     };
-    // The plugin's check has shown what `init` says.
+    // The network probe has already reported what `init` logs.
     take_log();
 
     for device in 0..devices {
@@ -75,7 +75,7 @@ pub(super) fn run(
     probe.step("closing")
 }
 
-/// A failed call gives only a code. Its reason is in the log.
+/// Gives the reason for `error` from the plugin's log, since a failed call returns only a code.
 fn with_cause(error: &anyhow::Error) -> String {
     let cause = take_log().0.into_iter().next();
     cause.unwrap_or_else(|| format!("{error:#}"))
@@ -252,13 +252,13 @@ fn exchange(streams: &[Stream<'_>; 2], round: usize, patience: Duration) -> Resu
     }
     let mut requests: [[Requests; 2]; 2] = Default::default();
     until(patience, || {
-        // Sends come first, so that those that need no grant can leave as packets.
+        // Sends are posted first, so that the small ones, which need no grant, leave as packets.
         for (Stream { comms, source, .. }, [sends, _]) in streams.iter().zip(&mut requests) {
             while sends.post(|range| comms.0.isend(source.region(range)))? {}
         }
         let mut is_done = true;
         for (Stream { comms, sink, .. }, [sends, receives]) in streams.iter().zip(&mut requests) {
-            // A test after each gives its grant a packet of its own.
+            // Testing after each receive makes its grant leave in a packet of its own.
             while receives.post(|range| comms.1.irecv(&[sink.region(range)]))? {
                 receives.test(&comms.1)?;
             }

@@ -10,9 +10,9 @@ use crate::nccl_check::nccl;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Version {
-    /// Such as `2.28.9`.
+    /// The version, such as `2.28.9`.
     pub text: Option<String>,
-    /// Otherwise, why there is none.
+    /// Why the version could not be read, if it could not.
     pub error: String,
 }
 

@@ -11,7 +11,7 @@ use weft_settings::Settings;
 use super::Probe;
 use crate::cuda::Gpu;
 
-/// What Weft calls the device that it gives where the job must stop.
+/// The name of the one device that Weft reports when the job must stop.
 const PLACEHOLDER: &str = "unusable";
 const LOG_PREFIX: &str = "NET/Weft ";
 
@@ -24,14 +24,14 @@ pub struct Target {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Network {
-    /// The call that failed.
+    /// The error of the call that failed, if one did.
     pub error: Option<String>,
-    /// Each with its speed in Mb/s.
+    /// The name of each device, and its speed in Mb/s.
     pub devices: Vec<(String, u32)>,
     pub takes_gpu_memory: bool,
     pub warnings: Vec<String>,
     pub notes: Vec<String>,
-    /// Whether its GIN tables give a device, or why not.
+    /// Whether the plugin's GIN tables give a device, or why not.
     pub gin: Option<Result<(), String>>,
 }
 
@@ -50,7 +50,7 @@ impl Network {
 impl Target {
     pub(super) fn load(&self) -> Result<Plugin> {
         let version = self.table.to_string().parse().map_err(anyhow::Error::msg)?;
-        // SAFETY: NCCL would load it too, and this process is there to be lost.
+        // SAFETY: NCCL would load this library too, and a crash ends only this probe.
         Ok(unsafe { Plugin::load(self.path.as_ref(), version) }?)
     }
 }

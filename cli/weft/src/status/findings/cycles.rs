@@ -61,10 +61,11 @@ pub fn of(view: &View, graph: &Graph) -> Vec<Finding> {
     findings.collect()
 }
 
-/// The ranks have called the collectives of several communicators in different orders.
+/// Describes a cycle through several communicators, whose collectives the ranks have called in
+/// different orders.
 fn across(graph: &Graph, crossings: Crossings, age_ms: u64, waiters: &Members) -> Finding {
     let mut crossings = Vec::from_iter(crossings);
-    // Those who went where the fewest are have most likely gone wrong.
+    // The ranks in the communicator with the fewest waiters have most likely made the wrong call.
     crossings.sort_by_key(|((_, to), parties)| (waiters[to].len(), parties.len()));
     let parties = |places: &BTreeSet<usize>| graph.parties_at(places.iter().copied());
     let steps = crossings.iter().take(NAMED).map(|((from, to), awaited)| {
@@ -86,7 +87,8 @@ fn across(graph: &Graph, crossings: Crossings, age_ms: u64, waiters: &Members) -
     Finding::new(Kind::Cycle, text).about(&parties(suspects)).within(*awaited_in)
 }
 
-/// The ranks of one communicator wait only for each other, as far as the network shows.
+/// Describes a cycle within one communicator, whose ranks wait only for each other as far as the
+/// network shows.
 fn in_one(graph: &Graph, component: &[NodeIndex], age_ms: u64, bystanders: &Members) -> Finding {
     let communicator = graph.waits[component[0]].communicator;
     let places = BTreeSet::from_iter(component.iter().map(|&node| graph.waits[node].party));

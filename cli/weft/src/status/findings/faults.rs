@@ -1,4 +1,4 @@
-//! What one process shows by itself.
+//! The faults that show in the snapshot of a single process.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -128,7 +128,8 @@ fn rails(process: &Snapshot) -> Vec<Finding> {
             let others =
                 rails.range((device, 0)..=(device, u8::MAX.into())).filter(|it| it.0.1 != index);
             let usual = summary::median(others.filter_map(|(_, it)| it.speed()).collect());
-            // With fewer, the rail's middle lane is not one of the slow ones.
+            // The rail's median speed is that of a slow lane only if at least half of its lanes are
+            // slow.
             let is_typical = kind == Kind::RailSlow && 2 * peers.len() >= rail.peer_count();
             if let (true, Some(speed), Some(usual)) = (is_typical, rail.speed(), usual) {
                 what += &format!(", at {} against {} on the other rails", rate(speed), rate(usual));
@@ -139,7 +140,8 @@ fn rails(process: &Snapshot) -> Vec<Finding> {
     findings
 }
 
-/// A fault towards every peer is likely ours, and one towards a few is likely theirs.
+/// Says which peers a fault concerns. A fault towards every peer is likely this host's, and one
+/// towards a few peers is likely theirs.
 fn some_of(peers: &BTreeSet<&Party>, all: usize) -> String {
     let names = few(peers.iter().map(|peer| name(peer)));
     match peers.len() {

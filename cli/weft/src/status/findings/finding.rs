@@ -6,7 +6,7 @@ use weft_status::{CommunicatorId, Party};
 /// The most ranks that one finding lists.
 pub const MOST_RANKS: usize = 1024;
 
-/// The gravest first.
+/// The kinds of finding, with the gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -40,10 +40,10 @@ pub struct Finding {
     /// All ranks to look at, where there may be several.
     pub ranks: Vec<u32>,
     pub communicator: Option<CommunicatorId>,
-    /// For a rail.
+    /// The NIC, if the finding is about a rail.
     pub nic: Option<String>,
     pub text: String,
-    /// Whether another finding most likely gives its cause.
+    /// Whether this is most likely the effect of another finding.
     #[serde(skip)]
     pub is_effect: bool,
 }
@@ -54,7 +54,7 @@ impl Finding {
         Self { kind, host, pid, rank, ranks, communicator, nic, text, is_effect }
     }
 
-    /// Points to these processes, and above all to the first.
+    /// Makes the finding name these processes. The first is the one to look at.
     pub fn about(mut self, parties: &[&Party]) -> Self {
         if let Some(Party { host, pid, rank }) = parties.first() {
             (self.host, self.pid, self.rank) = (Some(host.clone()), *pid, *rank);
@@ -63,7 +63,7 @@ impl Finding {
         self
     }
 
-    /// Points to ranks of which nothing else is known.
+    /// Makes the finding name ranks whose hosts and processes are not known.
     pub fn about_ranks(mut self, ranks: impl Iterator<Item = u32>) -> Self {
         self.ranks = ranks.take(MOST_RANKS).collect();
         self.rank = self.ranks.first().copied();

@@ -1,7 +1,7 @@
 //! Who waits for whom.
 //!
-//! A node is one process in one communicator. If a process is awaited in a communicator in which it
-//! waits for nobody, but it does wait in others, the wait goes on there.
+//! A node is one process in one communicator. A process may be awaited in one communicator while it
+//! waits only in others. The chain of waits then continues in those others.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -16,7 +16,7 @@ use crate::status::summary::StallSum;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Node {
-    /// A place in the graph's `parties`.
+    /// An index into the graph's `parties`.
     pub party: usize,
     pub communicator: Option<CommunicatorId>,
 }
@@ -27,17 +27,18 @@ pub enum Edge {
     Requests(StallSum),
     /// A call has failed on a connection to the other end.
     Failure,
-    /// It has waited so many milliseconds in a [`Meeting`] for a process that waits too.
+    /// The process has waited this many milliseconds in a [`Meeting`], for a process that waits
+    /// too.
     Meeting(u64),
     /// The same process waits in that other communicator.
     Elsewhere,
 }
 
 pub struct Graph {
-    /// The processes of the view, and then the peers that it does not have.
+    /// The processes of the view, followed by the peers that gave no snapshot.
     pub parties: Vec<Party>,
     pub waits: DiGraph<Node, Edge>,
-    /// Its strongly connected components.
+    /// The strongly connected components of `waits`.
     pub components: Vec<Vec<NodeIndex>>,
 }
 
@@ -79,7 +80,8 @@ impl Graph {
         let mut edges = connections(view, &mut directory);
         for meeting in meetings {
             let node = |&party: &usize| Node { party, communicator: meeting.id };
-            // The first waiter stands for all, so that the edges do not grow with their product.
+            // The first waiter stands for all of them. Otherwise there would be an edge from every
+            // waiter to every absent process.
             let (first, edge) = (node(&meeting.waiters[0]), Edge::Meeting(meeting.age_ms));
             let absent = meeting.absent.iter().filter(|&&place| view.is_waiting[place]);
             let onward = Vec::from_iter(absent.map(|it| (first, node(it))));
@@ -103,7 +105,7 @@ impl Graph {
         Self { parties: directory.parties, waits, components }
     }
 
-    /// The place in `components` of each node.
+    /// Gives for each node the index of its component.
     pub fn component_of(&self) -> Vec<usize> {
         component_of(&self.components, self.waits.node_count())
     }
@@ -118,7 +120,7 @@ impl Graph {
     }
 }
 
-/// The waits and the failures that name a peer.
+/// Gives an edge for each wait and each failure that names a peer.
 fn connections<'a>(view: &'a View, directory: &mut Directory<'a>) -> Edges {
     let mut edges = Edges::new();
     let processes = view.survey.processes.iter().enumerate();
@@ -149,7 +151,8 @@ fn connections<'a>(view: &'a View, directory: &mut Directory<'a>) -> Edges {
     edges
 }
 
-/// Makes the graph of these `edges`, with those that follow a process into other communicators.
+/// Makes the graph of these `edges`, and adds the edges that follow a process into other
+/// communicators.
 fn link(edges: &Edges) -> (DiGraph<Node, Edge>, Vec<Vec<NodeIndex>>) {
     let (mut graph, mut nodes) = (DiGraph::new(), BTreeMap::new());
     let mut waiting = BTreeMap::<usize, Vec<NodeIndex>>::new();

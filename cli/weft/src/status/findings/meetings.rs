@@ -1,8 +1,8 @@
 //! Communicators that wait for ranks to which they have no connection yet.
 //!
-//! NCCL makes ranks meet over its own sockets: when it creates a communicator, and when a collective
-//! needs new connections. Those that wait then cannot say for whom. So the absent are found by
-//! comparing the ranks.
+//! NCCL makes ranks meet over its own sockets when it creates a communicator, and when a collective
+//! needs new connections. The ranks that wait there cannot tell Weft for whom they wait. So the
+//! absent ranks are found by comparing the snapshots of all ranks.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,12 +26,12 @@ pub struct Meeting<'a> {
 /// A process, and what it says of a communicator.
 type Member<'a> = (usize, &'a Snapshot, &'a Communicator);
 
-/// Those with the most waiters come first.
+/// Finds every meeting. Those with the most waiters come first.
 pub fn of<'a>(view: &'a View) -> Vec<Meeting<'a>> {
     let mut communicators = BTreeMap::<(_, Option<JobKey>), Vec<Member>>::new();
     for (place, process) in view.survey.processes.iter().enumerate() {
         for it in &process.communicators {
-            // Those that have no name can only be told apart by their jobs.
+            // Communicators that have no id can only be told apart by their jobs.
             let key = (it.id, it.id.is_none().then(|| job_of(process)));
             communicators.entry(key).or_default().push((place, process, it));
         }
@@ -42,7 +42,7 @@ pub fn of<'a>(view: &'a View) -> Vec<Meeting<'a>> {
     meetings
 }
 
-/// When something that was so old in the snapshot of `process` happened.
+/// Gives the time of an event that was `age_ms` old in the snapshot of `process`.
 fn unix_ms(process: &Snapshot, age_ms: u64) -> u64 {
     (process.taken_unix_us / 1000).saturating_sub(age_ms)
 }
@@ -102,8 +102,9 @@ impl<'a> Meeting<'a> {
     }
 }
 
-/// The job's processes that do not have a communicator. Which of them belong to it is not known, so
-/// those that wait for something else are suspected only if nobody else can be.
+/// Gives the job's processes that have not begun to create the communicator. It is not known which
+/// of them should, so those that wait for something else are suspected only if no other process can
+/// be.
 fn strangers(job: &Job, members: &[Member]) -> Vec<usize> {
     let present = members.iter().filter(|(_, process, _)| !is_frozen(process));
     let present = BTreeSet::from_iter(present.map(|member| member.0));
@@ -118,8 +119,8 @@ fn strangers(job: &Job, members: &[Member]) -> Vec<usize> {
     }
 }
 
-/// The members that have opened nothing since the wait began. Those that never have, and those that
-/// wait for nothing else, are the more suspect.
+/// Gives the members that have opened no connection or listener since the wait began. Members that
+/// wait for nothing else are suspected first, and then those that have never opened one.
 fn laggards(view: &View, members: &[Member], waiters: &BTreeSet<usize>, since: u64) -> Vec<usize> {
     let mut last_opened = BTreeMap::new();
     for &(place, process, it) in members.iter().filter(|member| !waiters.contains(&member.0)) {

@@ -13,7 +13,7 @@ use self::graph::Graph;
 use self::view::View;
 use super::survey::{Scope, Survey};
 
-/// Causes come before their effects, and otherwise the gravest first.
+/// Gives every finding. Causes come before their effects, and otherwise the gravest comes first.
 pub fn of(survey: &Survey, scope: Scope) -> Vec<Finding> {
     let view = View::of(survey, scope);
     let meetings = meetings::of(&view);
@@ -29,7 +29,7 @@ pub fn of(survey: &Survey, scope: Scope) -> Vec<Finding> {
     findings
 }
 
-/// How many ranks the jobs of a survey have that it holds nothing of.
+/// Counts the ranks of the survey's jobs that are not in the survey.
 pub fn unseen_ranks(survey: &Survey) -> u64 {
     View::of(survey, Scope::Host).jobs.values().map(view::Job::unseen_count).sum()
 }

@@ -15,7 +15,8 @@ use crate::status::summary::{self, StallSum};
 use crate::status::text::{name, ranks_of, seconds, verb, within};
 use crate::text::counted;
 
-/// For so many roots, those with the most direct waiters, all who wait behind them are counted.
+/// The whole chain of waiters is counted for this many roots, namely those with the most direct
+/// waiters.
 const FOLLOWED: usize = 64;
 
 #[derive(Default)]
@@ -23,15 +24,15 @@ struct Root {
     nodes: Vec<NodeIndex>,
     waiters: BTreeSet<usize>,
     requests: StallSum,
-    /// The processes whose connections to it have failed.
+    /// The processes whose connections to this root have failed.
     bereft: BTreeSet<usize>,
-    /// That of the oldest wait, or else of a failure.
+    /// The communicator of the oldest wait, or else of a failure.
     communicator: Option<CommunicatorId>,
-    /// How many processes it holds up, directly or not.
+    /// How many processes this root holds up, directly or through others.
     behind: usize,
 }
 
-/// Those that hold up the most come first.
+/// Gives a finding for each root. The roots that hold up the most processes come first.
 pub fn of(view: &View, graph: &Graph) -> Vec<Finding> {
     let mut roots = BTreeMap::<usize, Root>::new();
     for node in graph.waits.node_indices().filter(|&node| graph.is_root(node)) {
@@ -110,7 +111,7 @@ fn kept(sum: StallSum, waiters: usize, communicator: Option<CommunicatorId>) -> 
     )
 }
 
-/// The peers towards which transfers do not finish.
+/// Gives a finding for each peer towards which a NIC's transfers do not finish.
 pub fn of_nics(view: &View) -> Vec<Finding> {
     let mut ways = BTreeMap::<_, (BTreeSet<usize>, StallSum, _)>::new();
     let processes = view.survey.processes.iter().enumerate();

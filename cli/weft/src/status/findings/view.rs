@@ -1,4 +1,4 @@
-//! A survey by job and by rank, and what is missing from it.
+//! Arranges a survey by job and by rank, and finds what is missing from it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -14,24 +14,25 @@ use crate::text::excerpt;
 /// A job's name and its number of ranks.
 pub type JobKey<'a> = (Option<&'a str>, Option<u32>);
 
-/// Processes are known by their places in the survey.
+/// A survey, arranged by job. A process is identified by its `place`, which is its index in the
+/// survey.
 pub struct View<'a> {
     pub survey: &'a Survey,
     pub scope: Scope,
     pub parties: Vec<Party>,
-    /// Whether each waits for anything on the network.
+    /// For each process, whether it waits for anything on the network.
     pub is_waiting: Vec<bool>,
     pub jobs: BTreeMap<JobKey<'a>, Job>,
 }
 
 #[derive(Default)]
 pub struct Job {
-    /// Its processes that wait for nothing, and those that wait.
+    /// The job's processes that wait for nothing. `waiting` has the others.
     pub free: Vec<usize>,
     pub waiting: Vec<usize>,
-    /// Its ranks that run, and have no communicator on Weft.
+    /// The job's ranks that run, and have no communicator on Weft.
     pub idle: Vec<Party>,
-    /// Its ranks of which the survey holds nothing.
+    /// The job's ranks that are not in the survey.
     pub unseen: Vec<RangeInclusive<u32>>,
 }
 
@@ -49,7 +50,7 @@ pub fn job_of(process: &Snapshot) -> JobKey<'_> {
     (process.job.as_deref(), process.ranks)
 }
 
-/// Whether its snapshot may say nothing of what it does now.
+/// Whether the process is stopped or silent, so that its snapshot may be out of date.
 pub fn is_frozen(process: &Snapshot) -> bool {
     process.stopped || process.silent
 }
@@ -87,7 +88,7 @@ impl<'a> View<'a> {
         places.into_iter().map(|place| &self.parties[place]).collect()
     }
 
-    /// Says that so many ranks are not in the survey, and what follows from that.
+    /// Completes a sentence whose subject is `count` ranks that are not in the survey.
     pub fn unseen(&self, count: usize) -> String {
         match self.scope {
             Scope::Host => format!(
@@ -126,7 +127,7 @@ impl<'a> View<'a> {
         }
     }
 
-    /// All that keeps the survey from being the whole truth.
+    /// Gives a finding for everything that the survey could not see.
     pub fn gaps(&self) -> Vec<Finding> {
         let unread = self.survey.unread.iter().map(|it| Finding {
             host: it.host.clone(),
@@ -152,7 +153,8 @@ impl<'a> View<'a> {
         findings.into_iter().map(|finding| finding.effect_if(true)).collect()
     }
 
-    /// A rank that started after another of its number was last seen is of a later run.
+    /// Reports a survey that mixes several runs. That shows when one process started after another
+    /// process with the same rank was last seen.
     fn mixture(&self, job: &Job) -> Option<Finding> {
         let mut lives = BTreeMap::new();
         let mut processes =
@@ -168,7 +170,8 @@ impl<'a> View<'a> {
     }
 }
 
-/// How a process that saved a snapshot on this occasion has ended, as a predicate.
+/// Says how a process that saved a snapshot on this occasion has ended. The text follows the word
+/// "it".
 pub fn ending(occasion: Occasion) -> Option<&'static str> {
     match occasion {
         Occasion::Stall | Occasion::Error => None,

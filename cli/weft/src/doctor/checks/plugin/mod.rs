@@ -15,7 +15,8 @@ use crate::selection::{LIBRARY_PATH, NET, NET_PLUGIN};
 
 const REPAIR: &str = "install what it needs, or a build for this system; `ldd` shows more";
 
-/// Gives the Weft to examine: NCCL's, or else the one that came with this program.
+/// Gives the copy of Weft to examine: the one that NCCL would load, or else the one that came with
+/// this program.
 pub fn plugin(case: &Case<'_>, prober: &Prober<'_>, report: &mut Report) -> Option<Target> {
     let installed = locate::plugin(None).ok();
     let mut search = Search { case, prober, report, installed, has_cause: false };
@@ -36,7 +37,8 @@ pub fn plugin(case: &Case<'_>, prober: &Prober<'_>, report: &mut Report) -> Opti
 }
 
 impl Search<'_> {
-    /// Goes through `NCCL_NET_PLUGIN` as NCCL does, up to Weft or to another that NCCL would take.
+    /// Tries the entries of `NCCL_NET_PLUGIN` as NCCL does, until it comes to Weft or to another
+    /// plugin that NCCL would take.
     fn choose(&mut self) -> Option<Opened> {
         let entries = self.entries(self.case.release, "net");
         let mut obstacles = Vec::new();
@@ -86,7 +88,8 @@ impl Search<'_> {
         None
     }
 
-    /// A Weft that goes by the same name as `opened`, later on the loader's path.
+    /// Finds a copy of Weft that has the same file name as `opened`, and comes later on the
+    /// loader's path.
     fn hidden_weft(&self, opened: &Opened) -> Option<PathBuf> {
         let is_weft = |path: &PathBuf| self.prober.library(path.as_ref(), 0).found.is_weft;
         later_copies(opened).into_iter().find(is_weft)

@@ -10,7 +10,7 @@ use crate::doctor::report::{Check, Report};
 use crate::locate::is_same_file;
 use crate::selection::{Release, search};
 
-/// A library that opened, under the name by which it was asked for.
+/// A library that has been opened, and the name by which it was asked for.
 pub struct Opened {
     pub name: OsString,
     pub path: PathBuf,
@@ -41,7 +41,8 @@ impl Search<'_> {
         release.library_names(kind, self.case.environment.get(&variable(kind)))
     }
 
-    /// The first of `names` that opens. Otherwise, what the loader said of files that are there.
+    /// Opens the first of `names` that loads. If none does, gives the loader's errors for the files
+    /// that exist.
     pub fn open(&mut self, names: &[OsString]) -> Result<Opened, Vec<String>> {
         let mut errors = Vec::new();
         for name in names.iter().filter(|name| !name.is_empty()) {
@@ -57,7 +58,8 @@ impl Search<'_> {
             if let Some(path) = library.path.as_ref().map(PathBuf::from) {
                 return Ok(Opened { name: name.clone(), path, library });
             }
-            // A bare word is tried as a file first, and may happen to name this very program.
+            // NCCL first tries a bare word such as `weft` as a file name, which may be this very
+            // program.
             let is_word = names.len() > 1 && name == &names[0] && !name.as_bytes().contains(&b'.');
             let absent = format!("{shown}: cannot open shared object file: No such file");
             if !is_word && !library.error.starts_with(&absent) {

@@ -69,7 +69,8 @@ impl Search<'_> {
         }
     }
 
-    /// NCCL looks in the net library for a tuner and for GIN only after it has looked elsewhere.
+    /// Reports a tuner or a GIN plugin that displaces Weft's. NCCL looks for those in the net
+    /// plugin's library only after it has looked elsewhere.
     pub(super) fn check_companions(&mut self) {
         let case = self.case;
         for kind in ["tuner", "gin", "rma"] {
@@ -77,7 +78,7 @@ impl Search<'_> {
             let serves = |opened: &Opened| kind == "tuner" || opened.library.has_gin;
             let tried = Vec::from_iter(entries.iter().map(|names| self.open(names)));
             let setting = case.environment.describe(&variable);
-            // An empty name is the main program, which only the job can tell about.
+            // An empty name stands for the job's main program, which the doctor cannot examine.
             let names_files =
                 !entries.is_empty() && entries.iter().flatten().all(|it| !it.is_empty());
             if case.environment.users(&variable).is_some()

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use weft_host::{Code, Context, Handle};
@@ -10,16 +10,19 @@ use weft_host::{Code, Context, Handle};
 use super::*;
 use crate::assert_fails;
 
-/// Ranks with the variables of torchrun. No other job on this machine has the same.
+/// Ranks with the variables of torchrun. No other job on this machine has the same id, not even that
+/// of another test in this process.
 fn job(ranks: usize) -> Test {
+    static JOBS: AtomicU32 = AtomicU32::new(0);
+    let id = process::id() << 8 | JOBS.fetch_add(1, Ordering::Relaxed);
     let test = prepare(Test::group(ranks)).env("WORLD_SIZE", &ranks.to_string());
-    let test = test.env("SLURM_JOB_ID", &process::id().to_string());
+    let test = test.env("SLURM_JOB_ID", &id.to_string());
     (0..ranks).fold(test, |test, rank| test.env_of(rank, "RANK", &rank.to_string()))
 }
 
 /// A communicator of this job alone, and its name. NCCL has not met the other ranks yet.
 fn begin(rank: &Rank, number: u64) -> (Context, String) {
-    let id = env::var("SLURM_JOB_ID").unwrap().parse::<u64>().unwrap() << 40 | number;
+    let id = env::var("SLURM_JOB_ID").unwrap().parse::<u64>().unwrap() << 32 | number;
     let context = rank.load().init(id).unwrap();
     context.properties(0).unwrap();
     (context, format!("{id:#x}"))

@@ -1,6 +1,7 @@
 //! Past a limit comes a quick refusal that names it.
 
 use std::iter;
+use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use weft_host::MemoryKind::Host;
@@ -13,6 +14,8 @@ use super::{Fabric, KINDS, alone_on_p5};
 use crate::{assert_contains, assert_fails};
 
 const PER_PORT: usize = 1 << 20;
+/// A million calls in an unoptimised build, perhaps on a busy machine.
+const FILLING_A_PORT: Duration = Duration::from_secs(240);
 const RANKS: usize = 1 << 16;
 
 /// Checks that `make` gives just so many, and then an error with that number. Returns them.
@@ -25,7 +28,7 @@ fn exhaust<T>(limit: usize, mut make: impl FnMut() -> Result<T>) -> Vec<T> {
 
 #[test]
 fn a_port_has_so_many_listeners() {
-    Fabric::Tcp.solo().run(|rank| {
+    Fabric::Tcp.solo().allowing(FILLING_A_PORT).run(|rank| {
         let context = rank.init();
         let mut listeners = exhaust(PER_PORT, || Ok(context.listen(0)?.0));
         listeners.pop();
@@ -35,7 +38,7 @@ fn a_port_has_so_many_listeners() {
 
 #[test]
 fn a_port_has_so_many_registrations() {
-    Fabric::Tcp.solo().run(|rank| {
+    Fabric::Tcp.solo().allowing(FILLING_A_PORT).run(|rank| {
         let ((sender, receiver), memory) =
             (connect_locally(&rank.init(), 0), party::memory(Host, 8));
         drop(exhaust(PER_PORT, || sender.register(&memory, 0..0)));

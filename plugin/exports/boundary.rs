@@ -12,28 +12,30 @@ use weft_runtime::{DmaBuf, Error, ErrorKind, MemoryKind, Result};
 
 use crate::session;
 
-/// A table, which is never written and points only to statics.
+/// An exported table of entry points.
 #[repr(transparent)]
 pub struct Table<T>(pub T);
 
-// SAFETY: as above.
+// SAFETY: a table is never written, and its pointers lead only to statics.
 unsafe impl<T> Sync for Table<T> {}
 
-/// Defines entry points that differ from another only in their arguments.
+/// Defines entry points that only rearrange their arguments and call another entry point.
 macro_rules! adapters {
     ($($name:ident($($argument:tt: $type:ty),*) => $call:expr;)*) => {$(
         unsafe extern "C" fn $name($($argument: $type),*) -> ncclResult_t {
-            // SAFETY: NCCL's promises about the arguments are passed on with them.
+            // SAFETY: the callee has the same contract with NCCL as the adapter, and gets NCCL's
+            // arguments.
             unsafe { $call }
         }
     )*};
 }
 pub(crate) use adapters;
 
-/// Any of the objects that NCCL holds, and a place for one.
+/// `Any` is a handle or an address that NCCL passes in. `Out` is an out-parameter for one.
 pub type Any = *mut c_void;
 pub type Out = *mut *mut c_void;
-/// Runs the body of the entry point `call`. An error goes to the log, and its kind to NCCL.
+/// Runs the body of the entry point named `call`. An error or a panic is logged, and becomes NCCL's
+/// result code.
 #[inline]
 pub fn guard(call: &str, body: impl FnOnce() -> Result<()>) -> ncclResult_t {
     match catch_unwind(AssertUnwindSafe(body)) {
@@ -43,10 +45,13 @@ pub fn guard(call: &str, body: impl FnOnce() -> Result<()>) -> ncclResult_t {
     }
 }
 
-/// Logs an error, unless it has been. NCCL's GIN thread ignores errors, and calls again at once.
+/// Logs `error` the first time that it is met, and aborts the process if `WEFT_ABORT_ON_ERROR` asks
+/// for that. Repeats are not logged, because NCCL's GIN thread ignores errors and calls again at
+/// once.
 #[cold]
 pub fn warn(call: &str, error: &Error) {
-    /// NCCL stages a buffer that is refused, or tries it in another way.
+    /// A failure of these calls need not end the job: NCCL stages a buffer that is refused, or
+    /// tries to register it in another way.
     const TOLERATED: [&str; 3] = ["regMr", "regMrDmaBuf", "regMrSym"];
     let is_fatal = !TOLERATED.contains(&call);
     if error.is_unreported() {
@@ -80,7 +85,7 @@ pub fn null(name: &str) -> Error {
     Error::argument(format_args!("`{name}` is NULL"))
 }
 
-/// The out-parameter `name`, set to `initial`.
+/// Sets the out-parameter `name` to `initial`, and borrows it. Null is an error.
 ///
 /// # Safety
 /// `pointer` is null, or valid for writes during the call.
@@ -89,14 +94,15 @@ pub unsafe fn out<'a, T>(name: &str, pointer: *mut T, initial: T) -> Result<&'a 
     if pointer.is_null() {
         return Err(null(name));
     }
-    // SAFETY: by the caller's promise. It holds a value before a reference to it is made.
+    // SAFETY: the caller promises that the pointer is valid, and the write initialises the value
+    // before a reference to it is made.
     unsafe {
         pointer.write(initial);
         Ok(&mut *pointer)
     }
 }
 
-/// The array argument `name`.
+/// Borrows the array argument `name`. Null is an error.
 ///
 /// # Safety
 /// `pointer` is null, or points to `len` values that last for the call.
@@ -105,11 +111,12 @@ pub unsafe fn array<'a, T>(name: &str, pointer: *const T, len: usize) -> Result<
     if pointer.is_null() {
         return Err(null(name));
     }
-    // SAFETY: by the caller's promise.
+    // SAFETY: the pointer is not null, so the caller promises `len` values there.
     Ok(unsafe { std::slice::from_raw_parts(pointer, len) })
 }
 
-/// A size, which older tables pass as an `int`. That may have been widened already.
+/// Converts a size, and refuses a negative one. Older tables pass an `int`, which an adapter may
+/// already have sign-extended to a `usize`.
 #[inline]
 pub fn size(value: impl TryInto<usize>) -> Result<usize> {
     let size = value.try_into().ok().filter(|&size| size as isize >= 0);
@@ -124,12 +131,13 @@ pub fn memory_kind(kind: c_int) -> Result<MemoryKind> {
     }
 }
 
-/// `None` for a negative descriptor, by which NCCL means a plain registration.
+/// The DMA-BUF that NCCL has passed, or `None` for a negative descriptor, by which NCCL means a
+/// plain registration.
 ///
 /// # Safety
 /// The descriptor stays open during `'a`.
 pub unsafe fn dmabuf<'a>(fd: c_int, offset: u64) -> Option<DmaBuf<'a>> {
-    // SAFETY: by the caller's promise.
+    // SAFETY: the descriptor is not negative, and the caller keeps it open.
     (fd >= 0).then(|| DmaBuf { fd: unsafe { BorrowedFd::borrow_raw(fd) }, offset })
 }
 

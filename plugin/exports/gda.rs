@@ -50,7 +50,7 @@ table!(ncclGinPlugin_v15: ncclGin_v15_t {
     getGinProperties: properties_v15, connect: connect, createContext: create_v15
 });
 
-/// The fields that both versions of the config have.
+/// Makes a `Request` of the fields that both versions of the config have.
 macro_rules! request {
     ($config:expr) => {
         $config.map(|config| Request {
@@ -63,7 +63,8 @@ macro_rules! request {
     };
 }
 
-// A signal is a count of the NIC's, so it is weak and cannot be in a window. And it takes a queue pair.
+// A signal is a counter of the NIC, so it is weak and cannot lie in a window. Each signal takes a
+// queue pair, so v15 asks NCCL for the barrier that uses few signals.
 adapters! {
     properties_v14(place: *mut ncclGinProperties_v14_t) => give(place, Default::default());
     properties_v15(place: *mut ncclGinProperties_v15_t)
@@ -84,7 +85,7 @@ adapters! {
 
 type DeviceHandle = ncclNetDeviceHandle_v11_t;
 
-/// What `createContext` has made.
+/// The contexts that one call of `createContext` has made.
 struct Contexts {
     comm: usize,
     number: u32,
@@ -115,7 +116,7 @@ fn no_context() -> Error {
 }
 
 unsafe fn give<T>(place: *mut T, properties: T) -> ncclResult_t {
-    // SAFETY: it is NCCL's out-parameter.
+    // SAFETY: NCCL passes null or a valid out-parameter.
     guard("getGinProperties", || unsafe { out("ginProps", place, properties) }.map(drop))
 }
 
@@ -129,11 +130,13 @@ unsafe extern "C" fn connect(
     abort_flag: *mut u32,
 ) -> ncclResult_t {
     guard("GIN connect", || {
-        // SAFETY: they are NCCL's out-parameter, and a handle for each rank.
+        // SAFETY: NCCL passes null or a valid out-parameter, and an array with a handle for each
+        // rank.
         let (coll_comm, all) = unsafe {
             (out("collComm", coll_comm, null_mut())?, all_handles(handles, nranks, rank)?)
         };
-        // SAFETY: NCCL keeps the flag for the call, and another thread may set it.
+        // SAFETY: NCCL keeps the flag alive for the call. The read is volatile, since another
+        // thread may set the flag.
         let is_aborted = || !abort_flag.is_null() && unsafe { abort_flag.read_volatile() } != 0;
         let comm =
             Comm::connect(&*session::gin_listener(listen_comm)?, &all, rank as usize, is_aborted)?;
@@ -158,7 +161,7 @@ unsafe fn create_context(
     dev: *mut *mut DeviceHandle,
 ) -> ncclResult_t {
     guard("createContext", || {
-        // SAFETY: both are NCCL's out-parameters.
+        // SAFETY: for each of these, NCCL passes null or a valid out-parameter.
         let outs =
             unsafe { (out("ginCtx", context, null_mut()), out("devHandle", dev, null_mut())) };
         let outs = outs.0.and_then(|context| Ok((context, outs.1?)));
@@ -194,7 +197,7 @@ unsafe extern "C" fn destroy_context(context: Any) -> ncclResult_t {
     })
 }
 
-/// The flags need no heed: EFA has no order to ask for, and no signal is in a window.
+/// The flags are ignored: EFA has no ordering to ask for, and no signal lies in a window.
 unsafe extern "C" fn reg_dmabuf(
     coll_comm: Any,
     data: Any,
@@ -207,7 +210,7 @@ unsafe extern "C" fn reg_dmabuf(
     gin_handle: Out,
 ) -> ncclResult_t {
     guard("regMrSym", || {
-        // SAFETY: both are NCCL's out-parameters.
+        // SAFETY: for each of these, NCCL passes null or a valid out-parameter.
         let outs = unsafe {
             (out("mhandle", mhandle, null_mut()), out("ginHandle", gin_handle, null_mut()))
         };
@@ -230,14 +233,15 @@ unsafe extern "C" fn dereg_mr(coll_comm: Any, mhandle: Any) -> ncclResult_t {
     })
 }
 
-/// NCCL has no need to call this, since the kernels and the NICs do all the work.
+/// NCCL need not call this, since the kernels and the NICs do all the work. It only reports a
+/// failure.
 unsafe extern "C" fn progress(context: Any) -> ncclResult_t {
     guard("GIN progress", || comm_of(context)?.check())
 }
 
 unsafe extern "C" fn query_last_error(context: Any, has_error: *mut bool) -> ncclResult_t {
     guard("queryLastError", || {
-        // SAFETY: it is NCCL's out-parameter.
+        // SAFETY: NCCL passes null or a valid out-parameter.
         let has_error = unsafe { out("hasError", has_error, false) }?;
         let checked = comm_of(context)?.check();
         *has_error = checked.inspect_err(|error| boundary::warn("queryLastError", error)).is_err();

@@ -4,10 +4,11 @@
 //! writes its results. Out-parameters arrive holding stale values, so each is cleared first.
 //!
 //! # Safety
-//! The entry points share one contract, NCCL's. A pointer is null, which is caught, or valid for
-//! what the table says of it. A comm has not been closed, and a request's comm has not either.
+//! All entry points have one contract, which is NCCL's. Each pointer is null, which is refused, or
+//! valid for the use that the table gives it. A comm that is passed has not been closed, and
+//! neither has the comm of a request that is passed.
 
-// That contract stands once, above, and not on each of the entry points.
+// The contract is stated once, above, and not on each entry point.
 #![allow(clippy::missing_safety_doc)]
 
 mod boundary;

@@ -1,7 +1,8 @@
 //! The name in the net tables.
 //!
-//! NCCL compares it with `NCCL_NET` before it calls anything. So that jobs written for
-//! aws-ofi-nccl run unchanged, the library takes on the name that they ask for as it loads.
+//! NCCL compares the name with `NCCL_NET` before it calls anything. So that jobs written for
+//! aws-ofi-nccl run unchanged, the library takes on the name that such a job asks for, as it is
+//! loaded.
 
 use std::ffi::c_char;
 use std::sync::atomic::{AtomicU8, Ordering};

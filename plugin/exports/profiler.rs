@@ -1,7 +1,8 @@
 //! Events for NCCL's profiler: one for each buffer of a send or receive, from its posting to its end.
 //!
-//! NCCL gives a callback and handles whether or not a profiler is loaded, and only a start that
-//! leaves an event shows that one is. So nothing is kept, locked or stopped until then.
+//! NCCL passes a callback and handles whether or not a profiler is loaded. The only sign of a
+//! profiler is that starting an event yields one. Until that happens, nothing is kept, locked or
+//! stopped.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -22,12 +23,14 @@ const PLUGIN_ID: i64 = NCCL_PROFILER_NET_TYPE_IB | NCCL_PROFILER_NET_IB_VER;
 const OPCODE_SEND: c_int = 1;
 const OPCODE_RECEIVE: c_int = 129;
 
-/// With these, a communicator's connections may be closed after its profiler has freed its events.
+/// With either of these variables set, a communicator's connections may be closed after its
+/// profiler has freed its events.
 const SHARING: [&str; 2] = ["NCCL_COMM_SPLIT_SHARE_RESOURCES", "NCCL_COMM_SHRINK_SHARE_RESOURCES"];
 
 static CALLBACK: Mutex<ncclProfilerCallback_t> = Mutex::new(None);
 
-/// Uses `callback` for the comms that are made from now on, unless this NCCL's would crash.
+/// Uses `callback` for the comms that are made from now on, unless the callback of this release of
+/// NCCL would crash.
 pub fn use_callback(callback: ncclProfilerCallback_t) -> Result<()> {
     let is_silenced = session::network()?.tuning().silences_profiler();
     *CALLBACK.lock() = callback.filter(|_| !is_silenced);
@@ -39,9 +42,11 @@ pub struct Profile {
     callback: ncclProfilerCallback_t,
     device: c_int,
     opcode: c_int,
-    /// Tells the comm from the others of this process. It stands where a queue pair's number would.
+    /// A number that no other comm of this process has. Events carry it in the place of a queue
+    /// pair's number.
     number: c_int,
-    /// Whether `open` has any.
+    /// Whether `open` holds any event, so that a finished request need not take the lock to find
+    /// out.
     is_active: AtomicBool,
     open: Mutex<Vec<(RequestId, *mut c_void)>>,
 }
@@ -59,8 +64,9 @@ impl Profile {
         }
     }
 
-    /// Starts the event for one buffer of `request`. A post that was put off must start none:
-    /// NCCL's example profiler has room for eight under a handle, and does not check.
+    /// Starts the event for one buffer of `request`. A send or receive that NCCL must try again
+    /// starts no event: NCCL's example profiler has room for eight under a handle, and does not
+    /// check.
     ///
     /// # Safety
     /// `parent` is null, or the handle that NCCL gave to the call under way.
@@ -78,7 +84,8 @@ impl Profile {
             },
         };
         let (mut event, description) = (null_mut(), (&raw mut description).cast());
-        // SAFETY: by the caller's promise, and the description is what the id says.
+        // SAFETY: the caller vouches for `parent`, and the description has the type that
+        // `PLUGIN_ID` names.
         unsafe { callback(&mut event, ncclProfilerNetEventStart, parent, PLUGIN_ID, description) };
         if !event.is_null() {
             self.keep(request, event);
@@ -93,7 +100,7 @@ impl Profile {
         }
     }
 
-    /// Stops every event if `error` is the end of the comm.
+    /// Stops every event of the comm, unless `error` only refuses the arguments of one call.
     #[cold]
     pub fn fail(&self, error: &Error) {
         if error.kind() != ErrorKind::Argument {
@@ -113,7 +120,8 @@ impl Profile {
         let Some(callback) = self.callback else { return };
         let mut open = self.open.lock();
         for (_, mut event) in open.extract_if(.., |(of, _)| only.is_none_or(|it| it == *of)) {
-            // SAFETY: a start gave the event, and it is stopped only here.
+            // SAFETY: the event came from the same callback, and leaves the list here, so it is
+            // stopped only once.
             unsafe { callback(&mut event, ncclProfilerNetEventStop, null_mut(), 0, null_mut()) };
         }
         self.is_active.store(!open.is_empty(), Ordering::Relaxed);
@@ -121,8 +129,9 @@ impl Profile {
 }
 
 impl Drop for Profile {
-    /// NCCL joins the thread that closes a communicator's comms before it finalizes the profiler,
-    /// unless another communicator shares that thread.
+    /// Stops the events that are left, if the profiler is sure to be there still. NCCL joins the
+    /// thread that closes a communicator's comms before it finalizes the profiler, unless another
+    /// communicator shares that thread.
     fn drop(&mut self) {
         let is_on = |name| std::env::var_os(name).is_some_and(|value| value != "0");
         if *self.is_active.get_mut() && !SHARING.into_iter().any(is_on) {

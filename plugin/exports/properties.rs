@@ -15,7 +15,7 @@ use crate::session;
 
 pub unsafe extern "C" fn devices<const TYPE: ncclNetDeviceType>(count: *mut c_int) -> ncclResult_t {
     guard("devices", || {
-        // SAFETY: it is NCCL's out-parameter.
+        // SAFETY: NCCL passes null or a valid out-parameter.
         let count = unsafe { out("ndev", count, 0) }?;
         let network = network(TYPE)?;
         if TYPE != NCCL_NET_DEVICE_GIN_EFA_GDA || weft_runtime::gda::is_offered(&network) {
@@ -25,8 +25,9 @@ pub unsafe extern "C" fn devices<const TYPE: ncclNetDeviceType>(count: *mut c_in
     })
 }
 
-/// The tables differ in `TYPE` alone. NCCL keeps one node for the devices of one name, and if GIN's
-/// claimed GPU memory where the net table's does not, it would hand that to the net table too.
+/// The net and GIN tables report the same properties, except for `TYPE`. NCCL keeps one topology
+/// node for all devices of one name. So if a GIN table claimed GPU memory and the net table did
+/// not, NCCL would hand GPU memory to the net table too.
 pub unsafe extern "C" fn get_properties<P: Version, const TYPE: ncclNetDeviceType>(
     dev: c_int,
     properties: *mut P,
@@ -65,7 +66,7 @@ pub unsafe extern "C" fn get_properties<P: Version, const TYPE: ncclNetDeviceTyp
             railId: NCCL_NET_ID_UNDEF,
             planeId: NCCL_NET_ID_UNDEF,
         };
-        // SAFETY: it is NCCL's out-parameter, of this version's size.
+        // SAFETY: the pointer is not null, and NCCL's out-parameter has this version's type.
         unsafe { properties.write(P::of(&newest)) };
         Ok(())
     })
@@ -75,7 +76,8 @@ fn network(table: ncclNetDeviceType) -> Result<Arc<Network>> {
     if table == NCCL_NET_DEVICE_HOST { session::network() } else { session::network_for_gin() }
 }
 
-/// NCCL keeps these pointers past `finalize`. Each distinct string is leaked once.
+/// A C string that is never freed, since NCCL keeps such pointers past `finalize`. Each distinct
+/// string is leaked once.
 fn for_ever(bytes: &[u8]) -> *mut c_char {
     static STRINGS: Mutex<BTreeSet<&'static CStr>> = Mutex::new(BTreeSet::new());
     let (string, mut strings) = (CString::new(bytes).unwrap_or_default(), STRINGS.lock());
@@ -87,7 +89,7 @@ fn for_ever(bytes: &[u8]) -> *mut c_char {
     kept.as_ptr().cast_mut()
 }
 
-/// One version's struct, which is a part of the newest.
+/// One version's struct of properties. Its fields are a subset of the newest version's.
 pub trait Version {
     fn of(newest: &ncclNetProperties_v12_t) -> Self;
 }

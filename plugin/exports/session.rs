@@ -9,16 +9,19 @@ use parking_lot::Mutex;
 use weft_runtime::{Context, Error, ErrorKind, Listener, Nccl, Network, Result, gin};
 
 struct Session {
-    /// From the first `init` to the last `finalize`.
+    /// Set from the first `init` to the last `finalize`.
     network: Option<Arc<Network>>,
-    /// As the last `init` of a net table knew it.
+    /// The release of NCCL, as the last `init` of a net table identified it.
     nccl: Nccl,
-    /// Whether a table without `finalize` has been used, so that there is no last one.
+    /// Whether a table without `finalize` has been used. The network then lasts as long as the
+    /// process.
     endless: bool,
     contexts: BTreeMap<usize, Arc<Context>>,
-    /// Each with its context's number. NCCL does not close those that an abort finds open.
+    /// Each listener, with the number of its context. After an abort NCCL leaves listeners open, so
+    /// `finalize` closes them.
     listeners: BTreeMap<usize, (usize, Arc<Listener>)>,
-    /// The GIN tables' `init` and `finalize` do not pair up, so these do no more than keep the network.
+    /// NCCL's calls of GIN's `init` and `finalize` do not pair up, so these contexts do no more
+    /// than keep the network alive.
     gin_contexts: BTreeSet<usize>,
     gin_was_initialised: bool,
     gin_listeners: BTreeMap<usize, Arc<gin::Listener>>,
@@ -52,7 +55,8 @@ impl Session {
         }
     }
 
-    /// Odd, and never the same twice.
+    /// The number for a new handle. It is odd, so that it is never taken for a pointer, and is
+    /// never used twice.
     fn next_number(&mut self) -> usize {
         self.last_number += 2;
         self.last_number
@@ -62,9 +66,10 @@ impl Session {
 /// The communicator that a call is for.
 #[derive(Clone, Copy)]
 pub enum Caller {
-    /// From v11: the `ctx` that `init` gave it.
+    /// From net v11, the `ctx` that `init` gave the communicator.
     Context(*mut c_void),
-    /// Before v11. Each communicator makes its connections on a thread of its own.
+    /// Before net v11, the calling thread, since each communicator makes its connections on a
+    /// thread of its own.
     Thread,
 }
 
@@ -104,7 +109,7 @@ pub fn init_for_good(nccl: Nccl) -> Result<()> {
     Ok(())
 }
 
-/// `init` for one communicator, which gets this `ctx`.
+/// `init` for one communicator. Returns its `ctx`.
 pub fn init(nccl: Nccl, comm_id: u64) -> Result<*mut c_void> {
     let mut session = SESSION.lock();
     let (context, number) = (Context::new(session.start(nccl)?, comm_id), session.next_number());
@@ -112,12 +117,13 @@ pub fn init(nccl: Nccl, comm_id: u64) -> Result<*mut c_void> {
     Ok(ptr::without_provenance_mut(number))
 }
 
-/// The calling thread has asked the net table for a device's properties.
+/// Tells every context that the calling thread has asked the net table for a device's properties.
 pub fn on_properties() {
     SESSION.lock().contexts.values().for_each(|context| context.on_properties());
 }
 
-/// Some releases of NCCL call this after a failed `init`, with whatever `ctx` then holds.
+/// Ends the communicator that has this `ctx`. An unknown `ctx` is ignored, since some releases of
+/// NCCL call this after a failed `init`, with whatever `ctx` then holds.
 pub fn finalize(ctx: *mut c_void) {
     let mut session = SESSION.lock();
     let context = session.contexts.remove(&ctx.addr());
@@ -128,7 +134,8 @@ pub fn finalize(ctx: *mut c_void) {
     });
     let is_last = context.is_some() && session.contexts.is_empty();
     let network = session.network.clone().filter(|_| is_last);
-    // Closing a port may wait a little for its peers, and other communicators should not.
+    // Closing a port may wait a little for its peers, and other communicators should not wait for
+    // this lock meanwhile.
     drop(session);
     context.iter().for_each(|context| context.on_finalize());
     drop((listeners, context));
@@ -139,7 +146,8 @@ pub fn finalize(ctx: *mut c_void) {
     SESSION.lock().stop_if_unused();
 }
 
-/// NCCL up to 2.29.7 calls GIN's `init` once, its `finalize` for each communicator, and goes on.
+/// The network, which is started again for good if GIN has been finalized. NCCL up to 2.29.7 calls
+/// GIN's `init` once and its `finalize` for each communicator, and then goes on using GIN.
 pub fn network_for_gin() -> Result<Arc<Network>> {
     if SESSION.lock().gin_was_initialised && network().is_err() {
         let nccl = SESSION.lock().nccl;
@@ -207,7 +215,8 @@ pub fn close_gin_listener(pointer: *mut c_void) -> Result<()> {
     closed(pointer, removed)
 }
 
-/// Drops a listener, outside the lock. Null is no listener, and no error.
+/// Drops a listener that has been `removed` from the session, outside the session's lock. Closing
+/// null is not an error.
 fn closed<T>(pointer: *mut c_void, removed: Option<T>) -> Result<()> {
     if removed.is_none() && !pointer.is_null() { Err(no_listener()) } else { Ok(()) }
 }

@@ -1,7 +1,8 @@
 //! The part of the CUDA driver API that Weft uses, found at run time.
 //!
-//! Each entry point is asked for by name and by the CUDA version that fixed its signature, so one
-//! binary serves every driver from CUDA 11.3 on. What a driver lacks is `None`.
+//! Each entry point is looked up by its name and by the CUDA version that fixed its signature, so
+//! one binary serves every driver from CUDA 11.3 on. An entry point that the driver lacks is
+//! `None`.
 
 #![allow(non_camel_case_types, non_snake_case)]
 

@@ -10,7 +10,8 @@ use crate::{CU_GET_PROC_ADDRESS_LEGACY_STREAM, CUDA_SUCCESS, CUresult};
 /// A loaded CUDA driver. It is never unloaded, since it keeps threads and exit handlers.
 #[derive(Clone, Copy)]
 pub struct Library {
-    /// The form of CUDA 11.3, which later drivers still export under the plain name.
+    /// `cuGetProcAddress` with the signature of CUDA 11.3, which later drivers still export under
+    /// this name.
     cuGetProcAddress: unsafe extern "C" fn(*const c_char, *mut *mut c_void, c_int, u64) -> CUresult,
 }
 
@@ -24,20 +25,21 @@ impl Library {
     /// Opening a library runs its constructors. If it exports `cuGetProcAddress`, it must be a
     /// CUDA driver.
     pub unsafe fn open(path: &OsStr) -> Result<Self, libloading::Error> {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller promises that the library is a CUDA driver.
         unsafe { Self::open_with(path, RTLD_NOW | RTLD_LOCAL) }
     }
 
     /// The system's driver, if the process has loaded it already.
     pub fn loaded() -> Option<Self> {
-        // SAFETY: nothing new is loaded, and what goes by that name is a CUDA driver.
+        // SAFETY: `RTLD_NOLOAD` runs no constructor, and `libcuda.so.1` is the CUDA driver.
         unsafe { Self::open_with(Self::SONAME.as_ref(), RTLD_NOW | libc::RTLD_NOLOAD) }.ok()
     }
 
     /// # Safety
     /// As for [`Self::open`].
     unsafe fn open_with(path: &OsStr, flags: c_int) -> Result<Self, libloading::Error> {
-        // SAFETY: the caller vouches for the library, and the field's type is the driver's.
+        // SAFETY: the caller promises that the library is a CUDA driver, and the field has the type
+        // of the driver's `cuGetProcAddress`.
         unsafe {
             let handle = Handle::open(Some(path), flags)?;
             let library = Self { cuGetProcAddress: *handle.get(b"cuGetProcAddress\0")? };

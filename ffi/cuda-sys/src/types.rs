@@ -47,7 +47,7 @@ pub const CUDA_ERROR_NOT_PERMITTED: CUresult = 800;
 pub const CU_GET_PROC_ADDRESS_LEGACY_STREAM: u64 = 1;
 pub const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
 pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
-/// The store is fenced behind the stream's earlier writes.
+/// With this flag, the store lands after the stream's earlier writes.
 pub const CU_STREAM_WRITE_VALUE_DEFAULT: c_uint = 0;
 
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;

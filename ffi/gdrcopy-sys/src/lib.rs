@@ -29,21 +29,21 @@ pub const GDR_PIN_FLAG_FORCE_PCIE: u32 = 1;
 /// The entry points of a loaded library. It is never unloaded.
 #[derive(Clone, Copy, Debug)]
 pub struct Api {
-    /// Gives null if there is no driver to talk to.
+    /// Opens a connection to GDRCopy's kernel driver. Returns null if there is no such driver.
     pub gdr_open: unsafe extern "C" fn() -> gdr_t,
-    /// Also unpins whatever is left.
+    /// Closes the connection, and unpins any range that is still pinned.
     pub gdr_close: unsafe extern "C" fn(gdr_t) -> c_int,
-    /// Takes an address, a size, and two obsolete tokens that are 0.
+    /// Pins a range. Takes an address, a size, and two obsolete tokens that are 0.
     pub gdr_pin_buffer:
         unsafe extern "C" fn(gdr_t, c_ulong, usize, u64, u32, *mut gdr_mh_t) -> c_int,
-    /// Takes an address, a size and flags. There from 2.5 on.
+    /// Pins a range. Takes an address, a size and flags. Exists from GDRCopy 2.5 on.
     pub gdr_pin_buffer_v2:
         Option<unsafe extern "C" fn(gdr_t, c_ulong, usize, u32, *mut gdr_mh_t) -> c_int>,
-    /// Comes after `gdr_unmap`.
+    /// Unpins a range. Call `gdr_unmap` first.
     pub gdr_unpin_buffer: unsafe extern "C" fn(gdr_t, gdr_mh_t) -> c_int,
-    /// Gives the CPU an address for a pinned range, as a rule write-combined.
+    /// Maps a pinned range for the CPU. The mapping is usually write-combined.
     pub gdr_map: unsafe extern "C" fn(gdr_t, gdr_mh_t, *mut *mut c_void, usize) -> c_int,
-    /// Takes the address and the size of the mapping.
+    /// Undoes `gdr_map`. Takes the address and the size of the mapping.
     pub gdr_unmap: unsafe extern "C" fn(gdr_t, gdr_mh_t, *mut c_void, usize) -> c_int,
 }
 
@@ -78,14 +78,14 @@ impl Api {
     }
 }
 
-/// The library's version, or zeros if it is too old to tell.
+/// The library's version, or zeros if the library is too old to report one.
 ///
 /// # Safety
 /// As for [`Api::open`].
 unsafe fn version(handle: &Handle) -> (c_int, c_int) {
     type GetVersion = unsafe extern "C" fn(*mut c_int, *mut c_int);
     let (mut major, mut minor) = (0, 0);
-    // SAFETY: that is the function's signature, and it writes two ints.
+    // SAFETY: `GetVersion` is the function's signature, and the call writes two ints.
     unsafe {
         if let Ok(get_version) = handle.get::<GetVersion>(b"gdr_runtime_get_version\0") {
             get_version(&mut major, &mut minor);

@@ -1,4 +1,4 @@
-//! What the EFA provider of libfabric 2.6 and later offers to those who let a GPU post work.
+//! The EFA provider's operations for letting a GPU post work (GDA), from libfabric 2.6 on.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::offset_of;
@@ -7,7 +7,8 @@ use crate::{fi_addr_t, fi_cntr_attr, fid_cntr, fid_domain, fid_ep, fid_mr};
 
 /// The name by which `fi_open_ops` finds [`fi_efa_ops_gda`] on a domain.
 pub const FI_EFA_GDA_OPS: &CStr = c"efa gda ops";
-/// Bits of [`fi_efa_comp_cntr_init_attr::flags`]: which of the two values the caller has a place for.
+/// A bit of [`fi_efa_comp_cntr_init_attr::flags`]: the caller supplies the memory that holds the
+/// count of completions.
 pub const FI_EFA_COMP_CNTR_INIT_WITH_COMP_EXTERNAL_MEM: u32 = 1;
 pub const FI_EFA_MEMORY_LOCATION_DMABUF: u8 = 1;
 
@@ -20,14 +21,14 @@ pub struct fi_efa_wq_attr {
     pub num_entries: u32,
     pub doorbell: usize,
     pub max_batch: u32,
-    /// Padding in libfabric 2.6.0.
+    /// This field is only padding in libfabric 2.6.0.
     pub caps: u16,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct fi_efa_memory_location {
-    /// Where the CPU can read it. It is 0 for GPU memory.
+    /// The CPU's address of the memory, or 0 for GPU memory.
     pub ptr: usize,
     pub offset: u64,
     pub fd: i32,
@@ -46,7 +47,8 @@ pub struct fi_efa_comp_cntr_init_attr {
     pub err_cntr_ext_mem: fi_efa_memory_location,
 }
 
-/// It has no field for its size, and before libfabric 2.6 it ends before `cntr_open_ext`.
+/// The table of GDA operations. The table does not state its own size, and before libfabric 2.6 it
+/// ends before `cntr_open_ext`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct fi_efa_ops_gda {

@@ -1,4 +1,5 @@
-//! The few functions that libfabric exports. All else goes through the tables in its objects.
+//! The few functions that libfabric exports. Every other call goes through a table of function
+//! pointers in one of its objects.
 
 use std::ffi::{OsStr, c_char, c_int, c_void};
 

@@ -1,6 +1,7 @@
 //! The sizes and offsets that NCCL's own headers give on a 64-bit machine.
 //!
-//! They are literals, so a slip in `nccl-headers/` fails the build and cannot be regenerated away.
+//! The numbers are literals, so a mistake in `nccl-headers/` fails the build even after the
+//! bindings have been regenerated.
 
 use crate::*;
 use core::mem::offset_of;

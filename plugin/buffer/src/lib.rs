@@ -23,50 +23,51 @@ impl Buffer {
     /// The `len` bytes at `address`, which belong to the registration numbered `region`.
     ///
     /// # Safety
-    /// Whatever receives this buffer, or a part of it, may access those bytes: with the CPU if they
-    /// are `on_host`, and otherwise through a NIC or the GPU's driver. They stay valid until then.
+    /// The receiver of this buffer, or of a part of it, may access those bytes: with the CPU if
+    /// they are `on_host`, and otherwise through a NIC or the GPU's driver. The bytes stay valid
+    /// until the last such access has ended.
     #[inline]
     pub const unsafe fn new(region: u32, address: u64, len: u64, on_host: bool) -> Self {
         Self { address, len, region, on_host }
     }
 
-    /// Its address in this process.
+    /// The address of the first byte, in this process.
     #[inline]
     pub fn address(self) -> u64 {
         self.address
     }
 
-    /// Its length in bytes.
+    /// The length in bytes.
     #[inline]
     pub fn len(self) -> u64 {
         self.len
     }
 
-    /// Whether it has no bytes. Its address and region then mean nothing.
+    /// Whether the buffer has no bytes. Its address and region then mean nothing.
     #[inline]
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
 
-    /// The number of its registration.
+    /// The number of the registration that the bytes belong to.
     #[inline]
     pub fn region(self) -> u32 {
         self.region
     }
 
-    /// Whether it has any bytes of that registration.
+    /// Whether the buffer has any bytes of the registration numbered `region`.
     #[inline]
     pub fn is_in(self, region: u32) -> bool {
         self.region == region && !self.is_empty()
     }
 
-    /// Whether the CPU can read and write it.
+    /// Whether the CPU can read and write the bytes.
     #[inline]
     pub fn on_host(self) -> bool {
         self.on_host
     }
 
-    /// The `len` bytes at `offset`, or `None` if they are not all within it.
+    /// The `len` bytes at `offset`, or `None` if they are not all within the buffer.
     #[inline]
     pub fn get(self, offset: u64, len: u64) -> Option<Self> {
         (offset <= self.len && len <= self.len - offset).then(|| Self {
@@ -76,7 +77,7 @@ impl Buffer {
         })
     }
 
-    /// Like [`Self::get`], but panics if the bytes are not all within it.
+    /// Like [`Self::get`], but panics if the bytes are not all within the buffer.
     #[inline]
     #[must_use]
     #[track_caller]
@@ -97,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_part_never_reaches_outside_the_whole() {
-        // SAFETY: nothing accesses it.
+        // SAFETY: the test passes the buffer to nothing that accesses memory.
         let buffer = unsafe { Buffer::new(3, 0x1000, 16, false) };
         for (offset, len) in [(0, 17), (16, 1), (17, 0), (1, u64::MAX), (u64::MAX, 2)] {
             assert_eq!(buffer.get(offset, len), None, "{len} bytes at {offset}");

@@ -14,7 +14,7 @@ use crate::{handles, logger, session};
 pub unsafe extern "C" fn init(ctx: Out, _comm_id: u64, logger: ncclDebugLogger_t) -> ncclResult_t {
     guard("GIN init", || {
         logger::use_logger(logger);
-        // SAFETY: it is NCCL's out-parameter.
+        // SAFETY: NCCL passes null or a valid out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
         *ctx = session::init_gin()?;
         Ok(())
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn listen(
     handle: Any,
     listen_comm: Out,
 ) -> ncclResult_t {
-    // SAFETY: NCCL's promises about the arguments are passed on with them.
+    // SAFETY: the callee has the same contract with NCCL, and gets NCCL's arguments.
     unsafe { listen_by(Listener::open, dev, handle, listen_comm) }
 }
 
@@ -45,7 +45,8 @@ pub unsafe fn listen_by(
     listen_comm: Out,
 ) -> ncclResult_t {
     guard("GIN listen", || {
-        // SAFETY: both are NCCL's out-parameters, and an array of bytes needs no alignment.
+        // SAFETY: NCCL passes null or a valid out-parameter for both, and the handle is an array of
+        // bytes, which needs no alignment.
         let (listen_comm, handle) = unsafe {
             (out("listenComm", listen_comm, null_mut())?, out("handle", handle.cast(), [0; _])?)
         };
@@ -64,9 +65,9 @@ pub unsafe extern "C" fn connect(
     coll_comm: Out,
 ) -> ncclResult_t {
     guard("GIN connect", || {
-        // SAFETY: it is NCCL's out-parameter.
+        // SAFETY: NCCL passes null or a valid out-parameter.
         let coll_comm = unsafe { out("collComm", coll_comm, null_mut()) }?;
-        // SAFETY: NCCL has a handle for each rank.
+        // SAFETY: NCCL passes an array with a handle for each rank.
         let all = unsafe { all_handles(handles, nranks, rank) }?;
         *coll_comm =
             handles::give_group(session::gin_listener(listen_comm)?.connect(&all, rank as usize)?);
@@ -74,7 +75,7 @@ pub unsafe extern "C" fn connect(
     })
 }
 
-/// The handles that `connect` is given, if `rank` is one of theirs.
+/// Borrows the handles that `connect` is given, after checking `rank` and `nranks`.
 pub unsafe fn all_handles<'a>(
     handles: Out,
     nranks: c_int,
@@ -85,7 +86,8 @@ pub unsafe fn all_handles<'a>(
             "there is no rank {rank} of {nranks}; a group has 1 to {MAX_RANKS}"
         )));
     }
-    // SAFETY: there is a pointer for each rank, to a handle's bytes, which need no alignment.
+    // SAFETY: NCCL passes one pointer for each rank. Each is null or leads to the bytes of a
+    // handle, which need no alignment.
     let all = unsafe {
         array("handles", handles, nranks as usize)?
             .iter()
@@ -99,13 +101,13 @@ pub unsafe extern "C" fn close_listen(listen_comm: Any) -> ncclResult_t {
 }
 
 pub unsafe extern "C" fn close_coll(comm: Any) -> ncclResult_t {
-    // SAFETY: NCCL gives up the comm here.
+    // SAFETY: NCCL gives up the comm here, and never uses it again.
     guard("closeColl", || unsafe { handles::close_group(comm) })
 }
 
 pub unsafe fn create_context(comm: Any, context: Out) -> ncclResult_t {
     guard("createContext", || {
-        // SAFETY: they are NCCL's out-parameter and an open comm.
+        // SAFETY: NCCL passes null or a valid out-parameter, and a comm that is still open.
         let (context, _) = unsafe { (out("context", context, null_mut())?, handles::group(comm)?) };
         *context = comm;
         Ok(())
@@ -116,7 +118,8 @@ pub extern "C" fn destroy_context(_context: *mut c_void) -> ncclResult_t {
     ncclSuccess
 }
 
-/// The flags need no heed: a signal is read afresh each time, and is never written by a NIC.
+/// Registers a window, and stores its handle in each of `outs`. NCCL's flags are not needed: a
+/// signal is read afresh each time, and is never written by a peer's NIC.
 pub unsafe fn reg_mr(
     comm: Any,
     data: Any,
@@ -127,13 +130,12 @@ pub unsafe fn reg_mr(
 ) -> ncclResult_t {
     guard("regMrSym", || {
         let set = |handle| {
-            // SAFETY: they are NCCL's out-parameters.
-
+            // SAFETY: for each of these, NCCL passes null or a valid out-parameter.
             outs.iter().try_for_each(|&place| unsafe { out("mhandle", place, handle) }.map(drop))
         };
         let kind = set(null_mut()).and_then(|()| boundary::memory_kind(kind));
-        // SAFETY: it is an open comm. NCCL keeps the descriptor open for the call, and the memory
-        // until `deregMrSym`.
+        // SAFETY: NCCL passes null or an open comm. It keeps the descriptor open for the call, and
+        // the memory alive until `deregMrSym`.
         let window = unsafe {
             let dmabuf = dmabuf.and_then(|(fd, offset)| boundary::dmabuf(fd, offset));
             handles::group(comm)?.register(data as u64, size, kind, dmabuf)
@@ -147,7 +149,7 @@ pub unsafe extern "C" fn dereg_mr(comm: Any, mhandle: Any) -> ncclResult_t {
         if mhandle.is_null() {
             return Ok(());
         }
-        // SAFETY: it is an open comm.
+        // SAFETY: NCCL passes a comm that is still open.
         unsafe { handles::group(comm) }?.deregister(handles::window(mhandle))
     })
 }

@@ -1,4 +1,4 @@
-//! The entry points for operations.
+//! The entry points for GIN's puts, gets and signals.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -37,7 +37,7 @@ pub unsafe fn iput(
     request: Out,
 ) -> ncclResult_t {
     guard("iput", || {
-        // SAFETY: they are NCCL's out-parameter and an open comm.
+        // SAFETY: NCCL passes null or a valid out-parameter, and a comm that is still open.
         let (request, comm) =
             unsafe { (out("request", request, null_mut())?, handles::group(comm)?) };
         let number = comm.put(
@@ -62,7 +62,7 @@ pub unsafe fn iget(
     request: Out,
 ) -> ncclResult_t {
     guard("iget", || {
-        // SAFETY: they are NCCL's out-parameter and an open comm.
+        // SAFETY: NCCL passes null or a valid out-parameter, and a comm that is still open.
         let (request, comm) =
             unsafe { (out("request", request, null_mut())?, handles::group(comm)?) };
         *request =
@@ -71,7 +71,8 @@ pub unsafe fn iget(
     })
 }
 
-/// A get is visible to the GPU by the time that it is done, so there is never anything to wait for.
+/// A get is visible to the GPU by the time that it is done, so a flush never has anything to wait
+/// for.
 pub unsafe extern "C" fn iflush(
     comm: Any,
     _stream: c_int,
@@ -80,7 +81,7 @@ pub unsafe extern "C" fn iflush(
     request: Out,
 ) -> ncclResult_t {
     guard("GIN iflush", || {
-        // SAFETY: they are NCCL's out-parameter and an open comm.
+        // SAFETY: NCCL passes null or a valid out-parameter, and a comm that is still open.
 
         unsafe { out("request", request, null_mut()).and(handles::group(comm)) }?.check()
     })
@@ -88,7 +89,7 @@ pub unsafe extern "C" fn iflush(
 
 pub unsafe extern "C" fn test(comm: Any, request: Any, done: *mut c_int) -> ncclResult_t {
     guard("GIN test", || {
-        // SAFETY: they are NCCL's out-parameter and an open comm.
+        // SAFETY: NCCL passes null or a valid out-parameter, and a comm that is still open.
         let (done, comm) = unsafe { (out("done", done, 0)?, handles::group(comm)?) };
         *done = comm.test(handles::number(request).ok_or_else(|| null("request"))?)?.into();
         Ok(())
@@ -96,13 +97,13 @@ pub unsafe extern "C" fn test(comm: Any, request: Any, done: *mut c_int) -> nccl
 }
 
 pub unsafe extern "C" fn progress(comm: Any) -> ncclResult_t {
-    // SAFETY: it is an open comm.
+    // SAFETY: NCCL passes a comm that is still open.
     guard("GIN progress", || unsafe { handles::group(comm) }?.progress())
 }
 
 pub unsafe extern "C" fn query_last_error(comm: Any, has_error: *mut bool) -> ncclResult_t {
     guard("queryLastError", || {
-        // SAFETY: they are NCCL's out-parameter and an open comm.
+        // SAFETY: NCCL passes null or a valid out-parameter, and a comm that is still open.
         let (has_error, comm) =
             unsafe { (out("hasError", has_error, false)?, handles::group(comm)?) };
         *has_error = comm

@@ -1,8 +1,9 @@
 //! `ncclGinPlugin_v11` to `v13`, `ncclRmaPlugin_v14` and `v15`: one implementation, and what each
 //! version does differently.
 //!
-//! A collComm is its own context, whatever the number of streams: every signal waits for all that
-//! its rank sent before. `ctx` is never followed, since some releases pass null or the net plugin's.
+//! A collComm serves as its own context, whatever the number of streams, because every signal waits
+//! for all that its rank has sent before. `ctx` is never dereferenced, since some releases of NCCL
+//! pass null or the net plugin's `ctx`.
 
 pub mod connect;
 mod data;
@@ -41,8 +42,8 @@ macro_rules! table {
     };
 }
 
-// NCCL 2.30.3 would put the result of v11's `createContext` in the place of the collComm, and gives
-// `queryLastError` an object of its own.
+// v11 and v12 leave three members null. NCCL 2.30.3 would put the result of v11's `createContext`
+// in the place of the collComm, and gives `queryLastError` an object of its own.
 table!(ncclGinPlugin_v11: ncclGin_v11_t {
     connect: connect,
     regMrSym: reg_mr_v11, regMrSymDmaBuf: reg_dmabuf_v11,
@@ -82,7 +83,8 @@ adapters! {
         => create_context(comm, out);
     create_context_v14(comm: Any, _: *mut ncclRmaConfig_v14_t, out: Out) => create_context(comm, out);
 
-    // Operations get either of the Gin tables' two handles, so they are the same.
+    // The Gin tables return two handles for a window. NCCL may pass either to an operation, so the
+    // two are equal.
     reg_mr_v11(comm: Any, data: Any, size: usize, kind: c_int, _: u64, out: Out, twin: Out)
         => reg_mr(comm, data, size, kind, None, &[out, twin]);
     reg_mr_v14(comm: Any, data: Any, size: usize, kind: c_int, _: u64, out: Out)
@@ -93,8 +95,8 @@ adapters! {
         => reg_mr(comm, data, size, kind, Some((fd, offset)), &[out]);
 }
 
-/// As `adapters`, for operations. Each takes a comm, the arguments `[before]`, a source, a size, a
-/// destination and a rank, the arguments `[after]`, and a request.
+/// Like `adapters!`, for puts and gets. Each takes a comm, the arguments `[before]`, a source, a
+/// size, a destination and a rank, the arguments `[after]`, and a request.
 macro_rules! operations {
     ($($name:ident[$($before:ty),*][$($after:tt: $type:ty),*] => $call:ident($($extra:expr)?);)*) => {
         adapters! {$(
@@ -108,7 +110,8 @@ macro_rules! operations {
     };
 }
 
-// The `int` is the stream. The `bool` asks for a strong signal, and the last `u32` has hints.
+// The `c_int` is the number of the stream. The `bool` asks for a strong signal, and `hints` holds
+// NCCL's optimisation flags.
 operations! {
     iput_v11[][] => iput((None, 0));
     iput_v12[][_: c_int] => iput((None, 0));

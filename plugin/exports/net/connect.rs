@@ -36,7 +36,7 @@ pub unsafe extern "C" fn init<const TABLE: u8>(
 ) -> ncclResult_t {
     guard("init", || {
         logger::use_logger(logger);
-        // SAFETY: it is NCCL's out-parameter.
+        // SAFETY: NCCL passes null or a valid out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
         *ctx = session::init(logger::owner(logger, Some(TABLE)), comm_id)?;
         profiler::use_callback(profiler)
@@ -57,7 +57,8 @@ pub unsafe fn listen(
     listen_comm: *mut *mut c_void,
 ) -> ncclResult_t {
     guard("listen", || {
-        // SAFETY: both are NCCL's out-parameters, and an array of bytes needs no alignment.
+        // SAFETY: NCCL passes null or a valid out-parameter for both, and the handle is an array of
+        // bytes, which needs no alignment.
         let (listen_comm, handle) = unsafe {
             (out("listenComm", listen_comm, null_mut())?, out("handle", handle.cast(), [0; _])?)
         };
@@ -74,9 +75,9 @@ pub unsafe fn connect(
     send_comm: *mut *mut c_void,
 ) -> ncclResult_t {
     guard("connect", || {
-        // SAFETY: it is NCCL's out-parameter.
+        // SAFETY: NCCL passes null or a valid out-parameter.
         let send_comm = unsafe { out("sendComm", send_comm, null_mut()) }?;
-        // SAFETY: a handle has that many bytes, which need no alignment.
+        // SAFETY: NCCL passes null or the bytes of a handle, which need no alignment.
         let handle =
             unsafe { handle.cast::<HandleBytes>().as_ref() }.ok_or_else(|| null("handle"))?;
         *send_comm = handles::give_comm(caller.context()?.connect(dev, handle)?, dev);
@@ -89,7 +90,7 @@ pub unsafe extern "C" fn accept(
     recv_comm: *mut *mut c_void,
 ) -> ncclResult_t {
     guard("accept", || {
-        // SAFETY: it is NCCL's out-parameter.
+        // SAFETY: NCCL passes null or a valid out-parameter.
         let recv_comm = unsafe { out("recvComm", recv_comm, null_mut()) }?;
         let listener = session::listener(listen_comm)?;
         *recv_comm = handles::give_comm(listener.accept()?, listener.device());
@@ -102,11 +103,11 @@ pub unsafe extern "C" fn close_listen(listen_comm: *mut c_void) -> ncclResult_t 
 }
 
 pub unsafe extern "C" fn close_send(comm: *mut c_void) -> ncclResult_t {
-    // SAFETY: NCCL gives up the comm here.
+    // SAFETY: NCCL gives up the comm here, and never uses it again.
     guard("closeSend", || unsafe { handles::close_comm(comm, true) })
 }
 
 pub unsafe extern "C" fn close_recv(comm: *mut c_void) -> ncclResult_t {
-    // SAFETY: NCCL gives up the comm here.
+    // SAFETY: NCCL gives up the comm here, and never uses it again.
     guard("closeRecv", || unsafe { handles::close_comm(comm, false) })
 }

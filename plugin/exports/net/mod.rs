@@ -63,11 +63,11 @@ table!(ncclNetPlugin_v12: ncclNet_v12_t {
 
 unsafe extern "C" fn get_properties<P: Version>(dev: c_int, out: *mut P) -> ncclResult_t {
     session::on_properties();
-    // SAFETY: the arguments are NCCL's.
+    // SAFETY: the callee has the same contract with NCCL, and gets NCCL's arguments.
     unsafe { properties::get_properties::<P, NCCL_NET_DEVICE_HOST>(dev, out) }
 }
 
-/// For plugins with device code. It may be null, and is left alone.
+/// The out-parameter for plugins that have device code. It may be null, and Weft leaves it alone.
 type Offload = *mut *mut ncclNetDeviceHandle_v7_t;
 
 adapters! {

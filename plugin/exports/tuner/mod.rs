@@ -1,8 +1,8 @@
-//! `ncclTunerPlugin_v2` to `v7`. They strike what would corrupt data, follow the rules of
-//! `WEFT_TUNER_FILE`, and leave the rest to NCCL.
+//! `ncclTunerPlugin_v2` to `v7`. The tuner rules out the choices that would corrupt data, follows
+//! the rules of `WEFT_TUNER_FILE`, and leaves the rest to NCCL.
 //!
 //! NCCL looks here only if `NCCL_TUNER_PLUGIN` names no other tuner. An error would fail the
-//! collective, so whatever is missing or odd is answered by changing nothing.
+//! collective, so a call with missing or odd arguments changes nothing and succeeds.
 
 mod trials;
 
@@ -61,12 +61,13 @@ unsafe fn init(
 ) -> ncclResult_t {
     guard("tuner init", || {
         logger::use_logger(logger);
-        // SAFETY: it is NCCL's out-parameter.
+        // SAFETY: NCCL passes null or a valid out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
         let start = |tuning: &Tuning| Communicator::new(tuning, id, shape, has_chunks);
         let communicator = match session::network() {
             Ok(network) => start(network.tuning_or_bad_file()?),
-            // The tables with chunk sizes came with net v12.
+            // The tuner tables that have chunk sizes came with net v12, which dates an NCCL that
+            // hides its version.
             Err(_) => {
                 start(&Tuning::without_network(logger::owner(logger, has_chunks.then_some(12))))
             }
@@ -79,7 +80,7 @@ unsafe fn init(
 unsafe extern "C" fn finalize(ctx: Any) -> ncclResult_t {
     guard("tuner finalize", || {
         if !ctx.is_null() {
-            // SAFETY: `init` made it, and NCCL gives it up here.
+            // SAFETY: `init` made this box, and NCCL gives it up here.
             drop(unsafe { Box::from_raw(ctx.cast::<Context>()) });
         }
         Ok(())
@@ -89,7 +90,7 @@ unsafe extern "C" fn finalize(ctx: Any) -> ncclResult_t {
 /// # Safety
 /// `ctx` is null, or came from `init` and has not been finalized.
 unsafe fn context<'a>(ctx: Any) -> Option<&'a Context> {
-    // SAFETY: by the caller's promise.
+    // SAFETY: the caller passes null or a context that is still alive.
     unsafe { ctx.cast::<Context>().as_ref() }
 }
 
@@ -101,13 +102,14 @@ fn question(func: ncclFunc_t, bytes: usize, pipelined: c_int, registered: c_int)
 /// # Safety
 /// `channels` is null, or NCCL's out-parameter.
 unsafe fn set_channels(channels: *mut c_int, choice: Choice) {
-    // SAFETY: by the caller's promise.
+    // SAFETY: the caller passes null or a valid out-parameter.
     if let (Some(channels), Some(count)) = (unsafe { channels.as_mut() }, choice.channels) {
         *channels = count as c_int;
     }
 }
 
-/// This version has no costs to edit. It names a choice, or none.
+/// The v2 table has no costs to edit. The tuner names an algorithm and a protocol, or leaves both
+/// to NCCL.
 unsafe extern "C" fn choose_v2(
     ctx: Any,
     func: ncclFunc_t,
@@ -120,7 +122,7 @@ unsafe extern "C" fn choose_v2(
     channels: *mut c_int,
 ) -> ncclResult_t {
     guard("getCollInfo", || {
-        // SAFETY: they are NCCL's context and out-parameters.
+        // SAFETY: NCCL passes null or the `ctx` from `init`, and null or valid out-parameters.
         let given = unsafe { (context(ctx), algorithm.as_mut(), protocol.as_mut()) };
         if let (Some(context), Some(algorithm), Some(protocol)) = given
             && let Some(choice) =
@@ -128,7 +130,7 @@ unsafe extern "C" fn choose_v2(
         {
             (*algorithm, *protocol) =
                 (choice.pair.algorithm as c_int, choice.pair.protocol as c_int);
-            // SAFETY: it is NCCL's out-parameter.
+            // SAFETY: NCCL passes null or a valid out-parameter.
             unsafe { set_channels(channels, choice) };
         }
         Ok(())
@@ -147,17 +149,17 @@ unsafe extern "C" fn choose(
     channels: *mut c_int,
 ) -> ncclResult_t {
     guard("getCollInfo", || {
-        // SAFETY: it is NCCL's context.
+        // SAFETY: NCCL passes null or the `ctx` from `init`.
         let given =
             (unsafe { context(ctx) }, usize::try_from(algorithms), usize::try_from(protocols));
         let (false, (Some(context), Ok(rows), Ok(columns))) = (costs.is_null(), given) else {
             return Ok(());
         };
-        // SAFETY: whatever its type says, it points to one array with that many floats.
+        // SAFETY: despite its type, `costs` points to one flat array of `rows * columns` floats.
         let costs = unsafe { std::slice::from_raw_parts_mut(costs.cast::<f32>(), rows * columns) };
         let question = question(func, bytes, pipelined, registered);
         if let Some(choice) = context.lock().choose(&question, &mut Costs::new(costs, columns))? {
-            // SAFETY: it is NCCL's out-parameter.
+            // SAFETY: NCCL passes null or a valid out-parameter.
             unsafe { set_channels(channels, choice) };
         }
         Ok(())
@@ -174,7 +176,7 @@ unsafe extern "C" fn chunk_size(
     chunk: *mut usize,
 ) -> ncclResult_t {
     guard("getChunkSize", || {
-        // SAFETY: they are NCCL's context and out-parameter.
+        // SAFETY: NCCL passes null or the `ctx` from `init`, and null or a valid out-parameter.
         if let (Some(context), Some(chunk)) = unsafe { (context(ctx), chunk.as_mut()) } {
             let pair = Pair::from_numbers(algorithm, protocol);
             *chunk = context.lock().chunk(Collective::from_number(func), pair, *chunk);

@@ -18,13 +18,13 @@ unsafe extern "C" fn use_rules(text: *const c_char) -> ncclResult_t {
         if text.is_null() {
             return Err(null("text"));
         }
-        // SAFETY: it is a C string.
+        // SAFETY: `text` is not null, and the caller passes a C string.
         trials::use_rules(unsafe { CStr::from_ptr(text) }.to_bytes())
     })
 }
 
 unsafe extern "C" fn observe(seen: *mut Seen) -> ncclResult_t {
-    // SAFETY: it is the caller's out-parameter.
+    // SAFETY: the caller passes null or a valid out-parameter.
     guard("observe", || unsafe { out("seen", seen, trials::observe()) }.map(drop))
 }
 
@@ -34,7 +34,7 @@ unsafe extern "C" fn describe(text: *mut c_char, capacity: usize) -> ncclResult_
         if text.is_null() || description.len() > capacity {
             return Err(Error::argument("`text` has no room for the description"));
         }
-        // SAFETY: the caller's buffer has room for it.
+        // SAFETY: the caller's buffer has `capacity` bytes, and the description fits in those.
         unsafe { text.copy_from_nonoverlapping(description.as_ptr().cast(), description.len()) };
         Ok(())
     })

@@ -12,9 +12,9 @@ struct Mapping {
     len: usize,
 }
 
-// SAFETY: it is only an address range; access to the bytes goes through disjoint chunks.
+// SAFETY: a mapping is only a range of addresses, which any thread may unmap.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: a shared mapping gives no access to its bytes, which are reached through disjoint chunks.
 unsafe impl Sync for Mapping {}
 
 impl Drop for Mapping {
@@ -26,15 +26,15 @@ impl Drop for Mapping {
 
 /// Zeroed pages, handed out in chunks.
 ///
-/// They are whole pages that hold nothing else, because registered pages may be missing from the
-/// child of a `fork`.
+/// An arena has whole pages that hold nothing else, because registered pages may be missing from
+/// the child of a `fork`.
 pub struct Arena {
     mapping: Arc<Mapping>,
     used: usize,
 }
 
-/// A part of an [`Arena`], which it keeps mapped. To post a chunk is to give it up until the end of
-/// the operation.
+/// A part of an [`Arena`], which the chunk keeps mapped. A chunk that has been posted to a NIC must
+/// be left alone until that operation ends.
 pub struct Chunk {
     _mapping: Arc<Mapping>,
     bytes: NonNull<[u8]>,
@@ -106,7 +106,8 @@ impl std::ops::Deref for Chunk {
 
 impl std::ops::DerefMut for Chunk {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`, and this chunk is borrowed alone.
+        // SAFETY: the bytes are mapped, initialised and no other chunk's, and this chunk is
+        // borrowed exclusively.
         unsafe { self.bytes.as_mut() }
     }
 }

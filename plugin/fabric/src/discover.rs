@@ -15,10 +15,11 @@ use crate::{Error, Libfabric, NicInfo, Version};
 /// In libfabric 1.17, `net` is what later became `tcp`, and `tcp` needs the slower `ofi_rxm`.
 const RANKING: [&str; 5] = ["verbs;ofi_rxm", "tcp", "net", "tcp;ofi_rxm", "net;ofi_rxm"];
 
-/// The providers that offer something only where there is a NIC for it, and one far faster than tcp.
+/// The providers that offer something only where the host has their kind of NIC, which is far
+/// faster than tcp.
 const FAST_PROVIDERS: [&str; 6] = ["cxi", "gni", "opx", "psm2", "usnic", "verbs"];
 
-/// What the user has said about the network.
+/// What the user's settings say about the choice of a provider and its interfaces.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Hints<'a> {
     /// Whether to ask for a provider that takes GPU memory.
@@ -29,7 +30,7 @@ pub struct Hints<'a> {
     pub interfaces: &'a [String],
     /// IP interfaces not to use.
     pub excluded: &'a [String],
-    /// The value of `NCCL_SOCKET_IFNAME`. It counts unless `interfaces` are named.
+    /// The value of `NCCL_SOCKET_IFNAME`. It is ignored if any `interfaces` are named.
     pub socket_ifname: &'a str,
     /// Whether an IPv6 address will do.
     pub ipv6: bool,
@@ -47,9 +48,10 @@ struct Query {
 }
 
 impl Libfabric {
-    /// The NICs of the best provider that can serve, each once. libfabric applies `FI_PROVIDER`.
+    /// The NICs of the best provider that can serve, each listed once. libfabric itself applies
+    /// `FI_PROVIDER`.
     pub fn discover(&self, hints: &Hints<'_>) -> Result<Vec<NicInfo>, Error> {
-        // Other providers are asked for neither, since tcp would then leave out loopback.
+        // Only EFA is asked for these capabilities, since tcp would then leave out loopback.
         let everywhere = sys::FI_LOCAL_COMM | sys::FI_REMOTE_COMM;
         let direct = |mode| Query {
             provider: Some(c"efa"),
@@ -59,7 +61,8 @@ impl Libfabric {
             api: NEWEST_API,
             inject_size: 0,
         };
-        // To offer `FI_RX_CQ_DATA` turns EFA's unsolicited write receive off, so it comes second.
+        // Offering `FI_RX_CQ_DATA` turns EFA's unsolicited write receive off, so that query comes
+        // second.
         let efa =
             [direct(0), direct(sys::FI_RX_CQ_DATA), Query { fabric: Some(c"efa"), ..direct(0) }];
         let efa = &efa[usize::from(hints.writes_use_receives)..];
@@ -78,7 +81,8 @@ impl Libfabric {
         Ok(Vec::new())
     }
 
-    /// A `nic` of `efa-direct` again, under another `api` and with work requests that hold `inject_size` bytes.
+    /// Asks for a `nic` of `efa-direct` again, under another `api` and with work requests that hold
+    /// `inject_size` bytes.
     pub(crate) fn rediscover(
         &self,
         nic: &NicInfo,
@@ -99,9 +103,10 @@ impl Libfabric {
         Ok(offers.into_iter().find(|offer| offer.domain == nic.domain))
     }
 
-    /// Each NIC of a fast fabric other than EFA, whether or not it could serve: its provider and name.
+    /// The provider and the name of each NIC of a fast fabric other than EFA, whether or not Weft
+    /// could use it.
     pub fn fast_nics(&self) -> Vec<(String, String)> {
-        // SAFETY: with no hints, libfabric lists all that it has.
+        // SAFETY: null hints are allowed, and make libfabric list all that it has.
         let Ok(Some(list)) = (unsafe { self.list(NEWEST_API, ptr::null()) }) else {
             return Vec::new();
         };
@@ -122,10 +127,10 @@ impl Libfabric {
     /// What libfabric offers for these `hints`, if anything.
     ///
     /// # Safety
-    /// They are null or valid.
+    /// `hints` is null, or points to a valid `fi_info`.
     unsafe fn list(&self, api: Version, hints: *const sys::fi_info) -> Result<Option<Info>, Error> {
         let (version, mut head) = (self.api_version(api), ptr::null_mut());
-        // SAFETY: by the caller's promise, and `head` has room for the answer.
+        // SAFETY: the caller vouches for `hints`, and `head` has room for the answer.
         let status = unsafe {
             (self.sys.fi_getinfo)(version, ptr::null(), ptr::null(), 0, hints, &raw mut head)
         };
@@ -133,7 +138,7 @@ impl Libfabric {
             return Ok(None);
         }
         self.check("fi_getinfo", status as isize)?;
-        // SAFETY: the list is new, and ours.
+        // SAFETY: `fi_getinfo` has just made the list, and nothing else frees it.
         unsafe { Info::own(*self, "fi_getinfo", head) }.map(Some)
     }
 
@@ -183,7 +188,7 @@ impl Libfabric {
     }
 }
 
-/// The offers of the best provider that the hints leave, one for each domain.
+/// Keeps the offers of the best provider that the `hints` allow, one for each domain.
 fn best(mut offers: Vec<NicInfo>, hints: &Hints<'_>) -> Vec<NicInfo> {
     let is_loopback = |offer: &NicInfo| offer.ip.is_some_and(|ip| ip.is_loopback());
     let by_ip = |offer: &NicInfo| !offer.provider.starts_with("verbs") && offer.ip.is_some();
@@ -200,7 +205,8 @@ fn best(mut offers: Vec<NicInfo>, hints: &Hints<'_>) -> Vec<NicInfo> {
     let provider = first.provider.clone();
     offers.retain(|offer| offer.provider == provider);
 
-    // The variable is there for NCCL's own sockets, so it may name only interfaces that cannot serve us.
+    // `NCCL_SOCKET_IFNAME` is meant for NCCL's own sockets, so it is ignored if it allows no
+    // interface that can serve Weft.
     let is_allowed = |offer: &NicInfo| !by_ip(offer) || allows(hints.socket_ifname, &offer.domain);
     if hints.interfaces.is_empty() && offers.iter().any(is_allowed) {
         offers.retain(is_allowed);
@@ -208,15 +214,16 @@ fn best(mut offers: Vec<NicInfo>, hints: &Hints<'_>) -> Vec<NicInfo> {
     if hints.interfaces.is_empty() && !offers.iter().all(is_loopback) {
         offers.retain(|offer| !is_loopback(offer) || !hints.excluded.contains(&offer.domain));
     }
-    // libfabric lists an interface once for each address and more, and NCCL needs unique names.
+    // libfabric lists an interface at least once for each of its addresses, and NCCL needs unique
+    // names. IPv4 is preferred.
     offers.sort_by_key(|offer| offer.ip.is_some_and(|ip| ip.is_ipv6()));
     let mut seen = BTreeSet::new();
     offers.retain(|offer| seen.insert(offer.domain.clone()));
     offers
 }
 
-/// Whether NCCL would use `interface` under this value of `NCCL_SOCKET_IFNAME`. That is a list of
-/// prefixes, or after `=` of whole names, and a `^` before either turns it round.
+/// Whether NCCL would use `interface` under this value of `NCCL_SOCKET_IFNAME`. The value is a list
+/// of prefixes, or after `=` a list of whole names. A leading `^` excludes what the list matches.
 fn allows(socket_ifname: &str, interface: &str) -> bool {
     // NCCL ignores a value of one character.
     if socket_ifname.len() < 2 {

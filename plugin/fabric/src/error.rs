@@ -18,7 +18,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// An error that libfabric did not report, but would have been right to.
+    /// An error that Weft has found itself, with the code `FI_EINVAL`.
     pub fn invalid(call: &'static str, text: impl Into<String>) -> Self {
         Self { call, code: sys::FI_EINVAL, text: text.into() }
     }
@@ -53,7 +53,7 @@ impl Error {
         matches!(self.code, sys::FI_ECONNABORTED | sys::FI_EHOSTUNREACH | sys::FI_ETIMEDOUT)
     }
 
-    /// What most often lies behind it.
+    /// The most common cause of this error, in words for the user.
     pub fn likely_cause(&self) -> Option<&'static str> {
         match self.code {
             sys::FI_EHOSTUNREACH => Some(
@@ -72,7 +72,8 @@ impl Error {
         }
     }
 
-    /// Whether EFA refused to do without CUDA's copies, having found that the NIC cannot reach a GPU.
+    /// Whether EFA has refused to do without CUDA's copies, because it has found that the NIC
+    /// cannot reach a GPU.
     pub fn is_gpu_unreachable(&self) -> bool {
         self.call == FORBIDDING_CUDA && self.code == sys::FI_EOPNOTSUPP
     }
@@ -92,7 +93,7 @@ impl Error {
 mod tests {
     use super::*;
 
-    /// A NIC that is down gives the same statuses as a peer that is.
+    /// A local NIC that is down gives the same statuses as a peer that is down.
     #[test]
     fn every_timeout_names_the_local_nic_among_its_causes() {
         for code in [sys::FI_ECONNABORTED, sys::FI_EHOSTUNREACH, sys::FI_ETIMEDOUT] {

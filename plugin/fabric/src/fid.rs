@@ -21,7 +21,7 @@ macro_rules! call {
 }
 pub(crate) use call;
 
-/// As [`call`], for the data path: the caller also vouches that the function is there.
+/// Like [`call`], but for the data path: the caller also vouches that the table has the function.
 macro_rules! call_known {
     ($object:expr, $table:ident.$function:ident($($argument:expr),*)) => {{
         let object = $object.as_ptr();
@@ -30,7 +30,7 @@ macro_rules! call_known {
 }
 pub(crate) use call_known;
 
-/// Whether an object's table has a function. It goes inside an `unsafe` block too.
+/// Whether an object's table has a function. Like [`call`], it goes inside an `unsafe` block.
 macro_rules! has {
     ($object:expr, $table:ident.$function:ident) => {
         (*$object.as_ptr()).$table.as_ref().is_some_and(|table| table.$function.is_some())
@@ -38,8 +38,9 @@ macro_rules! has {
 }
 pub(crate) use has;
 
-/// Keeps the control calls on a shared domain apart, as `FI_PROGRESS_CONTROL_UNIFIED` promises.
-/// Posting and polling never take it, and a domain that has one rail has none.
+/// Serialises the control calls on a shared domain, which Weft promises by asking for
+/// `FI_PROGRESS_CONTROL_UNIFIED`. Posting and polling never take this lock, and a domain that is
+/// not shared has none.
 #[derive(Clone, Default)]
 pub(crate) struct ControlLock(Option<Arc<ReentrantMutex<()>>>);
 
@@ -53,8 +54,8 @@ impl ControlLock {
     }
 }
 
-/// An open object that starts with a `fid`. Dropping it closes it, so a struct that holds several
-/// lists each before those that it was opened on or bound to.
+/// An open libfabric object, whose struct starts with a `fid`. Dropping it closes the object. So a
+/// struct that holds several must list each object before those that it was opened on or bound to.
 pub(crate) struct Fid<T>(NonNull<T>, ControlLock);
 
 // SAFETY: libfabric ties no object to a thread. This type is not `Sync`, and a queue has the
@@ -62,7 +63,7 @@ pub(crate) struct Fid<T>(NonNull<T>, ControlLock);
 unsafe impl<T> Send for Fid<T> {}
 
 impl<T> Fid<T> {
-    /// Takes what `open` creates.
+    /// Takes ownership of the object that `open` creates.
     ///
     /// # Safety
     /// If `open` returns 0, it has stored null or a new object that starts with a `fid`.
@@ -78,7 +79,7 @@ impl<T> Fid<T> {
         Ok(Self(object, ControlLock::default()))
     }
 
-    /// Has it take `lock` to close.
+    /// Makes the object take `lock` while it closes.
     pub fn closing_under(mut self, lock: &ControlLock) -> Self {
         self.1 = lock.clone();
         self

@@ -7,14 +7,16 @@ use crate::{Profile, Version};
 pub struct Hazard {
     /// The version and the fabric, what they do, and what may follow.
     pub what: String,
-    /// The first version that is free of it.
+    /// The first version of libfabric that does not have the fault.
     pub mended_in: Version,
-    /// Whether it can strike without an error, in a job where nothing else fails or is closed.
+    /// Whether the fault can strike without an error, in a job where nothing else fails or is
+    /// closed.
     pub strikes_healthy_jobs: bool,
 }
 
 impl Hazard {
-    /// Those of a provider in `version`. `has_cuda` says whether libfabric offers GPU memory.
+    /// The hazards of a provider in that `version` of libfabric. `has_cuda` says whether libfabric
+    /// offers GPU memory.
     pub fn all(profile: &Profile, version: Version, has_cuda: bool) -> Vec<Self> {
         let known = [
             (
@@ -62,7 +64,7 @@ impl Hazard {
         present.map(hazard).collect()
     }
 
-    /// What to do about it.
+    /// What the user can do about the fault.
     pub fn remedy(&self) -> String {
         format!("use libfabric {} or later", self.mended_in)
     }

@@ -8,18 +8,21 @@ use crate::library::text;
 use crate::profile::Advertised;
 use crate::{Error, Libfabric, Profile, Version};
 
-/// The `efa` fabric pins 9 KB for each entry of its queues: 110 MB an endpoint, by default.
+/// The most entries that Weft lets a queue of the `efa` fabric have. That fabric pins 9 KB for each
+/// entry, which by default is 110 MB for an endpoint.
 const EFA_DEPTH: usize = 1024;
 
-/// A list of `fi_info` that the library allocated, so that each struct has the size it expects.
+/// A list of `fi_info` that libfabric has allocated, so that each struct has the size that this
+/// version expects.
 pub(crate) struct Info {
     pub library: Libfabric,
     head: NonNull<sys::fi_info>,
 }
 
-// SAFETY: it is plain data with one owner.
+// SAFETY: the list is plain data with one owner.
 unsafe impl Send for Info {}
-// SAFETY: nothing changes it through a shared reference.
+// SAFETY: the list is changed, through `as_ptr`, only while one thread has it to itself: as it is
+// made, or in a private copy.
 unsafe impl Sync for Info {}
 
 impl Info {
@@ -40,7 +43,7 @@ impl Info {
     /// # Safety
     /// `entry` is null or valid.
     pub unsafe fn copy(library: Libfabric, entry: *const sys::fi_info) -> Result<Self, Error> {
-        // SAFETY: `fi_dupinfo` takes either, and the copy is ours.
+        // SAFETY: `fi_dupinfo` takes null or a valid entry, and nothing else frees the copy.
         unsafe { Self::own(library, "fi_dupinfo", (library.sys.fi_dupinfo)(entry)) }
     }
 
@@ -70,13 +73,13 @@ pub struct NicInfo {
     pub fabric: String,
     /// The domain: a NIC or an interface.
     pub domain: String,
-    /// Its PCI domain, bus, device and function, where the provider knows them.
+    /// The PCI domain, bus, device and function, where the provider knows them.
     pub pci: Option<(u16, u8, u8, u8)>,
-    /// Its speed, where the provider knows it.
+    /// The speed of the link, where the provider knows it.
     pub speed_mbps: Option<u32>,
-    /// Its IP address, on a provider that uses sockets.
+    /// The IP address, on a provider that uses sockets.
     pub ip: Option<std::net::IpAddr>,
-    /// How it behaves.
+    /// How the provider behaves.
     pub profile: Profile,
 }
 
@@ -89,7 +92,8 @@ impl NicInfo {
             .fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
     }
 
-    /// `None` if the entry cannot serve after all.
+    /// Reads one entry, and adjusts it for opening rails. Returns `None` if Weft cannot use the
+    /// entry.
     pub(crate) fn new(info: Info) -> Option<Self> {
         // SAFETY: each pointer in an `fi_info` is null or valid, and the strings are C strings. No
         // field newer than libfabric 1.17 is read, nor a reference made that would span one.
@@ -117,19 +121,21 @@ impl NicInfo {
             };
             let profile = Profile::new(&advertised, version);
             if profile.shares_domains {
-                // A poll of `efa-direct` touches only its own queue and endpoints, and at this level
-                // takes no lock. One of the `efa` fabric works for every endpoint of the domain, and
-                // may write to any of its queues, so those need the provider's locks.
+                // A poll of `efa-direct` touches only its own queue and endpoints, and takes no
+                // lock at `FI_THREAD_COMPLETION`. A poll of the `efa` fabric works for every
+                // endpoint of the domain and may write to any of its queues, so it needs the
+                // provider's locks.
                 (*domain).threading =
                     if profile.direct { sys::FI_THREAD_COMPLETION } else { sys::FI_THREAD_SAFE };
             }
             if profile.efa && version >= Version(1, 21) {
-                // Below `FI_THREAD_SAFE`, EFA then takes no lock to poll. libfabric 2 does not pass
-                // this on from the hints.
+                // With this, and a level below `FI_THREAD_SAFE`, EFA takes no lock to poll. It is
+                // set here because libfabric 2 does not pass it on from the hints.
                 (*domain).control_progress = sys::FI_PROGRESS_CONTROL_UNIFIED;
             } else if profile.efa {
-                // These versions have no option against shared memory, through which a flush would
-                // never cross PCIe. Without this bit they reach the same host through the NIC.
+                // These versions have no option that turns shared memory off, and a flush through
+                // shared memory would never cross PCIe. Without this bit they reach their own host
+                // through the NIC.
                 (*entry).caps &= !sys::FI_LOCAL_COMM;
             }
             let nic = (*entry).nic.as_ref();
@@ -173,11 +179,11 @@ unsafe fn ip_address(entry: &sys::fi_info) -> Option<std::net::IpAddr> {
         entry.addr_format == format && !entry.src_addr.is_null() && entry.src_addrlen >= len
     };
     if fits(sys::FI_SOCKADDR_IN, size_of::<libc::sockaddr_in>()) {
-        // SAFETY: the address has that format and length.
+        // SAFETY: `fits` has checked that the address is a whole `sockaddr_in`.
         let address = unsafe { entry.src_addr.cast::<libc::sockaddr_in>().read_unaligned() };
         Some(address.sin_addr.s_addr.to_ne_bytes().into())
     } else if fits(sys::FI_SOCKADDR_IN6, size_of::<libc::sockaddr_in6>()) {
-        // SAFETY: as above.
+        // SAFETY: `fits` has checked that the address is a whole `sockaddr_in6`.
         let address = unsafe { entry.src_addr.cast::<libc::sockaddr_in6>().read_unaligned() };
         Some(address.sin6_addr.s6_addr.into())
     } else {

@@ -33,7 +33,7 @@ impl fmt::Display for Version {
 #[error("no libfabric {OLDEST} or later could be loaded ({})", .0.join("; "))]
 pub struct LoadError(Vec<String>);
 
-/// A loaded libfabric. It stays loaded.
+/// A loaded libfabric. It is never unloaded.
 #[derive(Clone, Copy)]
 pub struct Libfabric {
     pub(crate) sys: sys::Library,
@@ -41,7 +41,8 @@ pub struct Libfabric {
 }
 
 impl Libfabric {
-    /// Loads the library at `path` (a file, or a folder that holds it), or else the first one found.
+    /// Loads the library at `path`, which is a file or a folder that holds it. With no path, loads
+    /// the first one that is found.
     pub fn load(path: Option<&Path>) -> Result<Self, LoadError> {
         let places = match path {
             Some(folder) if folder.is_dir() => vec![folder.join(PLACES[0])],
@@ -62,7 +63,7 @@ impl Libfabric {
         // SAFETY: the file has libfabric's name, or the user has said that it is libfabric.
         let sys =
             unsafe { sys::Library::open(path.as_os_str()) }.map_err(|error| error.to_string())?;
-        // SAFETY: it takes nothing and returns a number.
+        // SAFETY: `fi_version` takes nothing and returns a number.
         let packed = unsafe { (sys.fi_version)() };
         let version = Version((packed >> 16) as u16, packed as u16);
         if version < OLDEST {
@@ -76,9 +77,11 @@ impl Libfabric {
         self.version
     }
 
-    /// What its EFA provider needs in order to offer GPU memory.
+    /// What the EFA provider of this libfabric needs in order to offer GPU memory, in words for the
+    /// user.
     pub fn needs_for_gpu_memory(&self) -> &'static str {
-        // Weft does not set that itself, since libfabric then aborts on a NIC that cannot read.
+        // Weft does not set FI_EFA_USE_DEVICE_RDMA itself, since libfabric then aborts on a NIC
+        // that has no RDMA read.
         if self.version < Version(1, 18) {
             "it must be built with CUDA, find libcudart.so on the loader's path, and in version 1.17 be given FI_EFA_USE_DEVICE_RDMA=1"
         } else {
@@ -96,7 +99,8 @@ impl Libfabric {
     #[cold]
     pub(crate) fn error(&self, call: &'static str, code: isize) -> Error {
         let code = i32::try_from(code.unsigned_abs()).unwrap_or(sys::FI_EIO);
-        // SAFETY: for any number, it returns a string that lasts until this thread's next call.
+        // SAFETY: for any number, `fi_strerror` returns a string that lasts until this thread's
+        // next call.
         let text = unsafe { text((self.sys.fi_strerror)(code)) };
         Error { call, code, text }
     }
@@ -107,7 +111,7 @@ impl Libfabric {
     }
 }
 
-/// Copies a C string. Null is empty.
+/// Copies a C string. Null gives an empty string.
 ///
 /// # Safety
 /// `pointer` is null or points to a C string.
@@ -115,6 +119,6 @@ pub(crate) unsafe fn text(pointer: *const c_char) -> String {
     if pointer.is_null() {
         return String::new();
     }
-    // SAFETY: by the caller's promise.
+    // SAFETY: the pointer is not null, so the caller promises a C string.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
 }

@@ -1,14 +1,14 @@
 //! How providers and versions of libfabric differ, as data.
 //!
-//! The rail and the layers above it go by these, and never by a provider's name or version.
-//! `docs/contributing/architecture.md` has a table of what each one reports.
+//! The rail and the layers above it go by a [`Profile`], and never by a provider's name or version.
+//! `docs/contributing/architecture.md` has a table of what each provider reports.
 
 use libfabric_sys as sys;
 
 use crate::Version;
 
-/// To post a packet takes a NIC about as long as it takes us to copy this much in and out of one.
-/// On tcp it takes a system call, which is dearer than any copy that fits.
+/// Posting a packet to a NIC takes about as long as copying this many bytes into a packet and out
+/// again. On tcp a post takes a system call, which costs more than any copy that fits in a packet.
 const SMALL_BYTES: u32 = 1024;
 
 /// What an `fi_info` says of a provider.
@@ -26,13 +26,14 @@ pub(crate) struct Advertised<'a> {
     pub endpoints: usize,
 }
 
-/// How a write with data is posted.
+/// How a write with completion data is posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WriteStyle {
-    /// By one call.
+    /// One call posts the write and its data.
     Plain,
-    /// The data travels in an empty write behind it. `ofi_rxm` over TCP crashes if a connection
-    /// ends in the middle of a write with data: its error path follows a null context.
+    /// The completion data travels in an empty write behind the real one. `ofi_rxm` over TCP
+    /// crashes if a connection ends in the middle of a write with data: its error path follows a
+    /// null context.
     DataFollows,
     /// The first write to a peer waits for the provider's handshake. Without that, `efa` before
     /// libfabric 1.19 asks the target to read a large write, and a target that cannot read crashes.
@@ -42,14 +43,14 @@ pub enum WriteStyle {
 /// How a provider, in one version of libfabric, differs from others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Profile {
-    /// A transfer can go again by another rail. That needs a provider which says truly whether a
-    /// write has landed, and keeps no order that a loss would stall.
+    /// A transfer that has timed out can go again by another rail. That needs a provider which says
+    /// truly whether a write has landed, and keeps no order that a loss would stall.
     pub fails_over: bool,
     /// Closing a region stops the writes into it and from it, and the endpoint stays usable. Each such
     /// write fails at its writer.
     pub keys_fence_writes: bool,
-    /// A completion is only our own kernel's word, and a broken connection loses bytes without an
-    /// error. So peers need a keepalive and loss detection.
+    /// A completion says only that our own kernel has taken the bytes, and a broken connection
+    /// loses them without an error. So peers need a keepalive and loss detection.
     pub loses_silently: bool,
     /// The kernel copies each byte, on the thread that posts or polls, to and from a socket.
     pub copies_in_kernel: bool,
@@ -57,20 +58,22 @@ pub struct Profile {
     pub writes_are_streamed: bool,
     /// The largest message that is cheaper to copy into a packet than to post by itself.
     pub small_bytes: u32,
-    /// The NIC moves data by itself, so a rail need be polled only for its completions.
+    /// The NIC moves data by itself, so a rail needs polling only for its completions.
     pub is_offloaded: bool,
-    /// Where writes cannot be fenced, a read of a peer's host memory is the fastest way for GIN's data.
+    /// GIN's data is fastest when the target reads it from the sender's host memory. That holds
+    /// where writes cannot be fenced.
     pub pulls: bool,
-    /// A packet can be sent from the endpoint for writes, with a message that the NIC reads where it
-    /// lies. That spares the endpoint for packets, which must be another.
+    /// A packet can be sent from the endpoint for writes, with a message that the NIC reads in
+    /// place. That keeps the message off the endpoint for packets, so a rail must have both.
     pub sends_in_place: bool,
-    /// That message can be in GPU memory. Before libfabric 2.6, the provider takes all parts of a
-    /// packet for the kind of memory that the first is.
+    /// A message that is sent in place can be in GPU memory. Before libfabric 2.6, the provider
+    /// assumes that all parts of a packet are in the same kind of memory as the first.
     pub sends_from_gpu: bool,
-    /// How many endpoints a rail takes if it asks for a control endpoint. Any other takes one.
+    /// How many endpoints a rail takes if it asks for a control endpoint. A rail that does not ask
+    /// takes one.
     pub endpoints_per_rail: usize,
-    /// Its NICs are those that the instance type is known for. They are grouped by GPU, the
-    /// platform's defaults apply, and they are expected to reach GPU memory.
+    /// The provider's NICs are the instance type's own. So they are grouped by GPU, the platform's
+    /// defaults apply, and they are expected to reach GPU memory.
     pub uses_platform_nics: bool,
     /// The rails of a process share one domain on each NIC, and so their address handles.
     pub shares_domains: bool,
@@ -78,56 +81,59 @@ pub struct Profile {
     pub writes_complete_on_nic: bool,
     /// Both ends must agree on [`Self::writes_use_receives`].
     pub ends_agree_on_receives: bool,
-    /// It is one of EFA's fabrics, which have endpoint options, an event queue, traffic classes,
-    /// keys of 32 bits and the NIC's statuses.
+    /// The provider is one of EFA's fabrics, which have endpoint options, an event queue, traffic
+    /// classes, keys of 32 bits and the NIC's statuses.
     pub(crate) efa: bool,
     /// Each call is one work request of the NIC: nothing is queued in software.
     pub(crate) direct: bool,
-    /// It runs a protocol of its own over the NIC, as the `efa` fabric does. So what it does for a
-    /// peer can fail, with nothing to say for which.
+    /// The provider runs a protocol of its own over the NIC, as the `efa` fabric does. So its work
+    /// for a peer can fail with nothing to say which peer that was.
     pub has_own_protocol: bool,
-    /// It may report a failed transfer again for each of its packets, which leaves the domain
-    /// unusable. That ended with libfabric 2.3.1, which cannot be told from 2.3.0.
+    /// The provider may report a failed transfer again for each of its packets, which leaves the
+    /// domain unusable. That ended with libfabric 2.3.1, which cannot be told from 2.3.0.
     pub may_repeat_errors: bool,
     /// A handshake that fails is reported as an empty write, with the context of an earlier operation.
     pub handshakes_borrow_contexts: bool,
     /// Closing an endpoint waits until all that it has sent has ended. From libfabric 2.5 the `efa`
     /// fabric waits only for its own acknowledgements, which a stopped peer can still hold up.
     pub close_awaits_sends: bool,
-    /// The domains of a NIC share a protection domain, so closing one's address vector aborts the
-    /// others' work to the same hosts. And the provider's list of domains has no lock.
+    /// The domains of a NIC share a protection domain, so closing the address vector of one domain
+    /// aborts the other domains' work to the same hosts. The provider's list of domains also has no
+    /// lock.
     pub domains_interfere: bool,
     /// Opening a domain allocates and frees GPU memory, if libfabric has found CUDA.
     pub domains_call_cuda: bool,
     /// Closing an endpoint leaves open the sockets that it has accepted and not yet heard from.
     pub forgets_sockets: bool,
-    /// It makes a connection to each peer, with the first operation.
+    /// The provider makes a connection to each peer, at the first operation for that peer.
     pub connects: bool,
     /// The NIC writes to the completion queue, so its size is limited and nothing protects it from
     /// overrun. A queue in software grows.
     pub cq_on_nic: bool,
-    /// An address can be removed safely. On tcp that would close a socket on which the peer may be
-    /// saying hello again. On `efa` it would reset our half of the count of messages. And
+    /// An address can be removed safely. On tcp a removal would close a socket on which the peer
+    /// may be saying hello again. On `efa` it would reset our half of the count of messages.
     /// `efa-direct` before 2.6 can crash if the peer's queue pair number has been used again.
     pub removes_addresses: bool,
-    /// It takes GPU memory.
+    /// The provider takes GPU memory.
     pub gpu_memory: bool,
-    /// It takes GPU memory as a DMA-BUF.
+    /// The provider takes GPU memory as a DMA-BUF.
     pub dmabuf: bool,
-    /// Given GPU memory by its address, it makes a DMA-BUF of the first allocation in that range. If
-    /// that fails, so does the registration, and only later ones really go by address.
+    /// Given GPU memory by its address, the provider makes a DMA-BUF of the first allocation in
+    /// that range. If that fails, so does the registration, and only later registrations really go
+    /// by address.
     pub exports_gpu_memory: bool,
     /// Remote memory is named by its address, and not by an offset into its region.
     pub virtual_addresses: bool,
-    /// How many bytes of a key we choose; 0 if the provider chooses.
+    /// How many bytes of a region's key Weft chooses, or 0 if the provider chooses keys.
     pub own_key_bytes: usize,
-    /// A write's length travels in the upper half of its data, since the sockets providers of
-    /// libfabric 1.17 report none.
+    /// A write's length travels in the upper half of its completion data, since the sockets
+    /// providers of libfabric 1.17 report no length.
     pub length_in_data: bool,
-    /// It may report a length of 0 for every write that the NIC does, as 1.18.0 to 1.19.0 do.
-    /// libfabric does not tell 1.19.0 from 1.19.1, so only a trial can show it.
+    /// The provider may report a length of 0 for every write that the NIC does, as 1.18.0 to 1.19.0
+    /// do. libfabric's version does not tell 1.19.0 from 1.19.1, so only a trial can show the
+    /// fault.
     pub may_lose_write_lengths: bool,
-    /// How a write with data is posted.
+    /// How a write with completion data is posted.
     pub write_style: WriteStyle,
     /// Where the NIC cannot write, the provider sends a write of up to this size as one packet, which
     /// takes one of its own receives. A longer one takes another round trip. It is 0 for other providers.
@@ -139,8 +145,9 @@ pub struct Profile {
     /// A write may use up a posted receive, and its completion then has that receive's context.
     /// Elsewhere the context means nothing: the `efa` fabric leaves an earlier operation's there.
     pub writes_name_receives: bool,
-    /// It [copies in the kernel](Self::copies_in_kernel), and a thread can sleep until it is
-    /// needed. Before libfabric 1.19, tcp's descriptor for that is always readable.
+    /// The provider [copies in the kernel](Self::copies_in_kernel), and a thread can sleep until a
+    /// rail needs it. Before libfabric 1.19, the descriptor that tcp gives to wait on is always
+    /// readable.
     pub suits_threads: bool,
     /// How many operations one endpoint's transmit queue holds, for all peers together. `tcp` and
     /// `net` have a queue for each connection, which grows.

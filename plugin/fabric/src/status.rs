@@ -1,7 +1,7 @@
 //! The statuses with which EFA ends an operation, as `prov_errno` has them.
 //!
-//! They mean the same in every libfabric, and the `err` beside them does not: it is always `FI_EIO`
-//! before 1.22, and 1.22 gives status 13 the number that later versions give 15.
+//! A status means the same in every libfabric, but the `err` beside it does not: `err` is always
+//! `FI_EIO` before 1.22, and 1.22 gives status 13 the `err` that later versions give status 15.
 
 use libfabric_sys as sys;
 
@@ -27,7 +27,7 @@ impl Status {
     const SILENT_AFTER_HANDSHAKE: Self = Self(4124);
     const SILENT_BEFORE_HANDSHAKE: Self = Self(4126);
 
-    /// The `FI_E*` number that tells where the fault lies, if the status does.
+    /// The `FI_E*` number for this status, if the status tells where the fault lies.
     pub fn code(self) -> Option<i32> {
         match self {
             Self::FLUSHED => Some(sys::FI_EIO),
@@ -43,12 +43,12 @@ impl Status {
         }
     }
 
-    /// Whether it concerns one peer, and leaves the endpoint working for the others.
+    /// Whether the failure concerns one peer, and leaves the endpoint working for the others.
     pub fn concerns_one_peer(self) -> bool {
         self != Self::FLUSHED && self.code().is_some()
     }
 
-    /// Whether it says that our own queue pair has failed.
+    /// Whether our own queue pair has failed.
     pub fn ends_queue_pair(self) -> bool {
         matches!(self, Self::FLUSHED | Self::INTERNAL_ERROR)
     }

@@ -1,4 +1,4 @@
-//! GPU memory of the plugin's own.
+//! GPU memory that the plugin allocates for itself.
 
 use cuda_sys::*;
 
@@ -49,12 +49,13 @@ impl DeviceBuffer {
         self.size
     }
 
-    /// Returns once `bytes` are at `offset`. It waits for nothing else. Panics if they do not fit.
+    /// Copies `bytes` to `offset`, and waits for that copy but for no other work on the GPU. Panics
+    /// if the bytes do not fit.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.copy(Direction::Up, offset, bytes.as_ptr() as u64, bytes.len())
     }
 
-    /// Fills `bytes` from `offset`, in the same way.
+    /// Fills `bytes` from `offset`. It waits and panics as [`Self::write`] does.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.copy(Direction::Down, offset, bytes.as_mut_ptr() as u64, bytes.len())
     }
@@ -96,7 +97,7 @@ impl DeviceBuffer {
         let (mut handle, offset) = (0, 0);
         // SAFETY: the call reads `properties` and writes one handle.
         unsafe { call!(driver, cuMemCreate(&mut handle, size, &properties, flags)) }?;
-        // SAFETY: the addresses and the handle are ours.
+        // SAFETY: this function has just reserved the addresses and created the handle.
         let mapped = unsafe { call!(driver, cuMemMap(address, size, offset, handle, flags)) };
         // SAFETY: the handle is not used again. A mapping keeps the memory alive by itself.
         let released = unsafe { call!(driver, cuMemRelease(handle)) };
@@ -106,7 +107,7 @@ impl DeviceBuffer {
 
         let (access, count) =
             (CUmemAccessDesc { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE }, 1);
-        // SAFETY: the call reads one descriptor, and the mapping is ours.
+        // SAFETY: the call reads one descriptor, and this function has just made the mapping.
         unsafe { call!(driver, cuMemSetAccess(address, size, &access, count)) }?;
         Ok(buffer)
     }
@@ -115,10 +116,10 @@ impl DeviceBuffer {
         let (address, size) = (self.address, self.size);
         let mut unmapped = Ok(());
         if self.stage == Stage::Mapped {
-            // SAFETY: the mapping is ours, and its owner is being dropped.
+            // SAFETY: this buffer owns the mapping, and is being dropped.
             unmapped = unsafe { call!(driver, cuMemUnmap(address, size)) };
         }
-        // SAFETY: so is the reservation.
+        // SAFETY: this buffer owns the reservation, and is being dropped.
         unmapped.and(unsafe { call!(driver, cuMemAddressFree(address, size)) })
     }
 }
@@ -128,7 +129,7 @@ impl Drop for DeviceBuffer {
         if self.stage == Stage::Permanent {
             return;
         }
-        // VMM memory outlives contexts, so it is released even if this one is gone.
+        // VMM memory outlives contexts, so it is released even if the buffer's context is gone.
         let _guard = self.context.enter();
         let driver = &self.context.driver;
         let mut released = None;
@@ -142,7 +143,8 @@ impl Drop for DeviceBuffer {
     }
 }
 
-/// A size that cannot be rounded is left for the driver to refuse.
+/// Rounds `len` up to a multiple of `unit`. A length that would overflow is returned unchanged, for
+/// the driver to refuse.
 fn round_up(len: usize, unit: usize) -> usize {
     len.max(1).checked_next_multiple_of(unit).unwrap_or(len)
 }

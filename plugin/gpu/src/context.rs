@@ -1,4 +1,4 @@
-//! The application's contexts, and guards that put a thread's state back.
+//! The application's CUDA contexts, and guards that restore a thread's current context.
 
 use std::marker::PhantomData;
 use std::ptr;
@@ -10,10 +10,10 @@ use crate::{Capabilities, Driver, Result};
 
 /// A context that the application owns. Any thread can enter it, until the application destroys it.
 ///
-/// CUDA cannot say whether a handle is stale, nor let a library hold a context that is not primary.
-/// So Weft relies on what NCCL itself needs: the application keeps a context for as long as it uses
-/// the communicators and buffers of that context. Closing may come later, and so checks first that
-/// the context's pinned memory is still there.
+/// CUDA cannot say whether a handle is stale, and does not let a library keep a context alive
+/// unless the context is primary. So Weft relies on what NCCL itself needs: the application keeps a
+/// context for as long as it uses the communicators and buffers of that context. Weft may close an
+/// object later than that, so closing first checks that the context's pinned memory still exists.
 #[derive(Clone, Debug)]
 pub struct Context {
     pub(crate) driver: Driver,
@@ -23,8 +23,9 @@ pub struct Context {
 /// Runs `work`, in which another library may call the CUDA runtime, and leaves the thread's current
 /// context as it was. It neither loads nor initialises the driver.
 ///
-/// The runtime uses the current context if there is one. Otherwise it makes a primary context
-/// current, and leaves it so. That context lives on, since the runtime holds it.
+/// The CUDA runtime uses the current context if there is one. Otherwise the runtime makes a primary
+/// context current and does not undo that. Popping that context does not destroy it, since the
+/// runtime holds a reference.
 pub fn keeping_current_context<T>(work: impl FnOnce() -> T) -> T {
     let with_a_context =
         || Driver::already_loaded().filter(|it| matches!(it.current_context(), Ok(Some(_))));
@@ -49,7 +50,8 @@ impl Driver {
         (handle != 0).then(|| Context { driver: self.clone(), handle })
     }
 
-    /// Enters a context on GPU `ordinal` that exists already: the current one, or else the primary.
+    /// Enters an existing context on GPU `ordinal`: the current context, or else the primary one.
+    /// Returns `None` if neither exists.
     pub(crate) fn enter_existing(&self, ordinal: u32) -> Result<Option<Guard>> {
         if let Some(current) = self.current_context()?
             && current.ordinal()? == ordinal
@@ -61,7 +63,7 @@ impl Driver {
         // SAFETY: the call writes two ints.
         unsafe { call!(self, cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
         if active == 0 {
-            // Retaining it would create it, and take hundreds of MiB from the GPU.
+            // Retaining the primary context would create it, and take hundreds of MiB from the GPU.
             return Ok(None);
         }
         let mut context = ptr::null_mut();
@@ -93,13 +95,15 @@ impl Context {
         Ok(Guard { driver: self.driver.clone(), _primary: None, _this_thread: PhantomData })
     }
 
-    /// Runs `work` in this context and in relaxed capture mode, on a thread that is not ours.
+    /// Runs `work` in this context and in relaxed capture mode, and then restores both. For use on
+    /// the application's threads.
     pub(crate) fn within<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let _guard = self.enter()?;
         self.driver.outside_capture(work)
     }
 
-    /// Puts a thread of ours in this context and in relaxed capture mode, for the rest of its life.
+    /// Puts one of Weft's own threads in this context and in relaxed capture mode, for the rest of
+    /// the thread's life.
     pub(crate) fn adopt_thread(&self) -> Result<()> {
         let (context, mut mode) = (self.handle as CUcontext, CU_STREAM_CAPTURE_MODE_RELAXED);
         // SAFETY: the handle came from this driver, and the application keeps it alive while in use.
@@ -131,7 +135,8 @@ impl PartialEq for Context {
 
 impl Eq for Context {}
 
-/// Keeps a context current. Dropping it restores what was current before, be that nothing.
+/// Keeps a context current. Dropping the guard restores the previous context, or leaves none
+/// current if there was none.
 #[must_use = "the context is left when the guard is dropped"]
 #[derive(Debug)]
 pub struct Guard {

@@ -16,9 +16,9 @@ use crate::{Driver, Error, NoDmaBuf, Result};
 pub struct Capabilities {
     /// The number of the GPU among those that the process sees.
     pub ordinal: u32,
-    /// Its PCI address as sysfs spells it, such as `0000:5a:00.0`.
+    /// The GPU's PCI address as sysfs spells it, such as `0000:5a:00.0`.
     pub pci_bus_id: String,
-    /// Whether it supports GPUDirect RDMA. NCCL passes no GPU buffers without that.
+    /// Whether the GPU supports GPUDirect RDMA. NCCL passes no GPU buffers otherwise.
     pub gpudirect_rdma: bool,
     /// Whether the driver, the GPU and the kernel all support DMA-BUF, or which does not.
     pub dmabuf: Result<(), NoDmaBuf>,
@@ -89,7 +89,7 @@ impl Driver {
     }
 }
 
-/// Refuses a kernel known to be too old. One whose release cannot be read gets to try.
+/// Refuses a kernel that is too old for DMA-BUF. A release that cannot be parsed is accepted.
 fn kernel_support(release: &str) -> Result<(), NoDmaBuf> {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse::<u32>().ok());
     match numbers.next().flatten().zip(numbers.next().flatten()) {

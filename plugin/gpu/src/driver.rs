@@ -66,7 +66,7 @@ impl Driver {
         })
     }
 
-    /// The system's driver, if something has loaded it. It may not have been initialised.
+    /// The system's driver, if the process has already loaded it. It may not be initialised yet.
     pub(crate) fn already_loaded() -> Option<Self> {
         let api = Arc::new(Api::resolve(&Library::loaded()?));
         Some(Self::new(api, false))
@@ -81,7 +81,7 @@ impl Driver {
         self.version
     }
 
-    /// Whether both are the same copy of the driver, however often it was loaded.
+    /// Whether both values refer to the same loaded copy of the driver.
     pub(crate) fn is_same_library(&self, other: &Self) -> bool {
         let identity = |driver: &Self| driver.api.cuInit.map(|entry_point| entry_point as usize);
         identity(self) == identity(other)
@@ -137,6 +137,6 @@ fn error_text(lookup: Option<ErrorText>, code: CUresult) -> Option<String> {
     let mut text = ptr::null();
     // SAFETY: the call writes one pointer.
     let found = unsafe { lookup?(code, &mut text) } == CUDA_SUCCESS && !text.is_null();
-    // SAFETY: on success that pointer is to a static C string.
+    // SAFETY: on success `text` points to a static C string.
     found.then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }

@@ -50,7 +50,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the driver has refused for want of a right.
+    /// Whether the driver refused the call because the process lacks a permission.
     pub fn is_not_permitted(&self) -> bool {
         matches!(self, Self::Call { code: cuda_sys::CUDA_ERROR_NOT_PERMITTED, .. })
     }

@@ -17,9 +17,9 @@ const PCIE_MAPPING_SINCE: Version = Version { major: 12, minor: 8 };
 /// GPU memory, and how to register it.
 #[derive(Debug)]
 pub struct Prepared {
-    /// Which memory it is.
+    /// The GPU and the allocations that the range consists of.
     pub memory: DeviceMemory,
-    /// How a NIC gets at it.
+    /// How a NIC gets access to the memory.
     pub access: Access,
 }
 
@@ -28,14 +28,15 @@ pub struct Prepared {
 pub enum Access {
     /// Through this DMA-BUF.
     DmaBuf(DmaBuf),
-    /// By address, which takes a peer-memory driver. It carries the reason.
+    /// By address, which needs a peer-memory driver. The value says why there is no DMA-BUF.
     Address(NoDmaBuf),
 }
 
 /// An exported range. The fields are those of libfabric's `fi_mr_dmabuf`.
 #[derive(Debug)]
 pub struct DmaBuf {
-    /// Covers the range, rounded outwards to host pages. It may be closed once it is registered.
+    /// The DMA-BUF, which covers the range rounded outwards to host pages. The descriptor may be
+    /// closed once the range is registered.
     pub fd: OwnedFd,
     /// The address that byte 0 of `fd` stands for, a multiple of the page size.
     pub base: u64,
@@ -92,7 +93,8 @@ impl Driver {
             .map_err(|error| error.to_string())
     }
 
-    /// A GPU that has only PCIe refuses the flag and loses nothing, so that is not logged.
+    /// Logs, once, that a DMA-BUF got no mapping through PCIe. A GPU that has only PCIe refuses the
+    /// flag and loses nothing, so nothing is logged for such a GPU.
     fn log_default_mapping(&self, ordinal: u32, why: &str) {
         if !self.no_pcie_mapping.is_completed() && self.has_c2c_link(ordinal) {
             self.no_pcie_mapping.call_once(|| {
@@ -110,9 +112,10 @@ impl Driver {
         let (out, kind) = (ptr::from_mut(&mut fd).cast(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
         // SAFETY: for this kind of handle the call writes one int.
         unsafe { call!(self, cuMemGetHandleForAddressRange(out, address, size, kind, flags)) }?;
-        // SAFETY: on success that int is a new descriptor, which is ours to close.
+        // SAFETY: on success `fd` is a new descriptor, which nothing else owns.
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
-        // A child that inherited it would keep the GPU memory pinned. This fails only on a bad fd.
+        // A child process that inherited the descriptor would keep the GPU memory pinned. The call
+        // fails only for an invalid descriptor.
         let _ = fcntl_setfd(&fd, FdFlags::CLOEXEC);
         Ok(fd)
     }

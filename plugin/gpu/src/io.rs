@@ -7,7 +7,7 @@ use cuda_sys::{CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_IOMEMORY};
 use crate::driver::call;
 use crate::{Context, Result};
 
-/// A NIC's ring or doorbell, as a GPU sees it. Dropping it may wait for the GPU's kernels.
+/// A NIC's ring or doorbell, mapped for a GPU. Dropping the mapping may wait for the GPU's kernels.
 #[derive(Debug)]
 pub struct IoMapping {
     context: Context,
@@ -20,7 +20,7 @@ impl IoMapping {
     /// Maps the pages that hold `len` bytes at the CPU's address `start`.
     ///
     /// # Safety
-    /// Those pages are a device's, and stay mapped until this is dropped.
+    /// The pages must be a device's memory, and must stay mapped until the result is dropped.
     pub unsafe fn new(context: &Context, start: u64, len: usize) -> Result<Self> {
         let (driver, page) = (&context.driver, rustix::param::page_size());
         let skew = start % page as u64;
@@ -28,7 +28,7 @@ impl IoMapping {
         let (host, flags) =
             (pages as *mut c_void, CU_MEMHOSTREGISTER_IOMEMORY | CU_MEMHOSTREGISTER_DEVICEMAP);
         context.within(|| {
-            // SAFETY: the caller vouches for the pages.
+            // SAFETY: the caller promises that the pages are a device's and stay mapped.
             unsafe { call!(driver, cuMemHostRegister(host, size, flags)) }?;
             let (mut mapping, mut on_gpu) =
                 (Self { context: context.clone(), pages, address: 0 }, 0);
@@ -48,10 +48,10 @@ impl IoMapping {
 impl Drop for IoMapping {
     fn drop(&mut self) {
         let (driver, host) = (&self.context.driver, self.pages as *mut c_void);
-        // SAFETY: the registration is ours.
+        // SAFETY: `new` registered these pages, and only this drop unregisters them.
         let unmapped = self.context.within(|| unsafe { call!(driver, cuMemHostUnregister(host)) });
         if let Err(error) = unmapped {
-            // A context that has been destroyed has taken its mappings along.
+            // This is expected if the context has been destroyed, which removes its mappings.
             log::debug!("cannot take a NIC's memory from the GPU: {error}");
         }
     }

@@ -1,8 +1,8 @@
 //! Safe wrappers over the CUDA driver: contexts, kinds of memory, and DMA-BUF export.
 //!
-//! Everything starts from a [`Driver`]. The application's CUDA state stays as it was found: no
-//! call here creates a context, leaves another one current or waits for the device. The one
-//! exception is the end of an [`IoMapping`]. Copies go by streams of this crate's own.
+//! Everything starts from a [`Driver`]. The application's CUDA state stays as it was found: no call
+//! here creates a context, changes the current one or waits for the device. The one exception is
+//! that dropping an [`IoMapping`] may wait. Copies use this crate's own streams.
 //!
 //! A registration cache calls [`Driver::classify`] on each request, looks for an entry whose
 //! [`Identity`] [contains](Identity::contains) the new one, and on a miss registers what

@@ -12,9 +12,9 @@ use crate::{Context, Driver, Error, Result};
 /// The kind of memory that a whole range consists of.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Memory {
-    /// Memory of the CPU. An address that CUDA does not know, or has freed, counts as this.
+    /// Host memory. An address that CUDA does not know, or has freed, also counts as host memory.
     Host {
-        /// Whether CUDA has pinned all of it.
+        /// Whether CUDA has pinned the whole range.
         pinned: bool,
     },
     /// Memory that migrates between CPU and GPU.
@@ -28,11 +28,11 @@ pub enum Memory {
 pub struct DeviceMemory {
     /// The number of the GPU among those that the process sees.
     pub ordinal: u32,
-    /// Which memory it is.
+    /// The range, and the allocations that are mapped there.
     pub identity: Identity,
-    /// Whether all of it was allocated so that a NIC may reach it.
+    /// Whether the whole range was allocated so that a NIC may reach it.
     pub rdma_capable: bool,
-    /// The context that allocated it. VMM and pool memory belong to none.
+    /// The context that allocated the memory. VMM and pool memory belong to no context.
     pub context: Option<Context>,
 }
 
@@ -95,14 +95,15 @@ impl fmt::Display for Kind {
 #[derive(Clone, Copy, Debug)]
 struct Piece {
     kind: Kind,
-    /// Its `end` is past the address, unless the driver gave no bounds.
+    /// The allocation or mapping that holds the address. Its `end` is past the address, unless the
+    /// driver gave no bounds.
     segment: Segment,
     vmm: bool,
     rdma_capable: bool,
     context: usize,
 }
 
-/// The range being classified. An empty one stands for the byte at its address.
+/// The range being classified. An empty range is treated as the one byte at its address.
 #[derive(Clone, Copy)]
 struct Query {
     address: u64,
@@ -136,8 +137,9 @@ impl Driver {
         }
     }
 
-    /// Walks pinned memory piece by piece. Pageable memory has no bounds that the driver knows,
-    /// so from there on only the last byte is looked at.
+    /// Classifies a range that starts in host memory. Pinned memory is checked piece by piece. The
+    /// driver knows no bounds for pageable memory, so once that is met, only the range's last byte
+    /// is checked.
     fn host_range(&self, query: Query, first: Piece) -> Result<Memory> {
         let (mut piece, mut at) = (first, query.address);
         let mut pinned = first.kind == Kind::Pinned;
@@ -201,8 +203,9 @@ impl Driver {
         Ok(piece)
     }
 
-    /// For VMM memory the attributes above describe the whole reservation, and may call host
-    /// memory the device's. This finds the one mapping that holds `address`, and where it lives.
+    /// Narrows `piece` to the one mapping that holds `address`, and corrects its kind. For VMM
+    /// memory the pointer attributes describe the whole reservation, and may report host memory as
+    /// the device's.
     fn narrow_to_mapping(&self, address: u64, piece: &mut Piece) -> Result<()> {
         let location = self.vmm_location(address)?;
         piece.vmm = location.is_some();
@@ -210,13 +213,15 @@ impl Driver {
             return Ok(());
         }
         let attribute = |attribute| self.pointer_attribute(attribute, address);
-        // A driver too old to tell is asked again at each address where a mapping could begin.
+        // An old driver does not report a mapping's bounds. Then the piece ends at the next address
+        // where a mapping could begin, and the driver is asked again there.
         let mapping_end = attribute(CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR)
             .zip(attribute(CU_POINTER_ATTRIBUTE_MAPPING_SIZE))
             .map(|(base, size)| base.saturating_add(size))
             .filter(|&end| end > address)
             .unwrap_or((address | (VMM_GRANULE - 1)).saturating_add(1));
-        // Pool memory has no context either. One of its mappings holds many allocations.
+        // Pool memory has no context either, but one of its mappings holds many allocations, so its
+        // piece also ends with the allocation.
         piece.segment.end =
             if piece.vmm { mapping_end } else { mapping_end.min(piece.segment.end) };
         piece.segment.block_id = attribute(CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID).unwrap_or(0);
@@ -235,7 +240,7 @@ impl Driver {
             return Ok(None);
         }
         let mut properties = CUmemAllocationProp::default();
-        // SAFETY: the call fills in `properties`, for a handle that we hold.
+        // SAFETY: the call fills in `properties`, and the handle was retained above.
         let described =
             unsafe { call!(self, cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)) };
         // SAFETY: this gives back the reference taken above.
@@ -243,7 +248,8 @@ impl Driver {
         described.map(|()| Some(properties.location))
     }
 
-    /// Attributes are 1, 4 or 8 bytes wide; a zeroed little-endian `u64` receives any of them.
+    /// Reads nine attributes of `address` in one call. They are 1, 4 or 8 bytes wide, and a zeroed
+    /// little-endian `u64` can receive any of those.
     fn pointer_attributes(&self, address: u64) -> Result<[u64; 9]> {
         const { assert!(cfg!(target_endian = "little")) };
         let mut names = [
@@ -272,7 +278,7 @@ impl Driver {
         Ok(values)
     }
 
-    /// One of the attributes that older drivers lack, and that cannot be asked for in a batch.
+    /// Reads an attribute that older drivers lack, and that cannot be asked for in a batch.
     fn pointer_attribute(&self, attribute: c_uint, address: u64) -> Option<u64> {
         let mut value = 0u64;
         let data = ptr::from_mut(&mut value).cast();

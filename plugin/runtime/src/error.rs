@@ -10,15 +10,15 @@ use weft_protocol::{Failure, Fault};
 /// Whose fault an error is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// This call's arguments. Nothing has changed.
+    /// The arguments of this call are wrong. The call has changed nothing.
     Argument,
-    /// The job's settings, or its calls taken together.
+    /// The job's settings are wrong, or its calls do not fit together.
     Usage,
-    /// This host's.
+    /// Something on this host has failed.
     System,
-    /// The peer's, or the network's.
+    /// The peer or the network has failed.
     Remote,
-    /// Ours.
+    /// Weft has a bug.
     Internal,
 }
 
@@ -59,7 +59,7 @@ impl Error {
         self.0.0
     }
 
-    /// True the first time that this error, or a clone of it, is asked.
+    /// Returns true only the first time that it is called on this error or any clone of it.
     pub fn is_unreported(&self) -> bool {
         self.0.2.swap(false, Ordering::Relaxed)
     }

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use crate::quantity::{self, BYTES, COUNT, MILLISECONDS};
 
-/// What a text means.
+/// The value that a setting's text stands for.
 pub enum Meaning<T> {
-    /// It is an allowed way to write this value.
+    /// The text is an allowed way to write this value.
     Exactly(T),
-    /// It is not allowed, but this value is clearly the closest. Only an alias gets that benefit,
-    /// so that a job written for aws-ofi-nccl goes on running.
+    /// The text is not allowed, but this value is clearly the closest. It is accepted only under an
+    /// alias, so that a job written for aws-ofi-nccl goes on running.
     Nearly(T),
 }
 use Meaning::{Exactly, Nearly};
@@ -148,7 +148,7 @@ impl Form for Microseconds {
     }
 }
 
-/// Any bytes: whoever opens the path reports what is wrong with it.
+/// A path. Any bytes are accepted: the code that opens the path reports what is wrong with it.
 pub struct Path;
 
 impl Form for Path {
@@ -176,7 +176,8 @@ impl Form for Interfaces {
         if text.eq_ignore_ascii_case("none") {
             return Some(Exactly(Vec::new()));
         }
-        // A pattern such as `^eth` or `veth*` would match nothing, and in silence.
+        // A pattern such as `^eth` or `veth*` is not a name. If it were accepted, it would silently
+        // match nothing.
         let is_name = |word: &str| word.chars().all(|c| c.is_alphanumeric() || "._-:@".contains(c));
         let text = text.to_string_lossy();
         let words = text.split([',', ' ', '\t']).filter(|word| !word.is_empty());
@@ -193,7 +194,7 @@ impl Form for Interfaces {
     }
 }
 
-/// Some of a few names. As a flag, it is all of them or none.
+/// A subset of a fixed list of names. "On" stands for all of the names, and "off" for none.
 pub struct Names(pub &'static [&'static str]);
 
 impl Form for Names {
@@ -224,9 +225,9 @@ pub struct Optional<F>(pub F, pub Sentinel);
 
 /// The ways to say "no value".
 pub struct Sentinel {
-    /// The first is the one shown.
+    /// The words that mean "no value". The first is the one that is printed.
     words: &'static [&'static str],
-    /// Whether any negative number comes close.
+    /// Whether any other negative number is read as [`Meaning::Nearly`] "no value".
     negative: bool,
 }
 

@@ -27,7 +27,7 @@ pub const NET_NAME: &str = "Weft";
 /// aws-ofi-nccl's names, to which Weft answers too when `NCCL_NET` asks for one.
 pub const NET_ALIASES: [&str; 3] = ["Libfabric", "AWS Libfabric", "OFI"];
 
-/// The faults of NCCL's that Weft guards against, as `WEFT_DISABLE_GUARD` names them.
+/// The faults in NCCL that Weft guards against, by the names that `WEFT_DISABLE_GUARD` takes.
 pub const NCCL_FAULTS: [&str; 5] =
     ["nvls-over-efa", "profiler-crash", "forgets-plugin", "forgets-gin", "pat-averages"];
 
@@ -41,12 +41,13 @@ pub fn show_bytes(bytes: usize) -> String {
     quantity::show(bytes as i128, quantity::BYTES)
 }
 
-/// The names and values in a [`PUBLISHED_MARKER`]. One that has been changed since is the user's.
+/// The variables, with their values, that a [`PUBLISHED_MARKER`] lists. A variable whose value has
+/// changed since then counts as set by the user.
 pub fn listed_in(marker: &str) -> impl Iterator<Item = (&str, &str)> {
     marker.split(' ').filter_map(|entry| entry.split_once('=')).filter(|(name, _)| !name.is_empty())
 }
 
-/// What an environment said.
+/// The result of reading the settings from an environment.
 #[derive(Clone, Debug)]
 pub struct Reading {
     /// The settings, with the default wherever a value was bad.

@@ -1,6 +1,7 @@
 //! Whole amounts with units, as people type them: `0x20000`, `131_072`, `128K`, `1.5 min`.
 
-/// The spellings of each unit and its worth, smallest first. The first spelling is the one shown.
+/// The spellings of each unit and its value in the smallest unit, smallest first. The first
+/// spelling is the one that is printed.
 pub type Units = [(&'static [&'static str], i128)];
 
 pub const COUNT: &Units = &[(&[""], 1), (&["K"], 1 << 10), (&["M"], 1 << 20)];
@@ -20,7 +21,8 @@ pub const MILLISECONDS: &Units = &[
     (&["h", "hr", "hour", "hours"], 3_600_000),
 ];
 
-/// Reads an amount in the smallest unit. One too large saturates, and so falls outside any range.
+/// Reads an amount, and returns it in the smallest unit. An amount that is too large saturates, and
+/// so falls outside every setting's range.
 pub fn parse(text: &str, units: &Units) -> Option<i128> {
     let (sign, text) = match text.strip_prefix('-') {
         Some(rest) => (-1, rest),

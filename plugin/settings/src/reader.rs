@@ -14,7 +14,8 @@ const ALIAS_PREFIX: &str = "OFI_NCCL_";
 pub type Spellings = (String, Option<&'static str>);
 
 pub struct Reader {
-    /// The variables under either prefix that no setting has taken, with their values unwrapped.
+    /// The variables under either prefix that no setting has taken yet. Spaces and quotes have been
+    /// stripped from their values.
     unread: BTreeMap<String, OsString>,
     errors: Vec<SettingError>,
     warnings: Vec<String>,
@@ -34,7 +35,8 @@ impl Reader {
         Self { unread, errors: Vec::new(), warnings: Vec::new() }
     }
 
-    /// Takes one setting. It has no value when it is unset or bad.
+    /// Reads one setting and removes its variables. Returns `None` if the setting is unset or its
+    /// value is bad.
     pub fn take<F: Form>(&mut self, name: &str, alias: Option<&str>, form: &F) -> Option<F::Value> {
         let aliased = alias.and_then(|alias| self.unread.remove_entry(alias));
         let Some(text) = self.unread.remove(name) else {
@@ -78,7 +80,7 @@ impl Reader {
         self.errors.push(SettingError { variable, value, allowed: form.allowed() });
     }
 
-    /// Gives the errors and the warnings, among them one for each variable that no setting took.
+    /// Returns the errors and the warnings. The warnings also name every variable that no setting took.
     pub fn finish(self, settings: &[Spellings]) -> (Vec<SettingError>, Vec<String>) {
         let Self { unread, errors, mut warnings } = self;
         let (foreign, unknown): (Vec<_>, Vec<_>) =
@@ -140,7 +142,8 @@ fn suggest(name: &str, settings: &[Spellings]) -> Option<String> {
     best.1
 }
 
-/// From 0 to 1: alike in spelling, or made of the same words in any order.
+/// How similar two names are, from 0 to 1. Names score high if they are spelt alike, or have the
+/// same words in any order.
 fn likeness(given: &str, known: &str) -> f64 {
     let spelling = strsim::normalized_damerau_levenshtein(given, known);
     let words = |name: &str| name.split('_').count() as f64;

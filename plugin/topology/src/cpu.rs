@@ -1,13 +1,14 @@
 //! The CPUs, in the words of NCCL's topology file.
 //!
-//! NCCL fills in a `cpu` element only above its own GPU or a PCI NIC, puts any other network device
-//! under the first one, and fails if that one was not filled in. So the file says all it can.
+//! NCCL fills in a `cpu` element only if its own GPU or a PCI NIC is below that element. It puts
+//! any other network device under the first `cpu` element, and fails if that element was not filled
+//! in. So Weft's file gives every attribute that it can.
 
 use std::path::Path;
 
 use crate::sysfs;
 
-/// NCCL holds no longer value.
+/// The longest attribute value that NCCL can hold.
 const MAX_VALUE_LEN: usize = 253;
 
 /// The attributes of a NUMA node's `cpu` element.
@@ -25,7 +26,8 @@ pub(crate) fn attributes(sysfs_root: &Path, numa_node: i32) -> String {
     attributes.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
-/// From `cpu:type:aarch64:...` or `cpu:type:x86,ven0000fam0006mod008F:...`.
+/// The attributes for the CPU's architecture and model, from a modalias such as
+/// `cpu:type:aarch64:...` or `cpu:type:x86,ven0000fam0006mod008F:...`.
 fn model(modalias: &str) -> Option<String> {
     let kind = modalias.strip_prefix("cpu:type:")?.split(':').next()?;
     if kind == "aarch64" {

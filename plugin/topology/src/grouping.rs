@@ -9,16 +9,17 @@ use crate::pci::{Endpoint, PciAddress};
 pub(crate) struct Pool<'a> {
     /// Indices of [`Host::efas`], in bus order.
     pub efas: Vec<usize>,
-    /// The first of the GPUs, which stands for their place in the tree.
+    /// The first of the GPUs. Its place in the PCI tree stands for that of the pool.
     pub gpu: &'a Endpoint,
-    /// All of them, in bus order.
+    /// All the pool's GPUs, in bus order.
     pub gpus: Vec<PciAddress>,
-    /// How many switches are above them all; 0 if they meet at the host bridge.
+    /// How many switches are above all the pool's members; 0 if they meet at the host bridge.
     pub switches: usize,
 }
 
-/// Each GPU climbs to the first switch or host bridge that has a NIC below it, and each NIC joins
-/// the lowest such place above it. A NIC with no GPU under its host bridge is in no pool.
+/// Groups the GPUs and NICs into pools. Each GPU belongs to the lowest switch or host bridge above
+/// it that also has a NIC below it. Each NIC joins the lowest such place above it. A NIC with no
+/// GPU under its host bridge is in no pool.
 pub(crate) fn pools(host: &Host) -> Vec<Pool<'_>> {
     let mut pools: Vec<Pool<'_>> = Vec::new();
     for gpu in &host.gpus {
@@ -44,10 +45,11 @@ impl Pool<'_> {
         self.gpu.shared_switches(endpoint).is_some_and(|shared| shared >= self.switches)
     }
 
-    /// Cuts those NICs of the pool that the process can use into devices, each in rail order.
+    /// Splits the pool's `usable` NICs into devices. Each device lists its NICs in rail order.
     ///
-    /// A whole pool gives a device per GPU. A part of it gives that share of the devices: a
-    /// container with one of two GPUs and two of four NICs wants one device of two rails.
+    /// If all the NICs are usable, there is one device for each GPU. If only some are, the number
+    /// of devices shrinks in proportion: a container with one of two GPUs and two of four NICs gets
+    /// one device of two rails.
     pub fn cut(&self, host: &Host, mut usable: Vec<usize>) -> Vec<Vec<usize>> {
         let whole = self.efas.len().max(1);
         let devices = (usable.len() * self.gpus.len().min(whole)).div_ceil(whole);
@@ -60,8 +62,9 @@ impl Pool<'_> {
     }
 }
 
-/// Two EFA devices may share a card, in an order that differs from host to host, and each talks
-/// best to its like. Keeps bus order as far as it can while the indices on the card go 0, 1, 0, 1.
+/// Orders NICs so that their indices on the card go 0, 1, 0, 1, and otherwise keeps bus order. Two
+/// EFA devices may share a card, in a bus order that differs from host to host, and each performs
+/// best with a peer that has the same index.
 fn alternate(host: &Host, efas: &mut [usize]) {
     let index = |efa: usize| host.efas[efa].guid.map_or(0, |guid| guid.index);
     let bus_order = efas.to_vec();

@@ -24,7 +24,7 @@ pub struct Host {
 /// An EFA device that sysfs shows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EfaDevice {
-    /// Its address.
+    /// The device's PCI address.
     pub pci: PciAddress,
     /// Its RDMA device, such as `rdmap79s0`, if it has one.
     pub ibdev: Option<String>,
@@ -34,12 +34,12 @@ pub struct EfaDevice {
     pub uverbs: Option<String>,
 }
 
-/// Where a GPU or a NIC hangs in the tree that NCCL sees.
+/// The place of a GPU or a NIC in the PCI tree that NCCL sees.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Position {
-    /// -1 when unknown.
+    /// The NUMA node, or -1 if it is unknown.
     pub numa_node: i32,
-    /// The addresses of the switches above it, from the top.
+    /// The addresses of the switches above the device, from the top.
     pub switches: Vec<String>,
 }
 
@@ -63,7 +63,7 @@ pub(crate) struct Efa {
 /// An EFA device's node GUID, which tells where it sits on the physical host.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct NodeGuid {
-    /// The low bytes of its MAC address.
+    /// The low bytes of the device's MAC address.
     pub mac: u32,
     /// The PCI domain and bus of its card.
     pub card: u32,
@@ -103,7 +103,7 @@ impl Host {
         self.instance_type.as_deref()
     }
 
-    /// What the instance type needs.
+    /// The row of the platform table for this instance type.
     pub fn platform(&self) -> Platform {
         Platform::of(self.instance_type())
     }
@@ -118,8 +118,8 @@ impl Host {
         self.gpus.iter().map(|gpu| gpu.node.address).collect()
     }
 
-    /// The position of the GPU or EFA device with this address. The switches that the machine hides are
-    /// in it only if NCCL `has_our_file`.
+    /// The position of the GPU or EFA device with this address. Switches that the machine hides are
+    /// included only if NCCL reads Weft's topology file (`has_our_file`).
     pub fn position(&self, address: &str, has_our_file: bool) -> Option<Position> {
         let mut endpoints = self.gpus.iter().chain(self.efas.iter().map(|efa| &efa.endpoint));
         let ours = endpoints.find(|it| it.node.address.to_string() == address)?;
@@ -132,7 +132,7 @@ impl Host {
     pub fn interface(&self, name: &str) -> Interface {
         // An alias such as `eth0:1` has no folder of its own.
         let dir = self.root.join("class/net").join(name.split(':').next().unwrap_or(name));
-        // A virtio interface hangs one level below its PCI function.
+        // The folder of a virtio interface is one level below that of its PCI function.
         let pci_path = dir.join("device").canonicalize().ok().and_then(|device| {
             device.ancestors().take(2).find(|dir| PciAddress::of(dir).is_some()).map(Path::to_owned)
         });
@@ -197,7 +197,7 @@ impl Efa {
 }
 
 impl NodeGuid {
-    /// Old drivers give all zeros.
+    /// Reads the GUID. Returns `None` for the zeros that old drivers give.
     fn read(ibdev: &Path) -> Option<Self> {
         let digits = sysfs::text(ibdev, "node_guid")?.replace(':', "");
         let guid = u64::from_str_radix(&digits, 16).ok().filter(|&guid| guid != 0)?;

@@ -10,7 +10,8 @@ use crate::pci::{Endpoint, Link, PciAddress};
 use crate::platform::Quirk;
 use crate::xml;
 
-/// The speed of a NIC of which neither libfabric nor sysfs tells: that of the first EFA devices.
+/// The speed assumed for a NIC if neither libfabric nor sysfs reports one. It is the speed of the
+/// first EFA generation.
 const DEFAULT_MBPS: u32 = 100_000;
 
 /// An EFA NIC that libfabric offers.
@@ -18,9 +19,9 @@ const DEFAULT_MBPS: u32 = 100_000;
 pub struct Nic {
     /// Its RDMA device (`rdmap79s0`) or its libfabric domain (`rdmap79s0-rdm`).
     pub name: String,
-    /// Its address. Without one, it is found in sysfs by name.
+    /// The NIC's PCI address. If it is `None`, the NIC is looked up in sysfs by name.
     pub pci: Option<PciAddress>,
-    /// Its speed. Without one, sysfs is asked.
+    /// The NIC's speed. If it is `None`, the speed is read from sysfs.
     pub speed_mbps: Option<u32>,
 }
 
@@ -34,10 +35,11 @@ pub struct Device {
     pub nics: Vec<usize>,
     /// The sysfs folder of its first NIC.
     pub pci_path: Option<PathBuf>,
-    /// Equal for devices on one card, which NCCL takes to share their bandwidth. It differs between
-    /// hosts, since NCCL merges the topologies of a multi-node NVLink domain.
+    /// NCCL assumes that devices with the same GUID share their bandwidth, so the GUID is equal for
+    /// devices on one card. It differs between hosts, since NCCL merges the topologies of a
+    /// multi-node NVLink domain.
     pub guid: u64,
-    /// The sum over its NICs.
+    /// The sum of the speeds of its NICs.
     pub speed_mbps: u32,
 }
 
@@ -50,7 +52,7 @@ pub struct Layout {
     pub topology_xml: Option<String>,
     /// Everything that makes this layout worse than the machine's best, in one message.
     pub warning: Option<String>,
-    /// The same, one by one.
+    /// The faults that `warning` consists of, one by one.
     pub faults: Vec<Fault>,
 }
 
@@ -72,7 +74,7 @@ impl Display for Fault {
     }
 }
 
-/// The NICs of one device that sysfs shows.
+/// The NICs that make up one device, as entries of sysfs.
 struct Group<'a> {
     /// Indices of [`Host::efas`], in rail order.
     efas: Vec<usize>,
@@ -90,8 +92,8 @@ struct Offer<'a> {
 }
 
 impl Host {
-    /// Groups `nics`, given in any order, into devices. A NIC is left out only if it is a repeat or
-    /// a second way into a card that is in use.
+    /// Groups `nics`, given in any order, into devices. A NIC is left out only if it is listed
+    /// twice, or is a second PCI function of a card that is already in use.
     pub fn layout(&self, nics: &[Nic]) -> Layout {
         let offer = Offer::new(self, nics);
         let pools = grouping::pools(self);
@@ -123,8 +125,9 @@ impl Host {
         grouping::pools(self).into_iter().find(holds).map(|pool| pool.gpus).unwrap_or_default()
     }
 
-    /// NCCL takes the lesser of a device's speed and the link of its first NIC, so a device of
-    /// several NICs is given the link of its GPU, which is what truly bounds it.
+    /// The topology file for NCCL, if one is needed. NCCL takes the lesser of a device's speed and
+    /// the PCIe link of the device's first NIC. So a device of several NICs is given the link of
+    /// its GPU, which is the true limit.
     fn topology_xml(&self, groups: &[Group<'_>]) -> Option<String> {
         let mut needed = self.differs_from_sys;
         let mut leaders: Vec<Endpoint> = Vec::new();
@@ -179,7 +182,8 @@ impl<'a> Offer<'a> {
         self.host.platform().quirk == Some(Quirk::SharedCards)
     }
 
-    /// The device that follows `earlier`, given at least one NIC and its place in sysfs.
+    /// Builds the next device after those in `earlier`. `rails` has at least one NIC, each with its
+    /// entry in sysfs if it has one.
     fn device(&self, rails: &[(usize, Option<&Efa>)], earlier: &[Device]) -> Device {
         let (first, leader) = rails[0];
         let mut name = self.nics[first].name.clone();
@@ -204,7 +208,7 @@ impl<'a> Offer<'a> {
             nics: rails.iter().map(|&(nic, _)| nic).collect(),
             pci_path: leader.map(|efa| efa.endpoint.path.clone()),
             guid: u64::from(host_id) << 32 | local_id,
-            // NCCL holds it in an `int`.
+            // NCCL holds the speed in an `int`.
             speed_mbps: speeds.fold(0, u32::saturating_add).min(i32::MAX.unsigned_abs()),
         }
     }

@@ -3,7 +3,8 @@
 //! [`Host::scan`] reads the machine once. [`Host::platform`] says what its instance type needs,
 //! and [`Host::layout`] groups the NICs that libfabric offers into NCCL devices.
 //!
-//! Nothing here fails or logs: what is missing gives a plainer result and a warning, as a value.
+//! Nothing here fails or logs. Missing information gives a simpler layout, and a warning that is
+//! returned to the caller.
 
 #![forbid(unsafe_code)]
 

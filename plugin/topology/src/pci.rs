@@ -56,19 +56,20 @@ impl Link {
         self.rate * f32::from(self.lanes) < other.rate * f32::from(other.lanes)
     }
 
-    /// The link from a function up to its port: the best that both ends can do. The current link
-    /// would mislead, since an idle GPU slows it down.
+    /// The link from a function up to its port, at the best speed and width that both ends support.
+    /// The link's current speed would mislead, since an idle GPU lowers it.
     fn above(dir: &Path) -> Option<Self> {
         let own = Self::limit(dir)?;
         let port = dir.parent().and_then(Self::limit).unwrap_or(own);
         Some(Self { rate: own.rate.min(port.rate), lanes: own.lanes.min(port.lanes) })
     }
 
-    /// Hypervisors give "Unknown", 0 lanes or 255 lanes for a link that they do not model.
+    /// The best link that one function supports, if sysfs gives a real one. Hypervisors give
+    /// "Unknown", 0 lanes or 255 lanes for a link that they do not model.
     fn limit(dir: &Path) -> Option<Self> {
         let rate: f32 = sysfs::number(dir, "max_link_speed")?;
         let lanes = sysfs::number(dir, "max_link_width")?;
-        // NCCL would take a rate that is newer than it for 8 GT/s.
+        // NCCL reads a rate that it does not know as 8 GT/s, so a faster rate is capped.
         let link = Self { rate: rate.min(Self::FASTEST.rate), lanes };
         (rate >= 2.5 && (1..=32).contains(&lanes)).then_some(link)
     }
@@ -125,13 +126,13 @@ impl Node {
 #[derive(Clone, Debug)]
 pub(crate) struct Endpoint {
     pub node: Node,
-    /// Its folder, with no link left in the path.
+    /// The function's sysfs folder, with symbolic links resolved.
     pub path: PathBuf,
     /// The folder of its host bridge.
     pub root: PathBuf,
     /// The switches above it, from the top. Each is named for its upstream port.
     pub switches: Vec<Node>,
-    /// -1 when unknown, as in sysfs and in NCCL.
+    /// The NUMA node, or -1 if it is unknown, as in sysfs and in NCCL.
     pub numa_node: i32,
 }
 
@@ -148,7 +149,8 @@ impl Endpoint {
         Some(Self { node: Node::read(&path)?, path, root, switches, numa_node })
     }
 
-    /// How many switches are above both, or `None` if they are under different host bridges.
+    /// How many switches are above both endpoints, or `None` if they are under different host
+    /// bridges.
     pub fn shared_switches(&self, other: &Self) -> Option<usize> {
         let pairs = self.switches.iter().zip(&other.switches);
         (self.root == other.root).then(|| pairs.take_while(|(a, b)| a.address == b.address).count())

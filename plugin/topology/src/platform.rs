@@ -14,13 +14,14 @@ pub struct Platform {
     /// it. Such a NIC may place a payload twice, which NCCL tolerates. Sends and emulated writes
     /// are not covered.
     pub writes_in_order: bool,
-    /// Whether the GPU sees what a NIC has written as soon as the CPU sees the completion: so it is
-    /// from Hopper on, unless the two reach the GPU by different links. If not, signals wait for a flush.
+    /// Whether the GPU sees what a NIC has written as soon as the CPU sees the completion. That
+    /// holds from Hopper on, unless the NIC and the CPU reach the GPU by different links. Where it
+    /// does not hold, signals wait for a flush.
     pub writes_visible: bool,
-    /// Whether NCCL's kernels can drive its NICs, as EFA-GDA does.
+    /// Whether NCCL's kernels can drive this platform's NICs directly, which EFA-GDA needs.
     pub gda: bool,
-    /// Whether NVLink joins its hosts. Ranks of different hosts may then never meet on the network,
-    /// and so never compare their settings.
+    /// Whether NVLink joins the hosts. Ranks of different hosts may then never connect over the
+    /// network, and so never compare their settings.
     pub nvlink_spans_hosts: bool,
     /// NCCL variables to publish where the user set none, whichever provider serves.
     pub nccl_defaults: &'static [(&'static str, &'static str)],
@@ -31,21 +32,23 @@ pub struct Platform {
     pub(crate) quirk: Option<Quirk>,
 }
 
-/// A way in which the PCI tree that a guest sees misleads.
+/// A way in which the PCI tree that a virtual machine sees is misleading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Quirk {
     /// Each host bridge stands for a PCIe switch.
     HiddenSwitches,
     /// NUMA nodes are not given: half the GPUs are on node 0, the rest and the NIC on node 1.
     HiddenNumaNodes,
-    /// A NIC with no GPU beside it is a second way into a card that has one.
+    /// A NIC with no GPU beside it is a second PCI function of a card whose first function is
+    /// beside a GPU.
     SharedCards,
 }
 
 // Larger steps and chunks keep a link with EFA's latency full.
 const BUFFSIZE: (&str, &str) = ("NCCL_BUFFSIZE", "8388608");
 const P2P_CHUNK: (&str, &str) = ("NCCL_P2P_NET_CHUNKSIZE", "524288");
-// From 4 nodes on NCCL cuts NVLSTree chunks to 64 KiB. They cannot exceed the NVLS chunk.
+// From 4 nodes on, NCCL cuts NVLSTree chunks to 64 KiB. Both limits are raised, since an NVLSTree
+// chunk cannot exceed the NVLS chunk.
 const NVLS_CHUNK: (&str, &str) = ("NCCL_NVLS_CHUNKSIZE", "524288");
 const NVLS_TREE_CHUNK: (&str, &str) = ("NCCL_NVLSTREE_MAX_CHUNKSIZE", "524288");
 // NCCL before 2.19 flushes on Hopper, which does not need it.
@@ -67,7 +70,8 @@ const UNKNOWN: Platform = Platform {
     quirk: None,
 };
 
-/// The base of the rows from p5 on, and all that is assumed of a later `p` family.
+/// The values that the rows from p5 on start from. A later `p` family that has no row gets exactly
+/// these.
 const LATER_P: Platform = Platform {
     latency_us: 35.0,
     gpudirect: true,
@@ -160,13 +164,13 @@ impl Platform {
         }
     }
 
-    /// Whether the table has a row for it.
+    /// Whether the table has a row for the instance type.
     pub fn is_known(&self) -> bool {
         self.name != UNKNOWN.name
     }
 }
 
-/// The 6 of `p6e-gb300`.
+/// The generation of a `p` family, such as the 6 of `p6e-gb300`.
 fn p_generation(family: &str) -> Option<u32> {
     family.strip_prefix('p')?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }

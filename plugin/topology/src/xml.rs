@@ -4,7 +4,8 @@
 //! `/sys`, and drops the branches where it found neither. So GPUs that a process cannot see do no
 //! harm, and a function that is given with its class and link needs nothing from `/sys`.
 //!
-//! Its parser is strict: no declaration, no tabs, one space between attributes, none before `/>`.
+//! NCCL's parser is strict: it takes no XML declaration, no tabs, exactly one space between
+//! attributes, and no space before `/>`.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,8 @@ use crate::cpu;
 use crate::host::Host;
 use crate::pci::{Endpoint, Node, PciAddress};
 
-/// NCCL holds 256 elements, and adds two per device, and its GPU with up to 18 NVLinks.
+/// The most elements that the file may use. NCCL holds 256, and itself adds its GPU with up to 18
+/// NVLinks. It also adds two for each device, which `write` counts.
 const MAX_ELEMENTS: usize = 256 - 32;
 
 // NCCL tells what an element is by its class alone.
@@ -20,7 +22,8 @@ const SWITCH: u32 = 0x06_04_00;
 const GPU: u32 = 0x03_02_00;
 const NIC: u32 = 0x02_00_00;
 
-/// What hangs from a CPU or a switch, in bus order.
+/// The PCI functions directly below a CPU or a switch, in bus order, each with its class and its
+/// own branch.
 #[derive(Default)]
 struct Branch<'a>(BTreeMap<PciAddress, (&'a Node, u32, Branch<'a>)>);
 

@@ -9,8 +9,8 @@ pub struct Costs<'a> {
 }
 
 impl<'a> Costs<'a> {
-    /// The cost of a choice that NCCL must not make. Its own mark for one is -1, but NCCL 2.32
-    /// takes that from a tuner as the lowest cost of all.
+    /// The cost of a choice that NCCL must not make. NCCL itself marks such a choice with -1, but
+    /// NCCL 2.32 treats a -1 from a tuner as the lowest cost of all.
     pub const FORBIDDEN: f32 = 1e30;
 
     /// The table whose rows have `columns` entries each.
@@ -37,7 +37,7 @@ impl<'a> Costs<'a> {
         Some((Pair::from_numbers(row, column), cost))
     }
 
-    /// `None` if `pair` is not usable.
+    /// The cost of `pair`, or `None` if the pair is not usable.
     pub fn of(&self, pair: Pair) -> Option<f32> {
         self.entries.get(self.place(pair)?).copied().filter(|&cost| is_usable(cost))
     }
@@ -47,10 +47,10 @@ impl<'a> Costs<'a> {
         (column < self.columns).then_some(pair.algorithm as usize * self.columns + column)
     }
 
-    /// Strikes the entries at the rows and columns that `is_unsafe` picks.
+    /// Forbids the entries whose row and column `is_unsafe` picks.
     ///
-    /// NCCL fails a collective that has no choice left. So if they are all that is left, they stay,
-    /// and this returns false.
+    /// NCCL fails a collective that has no choice left. So if every usable entry is unsafe, nothing
+    /// is forbidden and this returns false.
     pub fn strike(&mut self, is_unsafe: impl Fn(usize, usize) -> bool) -> bool {
         if self.usable().all(|(row, column, _)| is_unsafe(row, column)) {
             return self.usable().next().is_none();
@@ -63,8 +63,9 @@ impl<'a> Costs<'a> {
         true
     }
 
-    /// Makes `pair` the cheapest if it is usable, but only just: `ncclGroupSimulateEnd` reports the
-    /// cost, and NCCL weighs it against those of kernels that are not in this table.
+    /// Makes `pair` the cheapest entry if it is usable, but only by a little:
+    /// `ncclGroupSimulateEnd` reports the cost, and NCCL compares it with the costs of kernels that
+    /// are not in this table.
     pub fn prefer(&mut self, pair: Pair) {
         if let (Some(_), Some(at), Some((_, least))) =
             (self.of(pair), self.place(pair), self.cheapest())

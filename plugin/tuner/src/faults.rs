@@ -8,20 +8,21 @@ use crate::release::{Nccl, Release};
 /// Something that some releases of NCCL do wrong, with any network plugin.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Fault {
-    /// What `WEFT_DISABLE_GUARD` calls it.
+    /// The fault's name in `WEFT_DISABLE_GUARD`.
     pub name: &'static str,
-    /// The releases that have it.
+    /// The releases that have the fault.
     pub releases: RangeInclusive<Release>,
     /// Completes "NCCL 2.28.9 ...".
     pub effect: &'static str,
-    /// Whether it corrupts data or crashes. An NCCL that hides its version is presumed to have
-    /// such a fault if it may, and no other.
+    /// Whether the fault corrupts data or crashes. An NCCL that hides its version is presumed to
+    /// have every grave fault that it could have, and no other fault.
     pub is_grave: bool,
-    /// Variables of NCCL's that avoid it. A value of `None` stands for the plugin's library.
+    /// The NCCL variables that avoid the fault. A value of `None` stands for the name of the
+    /// plugin's library.
     variables: &'static [(&'static str, Option<&'static str>)],
 }
 
-/// aws-ofi-nccl turns NVLS off for these releases too.
+/// NVLS is faulty over EFA. aws-ofi-nccl turns NVLS off for these releases too.
 pub const NVLS_OVER_EFA: Fault = Fault {
     name: "nvls-over-efa",
     releases: Release::OLDEST..=Release::new(18, 4),
@@ -30,7 +31,8 @@ pub const NVLS_OVER_EFA: Fault = Fault {
     variables: &[("NCCL_NVLS_ENABLE", Some("0"))],
 };
 
-/// The callback follows a pointer that is set only if the profiler has asked for certain events.
+/// NCCL's profiler callback dereferences a pointer that is set only if the profiler has asked for
+/// certain events.
 pub const PROFILER_CRASH: Fault = Fault {
     name: "profiler-crash",
     releases: Release::new(27, 0)..=Release::series(27),
@@ -39,7 +41,8 @@ pub const PROFILER_CRASH: Fault = Fault {
     variables: &[],
 };
 
-/// The next communicator then looks for `libnccl-net.so`. The variable is read before any plugin loads.
+/// NCCL forgets the plugin's name, so the next communicator looks for `libnccl-net.so`. NCCL reads
+/// the variable that avoids this before it loads any plugin, so only the user can set it.
 pub const FORGETS_PLUGIN: Fault = Fault {
     name: "forgets-plugin",
     releases: Release::new(28, 0)..=Release::series(29),
@@ -48,7 +51,8 @@ pub const FORGETS_PLUGIN: Fault = Fault {
     variables: &[("NCCL_NET_PLUGIN_REF_COUNT", Some("1"))],
 };
 
-/// The entry that it makes for the network's own library has no name by which to open it again.
+/// NCCL lists the network plugin's library as a GIN plugin too, but without a name, and so cannot
+/// open it again.
 pub const FORGETS_GIN: Fault = Fault {
     name: "forgets-gin",
     releases: Release::new(29, 7)..=Release::new(30, 4),
@@ -57,8 +61,9 @@ pub const FORGETS_GIN: Fault = Fault {
     variables: &[("NCCL_GIN_PLUGIN", None), ("NCCL_GIN_PLUGIN_REF_COUNT", Some("1"))],
 };
 
-/// The range stays open until the sweep in `tests/gpu` shows a release to be right. The variable
-/// keeps all-gather off PAT too, so it serves only where Weft's tuner cannot.
+/// PAT gives wrong averages. The range of releases stays open until the sweep in `tests/gpu` shows
+/// a release to be right. The variable also keeps all-gather off PAT, so it is used only where
+/// Weft's tuner is not.
 pub const PAT_AVERAGES: Fault = Fault {
     name: "pat-averages",
     releases: Release::new(31, 0)..=Release::LAST,
@@ -67,19 +72,20 @@ pub const PAT_AVERAGES: Fault = Fault {
     variables: &[("NCCL_PAT_ENABLE", Some("0"))],
 };
 
-/// From the oldest releases to the newest.
+/// Every fault, ordered from the oldest releases to the newest.
 pub const ALL: [&Fault; 5] =
     [&NVLS_OVER_EFA, &PROFILER_CRASH, &FORGETS_PLUGIN, &FORGETS_GIN, &PAT_AVERAGES];
 
 impl Fault {
-    /// Whether `nccl` has it, or must be presumed to.
+    /// Whether `nccl` has this fault, or must be presumed to have it.
     pub fn affects(&self, nccl: Nccl) -> bool {
         nccl.may_be(&self.releases) && (self.is_grave || nccl.release().is_some())
     }
 
-    /// The variables that avoid it, given a name by which NCCL can open the `plugin`.
+    /// The variables that avoid this fault. `plugin` is a name by which NCCL can open the plugin.
     ///
-    /// `None` if they need that name, and there is none that fits in NCCL's lists and in Weft's.
+    /// Returns `None` if a variable needs that name, and the name is missing, is too long, or has a
+    /// character that NCCL's lists or Weft's treat specially.
     pub fn variables<'a>(&self, plugin: Option<&'a str>) -> Option<Vec<(&'static str, &'a str)>> {
         let fits = |name: &&str| name.len() <= MAX_NAME_BYTES && !name.contains([' ', ',', '$']);
         let plugin = plugin.filter(fits);

@@ -6,7 +6,7 @@ use crate::faults::{
 use crate::protocols::integer;
 use crate::release::Nccl;
 
-/// All that the remedies depend on.
+/// Everything that the remedies depend on.
 pub struct Circumstances<'a> {
     #[allow(missing_docs)]
     pub nccl: Nccl,
@@ -24,16 +24,16 @@ pub struct Circumstances<'a> {
     pub user: &'a dyn Fn(&str) -> Option<String>,
 }
 
-/// How things stand with one fault.
+/// Whether the process is protected from one fault.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Standing {
-    /// It cannot strike, for this reason.
+    /// The fault cannot occur. The text says why.
     Guarded(String),
-    /// `WEFT_DISABLE_GUARD` names it.
+    /// `WEFT_DISABLE_GUARD` names the fault, so Weft leaves it alone.
     Disabled,
-    /// It can strike.
+    /// The fault can occur.
     Open {
-        /// Why Weft cannot prevent that.
+        /// Why Weft cannot prevent the fault.
         cause: String,
         /// What the user can do.
         fix: String,
@@ -93,12 +93,14 @@ impl Guard {
             });
         }
         if *fault == PAT_AVERAGES {
-            // Even beside the variable, since NCCL may load Weft's tuner when it was not expected to.
+            // This is set even if the variable is published too, since NCCL may load Weft's tuner
+            // when it was not expected to.
             self.strikes_pat = true;
             if circumstances.has_wefts_tuner {
                 return Standing::by_tuner();
             }
-            // Without PAT, such a collective would have no algorithm left.
+            // If `NCCL_ALGO` allows a collective only PAT, turning PAT off would leave that
+            // collective no algorithm.
             let is_only_pat = |list: &str| {
                 list.rsplit(':').next().is_some_and(|it| it.trim().eq_ignore_ascii_case("pat"))
             };
@@ -123,7 +125,9 @@ impl Guard {
         let mut settings = Vec::new();
         for (name, ours) in variables {
             let value = (circumstances.user)(name);
-            // Each is a switch or a count, but for the library, where the user's serves as well.
+            // The user's value undoes the remedy if it is zero where ours is not, or the reverse.
+            // The variable that names a library is the exception: the user's library serves as well
+            // as ours.
             let undoes = |theirs: &&String| {
                 Some(ours) != circumstances.plugin && (integer(theirs) == 0) != (integer(ours) == 0)
             };
@@ -141,7 +145,7 @@ impl Guard {
 }
 
 impl Standing {
-    /// That of [`PAT_AVERAGES`] under Weft's tuner.
+    /// The standing of [`PAT_AVERAGES`] when NCCL uses Weft's tuner.
     pub fn by_tuner() -> Self {
         Self::Guarded("Weft's tuner keeps reduce-scatter off PAT".to_owned())
     }

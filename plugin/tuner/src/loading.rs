@@ -7,11 +7,11 @@ use crate::release::Release;
 
 /// The longest name or path of a plugin that NCCL takes.
 pub const MAX_NAME_BYTES: usize = 254;
-/// The most entries of a list that it tries.
+/// The most entries of a list of plugins that NCCL tries.
 const MAX_ENTRIES: usize = 14;
 
 impl Release {
-    /// The newest whose rules are known to differ from those before.
+    /// The newest release whose rules for finding a plugin are known to differ from earlier ones.
     pub const NEWEST: Self = Self::series(30);
 
     /// Whether `NCCL_CONF_FILE` takes the place of `~/.nccl.conf`.
@@ -19,27 +19,27 @@ impl Release {
         self.minor >= 23
     }
 
-    /// Before, the home folder is that of the password database.
+    /// Whether `HOME` gives the home folder. Earlier releases take it from the password database.
     pub fn reads_home_variable(self) -> bool {
         self.minor >= 30
     }
 
-    /// Whether it takes Windows line ends in those files.
+    /// Whether this release accepts Windows line ends in its configuration files.
     pub fn drops_carriage_returns(self) -> bool {
         self.minor >= 30
     }
 
-    /// Whether it has GPU-initiated networking.
+    /// Whether this release has GPU-initiated networking.
     pub fn has_gin(self) -> bool {
         self.minor >= 28
     }
 
-    /// Whether it has the device code of EFA-GDA.
+    /// Whether this release has the device code of EFA-GDA.
     pub fn has_gda(self) -> bool {
         self.minor >= 31
     }
 
-    /// The newest net table that it knows.
+    /// The newest version of the net table that this release knows.
     pub fn net_table(self) -> u8 {
         match self.minor {
             ..=18 => 6,
@@ -52,13 +52,15 @@ impl Release {
         }
     }
 
-    /// What it passes to `dlopen` for a plugin of this `kind` (`net`, `tuner`, `gin` or `rma`), given
-    /// the `value` of that kind's variable. It tries each entry in turn, and takes from each the
-    /// first name that opens. An empty name is the main program.
+    /// The names that this release passes to `dlopen` for a plugin of this `kind` (`net`, `tuner`,
+    /// `gin` or `rma`), given the `value` of that kind's variable. NCCL tries each entry in turn,
+    /// and takes from each entry the first name that opens. An empty name stands for the main
+    /// program.
     pub fn library_names(self, kind: &str, value: Option<&OsStr>) -> Vec<Vec<OsString>> {
         let (since, takes_lists) = match kind {
             "net" => (Self::OLDEST.minor, self.minor >= 27),
-            // Until 2.21 no tuner of Weft's is used, so another takes no one's place.
+            // Releases before 2.21 never use Weft's tuner, so another tuner cannot displace it
+            // there.
             "tuner" => (21, false),
             "gin" => (29, true),
             _ => (30, true),

@@ -32,7 +32,7 @@ pub(crate) fn letters(text: &str) -> String {
     text.to_lowercase().replace(['_', '-', ' '], "")
 }
 
-/// A word of the user's, made fit for one line of a log.
+/// Quotes, escapes and shortens a word from the user, so that it fits in one line of a log.
 pub(crate) fn quoted(text: &str) -> String {
     format!("\"{:.40}\"", text.escape_debug().to_string())
 }
@@ -95,7 +95,7 @@ pub struct Pair {
 }
 
 impl Pair {
-    /// Every collective has it, and it is safe on every network.
+    /// The pair that every collective has, and that is safe on every network.
     pub const RING_SIMPLE: Self = Self { algorithm: Algorithm::Ring, protocol: Protocol::Simple };
 
     /// Each pair, in the order of NCCL's cost table.
@@ -105,7 +105,7 @@ impl Pair {
         Algorithm::ALL.iter().flat_map(row)
     }
 
-    /// The pair that has these numbers of NCCL's.
+    /// The pair with NCCL's numbers `algorithm` and `protocol`.
     pub fn from_numbers(
         algorithm: impl TryInto<usize>,
         protocol: impl TryInto<usize>,
@@ -114,7 +114,7 @@ impl Pair {
         Some(Self { algorithm, protocol: Protocol::from_number(protocol)? })
     }
 
-    /// Its bit in a set of pairs. The bits are in the order of [`Pair::all`].
+    /// This pair's bit in a set of pairs. The bits are in the order of [`Pair::all`].
     pub fn bit(self) -> u32 {
         1 << (self.algorithm as usize * Protocol::ALL.len() + self.protocol as usize)
     }
@@ -124,11 +124,11 @@ impl Pair {
         Self::all().filter(move |pair| set & pair.bit() != 0)
     }
 
-    /// Whether its chunk size may be changed.
+    /// Whether a rule may change the chunk size for this pair.
     ///
     /// With registered buffers on a Simple ring, NCCL's proxy derives the smallest slice from the
-    /// chunk, and its kernel from the size of the connection's buffer. They agree only for NCCL's
-    /// own chunk.
+    /// chunk size, while NCCL's kernel derives it from the size of the connection's buffer. The two
+    /// agree only for the chunk size that NCCL chose.
     pub fn takes_a_chunk(self) -> bool {
         self != Self::RING_SIMPLE
     }

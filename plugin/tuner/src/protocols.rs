@@ -1,8 +1,8 @@
 //! Keeping NCCL off LL and LL128 where the network may reorder bytes.
 //!
 //! With those protocols the GPU polls flags inside a buffer while data lands in it, so a flag that
-//! overtakes its data corrupts a collective in silence. NCCL cannot be told so by a property.
-//! Instead [`defence`] gives variables to publish, and a tuner calls [`veto`].
+//! overtakes its data silently corrupts a collective. No property of a network plugin can tell NCCL
+//! that. Instead [`defence`] gives variables to publish, and a tuner calls [`veto`].
 
 use crate::costs::Costs;
 use crate::names::{Collective, Named, Protocol};
@@ -55,8 +55,9 @@ pub fn defence(order: Order, user: impl Fn(&str) -> Option<String>) -> Defence {
     }
 
     // Send and receive heed neither NCCL_PROTO nor a tuner: they use LL for a small message if the
-    // connection has an LL buffer. Over the network it has one only if the user asks in one of two
-    // ways. The threshold is left alone otherwise, since it holds for NVLink too.
+    // connection has an LL buffer. A network connection has such a buffer only if the user sets one
+    // of the two variables below. Otherwise the threshold is left alone, since it also applies to
+    // NVLink.
     let number = |name| user(name).filter(|value| !value.is_empty()).map(|value| integer(&value));
     let has_ll_buffers = number("NCCL_ALLOC_P2P_NET_LL_BUFFERS") == Some(1)
         || number("NCCL_NET_SHARED_BUFFERS") == Some(0);
@@ -88,7 +89,8 @@ pub fn allows_unsafe(order: Order, value: &str) -> bool {
     by_collective(order, value).unwrap_or_else(|| List::new(value).allows_unsafe(order))
 }
 
-/// The syntax from NCCL 2.24, such as `LL,Simple;allreduce:^LL`. `None` if it does not parse.
+/// Like [`allows_unsafe`], for the syntax from NCCL 2.24 on, such as `LL,Simple;allreduce:^LL`.
+/// Returns `None` if `value` does not parse.
 fn by_collective(order: Order, value: &str) -> Option<bool> {
     let mut allowed = [true; Collective::ALL.len()];
     for entry in fields(value, ';') {
@@ -152,8 +154,8 @@ pub fn integer(text: &str) -> i64 {
         .fold(0_i64, |n, digit| n.saturating_mul(radix.into()).saturating_add(digit.into()))
 }
 
-/// Strikes the unsafe protocols from a tuner's cost table. If nothing else is in it, the user has
-/// excluded the rest, and has been warned by [`defence`].
+/// Forbids the unsafe protocols in a tuner's cost table. They stay if the table has nothing else:
+/// then the user has excluded the safe ones, and [`defence`] has warned of that.
 pub fn veto(order: Order, costs: &mut Costs<'_>) {
     if order != Order::Lines {
         costs.strike(|_, column| {

@@ -13,9 +13,9 @@ pub struct Release {
 }
 
 impl Release {
-    /// The oldest that Weft serves.
+    /// The oldest release that Weft supports.
     pub const OLDEST: Self = Self::new(18, 0);
-    /// It comes after every real release.
+    /// A value that sorts after every real release.
     pub const LAST: Self = Self::series(u8::MAX);
 
     /// The release 2.`minor`.`patch`.
@@ -66,20 +66,21 @@ impl FromStr for Release {
 /// What a process knows of the NCCL that it runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Nccl {
-    /// `ncclGetVersion` has told it.
+    /// `ncclGetVersion` has given the release.
     Known(Release),
-    /// NCCL is linked into something that hides its functions, and only its choice of net table shows.
+    /// NCCL is linked into a library that hides its symbols, so the only clue is which net table it
+    /// chose.
     Hidden {
         /// The version of that table.
         net_table: u8,
     },
-    /// Nothing at all.
+    /// Nothing is known.
     #[default]
     Unknown,
 }
 
 impl Nccl {
-    /// `None` unless it is known.
+    /// The release, if it is known.
     pub fn release(self) -> Option<Release> {
         match self {
             Self::Known(release) => Some(release),
@@ -87,7 +88,7 @@ impl Nccl {
         }
     }
 
-    /// Whether it may be one of `releases`. An unknown one is not taken to be.
+    /// Whether this NCCL may be one of `releases`. The answer is false if nothing is known of it.
     pub fn may_be(self, releases: &RangeInclusive<Release>) -> bool {
         match self {
             Self::Known(release) => releases.contains(&release),

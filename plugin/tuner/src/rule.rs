@@ -1,4 +1,4 @@
-//! A rule: for which questions, which choice.
+//! A rule: the choice to make for the collectives that it matches.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -19,7 +19,7 @@ pub struct Shape {
 /// What NCCL asks a tuner about.
 #[derive(Clone, Copy, Debug)]
 pub struct Question {
-    /// `None` for one that only a newer NCCL knows.
+    /// The collective, or `None` for one that only a newer NCCL knows.
     pub collective: Option<Collective>,
     /// The larger of one rank's input and its output.
     pub bytes: usize,
@@ -29,18 +29,18 @@ pub struct Question {
     pub is_registered: bool,
 }
 
-/// How to run a collective. What is `None` is left to NCCL.
+/// How to run a collective. A field that is `None` is left to NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Choice {
     #[allow(missing_docs)]
     pub pair: Pair,
-    /// The most channels. NCCL cuts it to those that the communicator has.
+    /// The most channels to use. NCCL caps the number at the channels that the communicator has.
     pub channels: Option<usize>,
-    /// The chunk size in bytes. NCCL cuts it to what its buffers hold.
+    /// The chunk size in bytes. NCCL caps it at what its buffers hold.
     pub chunk: Option<usize>,
 }
 
-/// A choice, and the questions that it answers. What is `None` matches all.
+/// A choice, and the questions that it answers. A field that is `None` matches every value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Rule {
@@ -56,7 +56,8 @@ pub struct Rule {
 impl Choice {
     /// NCCL has no more channels than this.
     pub(crate) const CHANNELS: RangeInclusive<usize> = 1..=64;
-    /// NCCL rounds a chunk down to a multiple of up to 1,920 bytes, and divides by the result.
+    /// The chunk sizes that a rule may give. NCCL rounds a chunk down to a multiple of up to 1,920
+    /// bytes and then divides by the result, so a tiny chunk would divide by zero.
     pub(crate) const CHUNKS: RangeInclusive<usize> = 4 << 10..=1 << 30;
 }
 
@@ -78,13 +79,13 @@ impl Rule {
         Self { collective, nodes, ranks, bytes, pipelined: None, is_registered: None, choice }
     }
 
-    /// Whether it is for communicators of that `shape`.
+    /// Whether the rule applies to communicators of that `shape`.
     pub fn fits(&self, shape: Shape) -> bool {
         self.nodes.is_none_or(|it| it == shape.nodes)
             && self.ranks.is_none_or(|it| it == shape.ranks)
     }
 
-    /// Whether it matches a question of such a communicator.
+    /// Whether the rule matches `question` on a communicator of that `shape`.
     pub fn answers(&self, shape: Shape, question: &Question) -> bool {
         question.collective == Some(self.collective)
             && self.bytes.contains(&question.bytes)

@@ -13,10 +13,10 @@ pub const SYMBOL: &str = "ncclWeftTrialsPlugin_v1";
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Table {
-    /// Makes the rules in this text of a tuner file those of every communicator, whatever
-    /// conditions it names.
+    /// Parses `text` as a tuner file and gives its rules to every communicator, ignoring the file's
+    /// conditions.
     pub use_rules: unsafe extern "C" fn(text: *const c_char) -> c_uint,
-    /// Tells of the last collective since `use_rules`.
+    /// Reports what the tuner saw of the last collective since `use_rules`.
     pub observe: unsafe extern "C" fn(seen: *mut Seen) -> c_uint,
     /// Writes the text of a tuner file that has the conditions of this process and no rules. It
     /// needs a communicator.
@@ -27,14 +27,15 @@ pub struct Table {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Seen {
-    /// That of its communicator.
+    /// The shape of the collective's communicator.
     pub shape: Shape,
     /// The pairs that were left after the vetoes, as a set of [bits](crate::Pair::bit).
     pub usable: u32,
-    /// The bit of the one that NCCL would take by itself.
+    /// The bit of the pair that NCCL would take by itself.
     pub nccls: u32,
-    /// The bit of the one that a rule put in its place, or 0.
+    /// The bit of the pair that a rule chose instead, or 0.
     pub chosen: u32,
-    /// The chunk size that NCCL had found, or 0 if it does not ask about those.
+    /// The chunk size that NCCL had computed, or 0 if this NCCL does not ask a tuner about chunk
+    /// sizes.
     pub chunk: usize,
 }

@@ -12,7 +12,8 @@ use crate::rule::{Choice, Question, Rule, Shape};
 
 /// Above this many ranks NCCL multiplies a ring's costs for fp8 by 1024, since it loses precision.
 const MOST_RANKS_FOR_FP8_RINGS: usize = 8;
-/// A tuner is not told the type. A ring that costs this many times the least is taken to be such a one.
+/// A tuner is not told the data type. A ring that costs this many times the cheapest entry is
+/// assumed to have been penalised for fp8, and rules do not choose it.
 const FP8_PENALTY: f32 = 128.0;
 
 /// What holds for every communicator of a process.
@@ -20,15 +21,16 @@ const FP8_PENALTY: f32 = 128.0;
 pub struct Policy {
     /// How much of a write lands in order.
     pub order: Order,
-    /// Whether a communicator of one node is free of that order, since only NVLink joins its ranks.
+    /// Whether a communicator of one node may use every protocol, since only NVLink joins its
+    /// ranks.
     pub spares_one_node: bool,
     /// Whether reduce-scatter is kept off PAT.
     pub strikes_pat: bool,
-    /// The first that matches and is usable wins.
+    /// The rules. The first rule that matches and is usable wins.
     pub rules: Arc<[Rule]>,
     /// `NCCL_ALGO`, which NCCL 2.21 ignores once a tuner has chosen.
     pub algorithms: Option<String>,
-    /// `NCCL_PROTO`, likewise.
+    /// `NCCL_PROTO`, which NCCL 2.21 also ignores once a tuner has chosen.
     pub protocols: Option<String>,
 }
 
@@ -37,11 +39,11 @@ pub struct Policy {
 pub struct Answer {
     /// The pairs that were left after the vetoes, as a set of [bits](Pair::bit).
     pub usable: u32,
-    /// The one of them that NCCL would take by itself.
+    /// The usable pair that NCCL would take by itself.
     pub nccls: Option<Pair>,
-    /// What a rule put in its place.
+    /// The choice that a rule made instead.
     pub choice: Option<Choice>,
-    /// Whether PAT had to stay, since the user has ruled out all else.
+    /// Whether PAT had to stay usable, since the user has ruled out every other algorithm.
     pub is_left_on_pat: bool,
 }
 
@@ -50,12 +52,15 @@ pub struct Answer {
 pub struct Tuner {
     policy: Policy,
     shape: Shape,
-    /// NCCL connects each algorithm as it is first used. Ranks with different rules would wait for
-    /// different peers, and never get to compare them. So the first launch goes without rules.
+    /// Whether the first launch has happened. That launch ignores the rules. NCCL connects each
+    /// algorithm when it is first used, so ranks with different rules would wait for different
+    /// peers, and would never get to compare their rules.
     has_launched: bool,
-    /// Only a launch asks for chunk sizes. Without that sign, the first question counts as one.
+    /// Whether NCCL asks for chunk sizes, which it does only for a real launch. If NCCL does not
+    /// ask, the first question is taken to be the first launch.
     is_asked_for_chunks: bool,
-    /// By collective. The question of a chunk size gives one channel's share, which no rule can match.
+    /// The latest choice for each collective. When NCCL asks for a chunk size it gives only one
+    /// channel's share of the bytes, so the rule cannot be looked up again then.
     last_choices: [Option<Choice>; Collective::ALL.len()],
 }
 
@@ -97,10 +102,11 @@ impl Tuner {
         Answer { usable, nccls, choice, is_left_on_pat }
     }
 
-    /// For NCCL 2.21, which shows no costs and takes whatever is named. `None` leaves the choice to it.
+    /// Chooses for NCCL 2.21, which gives no cost table and takes whatever pair the tuner names.
+    /// `None` leaves the choice to NCCL.
     ///
-    /// A rule is followed only to a pair that is sure to work. That leaves out LL128, which NCCL
-    /// allows or not by the machine.
+    /// A rule is followed only if its pair is sure to work. That leaves out LL128, which NCCL
+    /// allows on some machines and not on others.
     pub fn name(&mut self, question: &Question, has_nvls: bool) -> Option<Choice> {
         let Policy { order, algorithms, protocols, .. } = &self.policy;
         let is_all_reduce = question.collective == Some(Collective::AllReduce);
@@ -161,7 +167,8 @@ impl Tuner {
         match choice.filter(|choice| Some(choice.pair) == pair && choice.pair.takes_a_chunk()) {
             Some(Choice { pair, chunk: Some(chunk), .. }) => match pair.algorithm {
                 Algorithm::Tree | Algorithm::Ring | Algorithm::Pat => chunk,
-                // These have smaller buffers than the ones by which NCCL caps a chunk.
+                // The other algorithms have smaller buffers than those by which NCCL caps a chunk,
+                // so their chunk may only shrink.
                 _ => chunk.min(nccls),
             },
             _ => nccls,

@@ -1,6 +1,7 @@
-//! Queue pairs that a GPU drives, with the counters by which it sees what they have done.
+//! Queue pairs that a GPU drives, with the counters by which the GPU sees what they have done.
 //!
-//! Nothing here posts work or reads a completion. It opens the NIC's objects, and tells where they are.
+//! Nothing here posts work or reads a completion. This module only opens the NIC's objects, and
+//! tells where they are in memory.
 
 mod nic;
 mod queue_pairs;

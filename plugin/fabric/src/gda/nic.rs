@@ -10,14 +10,16 @@ use crate::fid::call;
 use crate::rail::{Domain, Nic, Region};
 use crate::{Access, Error, Memory, NicInfo, Version};
 
-/// Under an older API the provider promises counters of 64 bits, and so refuses those of the NIC.
+/// The API to ask for. Under an older one the provider promises counters of 64 bits, and so refuses
+/// to use the NIC's.
 const API: Version = Version(2, 5);
-/// The first libfabric whose table of operations is whole.
+/// The first libfabric whose `fi_efa_ops_gda` has every function that Weft calls.
 const WITH_COUNTERS: Version = Version(2, 6);
-/// To ask for more inline bytes than the 32 of a narrow work request makes them wide.
+/// A narrow work request holds 32 inline bytes. Asking for more gets wide work requests.
 pub(super) const WIDE_INLINE_BYTES: usize = 64;
 
-/// A NIC of `efa-direct`. All of a process share one domain on it, and so their address handles.
+/// A NIC of `efa-direct`, opened for GPU-driven GIN. All `GdaNic`s of a process on one NIC share a
+/// domain, and so share their address handles.
 pub struct GdaNic {
     pub(super) domain: Arc<Domain>,
     pub(super) nic: Arc<Nic>,
@@ -28,7 +30,8 @@ pub struct GdaNic {
 }
 
 impl GdaNic {
-    /// The error [is unimplemented](Error::is_unimplemented) if libfabric is to blame.
+    /// Opens the NIC. If libfabric is too old or lacks the feature, the error
+    /// [is unimplemented](Error::is_unimplemented).
     pub fn open(offer: &NicInfo) -> Result<Self, Error> {
         let library = offer.info.library;
         let lacking = |text: String| Error { call: "fi_getinfo", code: sys::FI_ENOSYS, text };
@@ -41,8 +44,9 @@ impl GdaNic {
         let absent =
             || Error::invalid("fi_getinfo", format!("{} is not a NIC of efa-direct", offer.domain));
         let narrow = library.rediscover(offer, API, 0)?.ok_or_else(absent)?;
-        // Counters are read while other threads open and close things.
-        // SAFETY: the entry is ours, and a NIC's has its `domain_attr`.
+        // Counters are read while other threads open and close objects of the same domain.
+        // SAFETY: this `fi_info` is our own copy, and `NicInfo::new` has checked that it has a
+        // `domain_attr`.
         unsafe { (*(*narrow.info.as_ptr()).domain_attr).threading = sys::FI_THREAD_SAFE };
         let nic = Nic::named(&offer.domain);
         let domain = nic.gda_domain(&narrow)?;
@@ -54,7 +58,8 @@ impl GdaNic {
                 ops.ops_open(FI_EFA_GDA_OPS.as_ptr(), 0, &raw mut ops, ptr::null_mut())
             )
         })?;
-        // SAFETY: by that name the provider gives this table, all of which is there in this version.
+        // SAFETY: for that name the provider gives an `fi_efa_ops_gda`, which is complete from
+        // `WITH_COUNTERS` on.
         let ops = unsafe { ops.cast::<fi_efa_ops_gda>().read() };
         Ok(Self {
             wide: library.rediscover(offer, API, WIDE_INLINE_BYTES)?,
@@ -65,7 +70,7 @@ impl GdaNic {
         })
     }
 
-    /// The NIC as it is offered for this use.
+    /// The NIC as libfabric offers it for GPU-driven GIN.
     pub fn info(&self) -> &NicInfo {
         &self.narrow
     }
@@ -77,7 +82,8 @@ impl GdaNic {
 
     /// How many counters the NIC has, if libfabric tells.
     pub fn max_counters(&self) -> Option<usize> {
-        // SAFETY: a NIC's entry has its `domain_attr`, and libfabric 1.17 has this field.
+        // SAFETY: `NicInfo::new` has checked that there is a `domain_attr`, and libfabric 1.17 has
+        // this field.
         Some(unsafe { (*(*self.narrow.info.as_ptr()).domain_attr).cntr_cnt })
             .filter(|&count| count > 0)
     }
@@ -85,9 +91,9 @@ impl GdaNic {
     /// Registers `memory` for our own reads and writes, and for those of peers.
     ///
     /// # Safety
-    /// The memory is what it is said to be, and stays valid until the region is dropped.
+    /// `memory` is of the kind that it claims, and stays valid until the region is dropped.
     pub unsafe fn register(&self, memory: &Memory<'_>) -> Result<GdaRegion, Error> {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller vouches for the kind of the memory and for its lifetime.
         let region = unsafe { Region::open(&self.domain, memory, Access::Window) }?;
         // SAFETY: the region is open.
         let local_key = u32::try_from(unsafe { (self.ops.get_mr_lkey)(region.mr.as_ptr()) });
@@ -98,11 +104,11 @@ impl GdaNic {
     }
 }
 
-/// Registered memory. Once this has been dropped, work that names it fails.
+/// Registered memory. Once the region has been dropped, work requests that name it fail.
 pub struct GdaRegion {
-    /// The key of our own work requests.
+    /// The key by which our own work requests name the memory.
     pub local_key: u32,
-    /// The key of a peer's.
+    /// The key by which a peer's work requests name the memory.
     pub remote_key: u32,
     _region: Region,
     _domain: Arc<Domain>,

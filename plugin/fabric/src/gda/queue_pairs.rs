@@ -12,7 +12,7 @@ use crate::Error;
 use crate::fid::{Fid, call};
 use crate::rail::{Endpoint, address_of, enable, open_eq};
 
-/// The depth of a queue that is never used. rdma-core gives no send queue less.
+/// The depth for a queue that is never used. rdma-core makes no send queue shorter.
 const LEAST_DEPTH: usize = 32;
 
 /// A zeroed word of GPU memory, in which a NIC keeps a count.
@@ -26,22 +26,23 @@ pub struct CounterPlace<'a> {
 /// What a queue pair needs in order to post work.
 #[derive(Clone, Copy, Debug)]
 pub struct Sender<'a> {
-    /// Where its finished writes and reads are counted.
+    /// Where the NIC counts the queue pair's finished writes and reads.
     pub finished: CounterPlace<'a>,
-    /// Whether its entries have 128 bytes, and so can hold the bytes of a small write.
+    /// Whether the entries of the send queue have 128 bytes, and so can hold the bytes of a small
+    /// write.
     pub is_wide: bool,
-    /// The entries that it should have, if fewer than the NIC allows will do.
+    /// How many entries the send queue should have. With `None` it has as many as the NIC allows.
     pub depth: Option<usize>,
 }
 
 /// An open queue pair.
 #[derive(Clone, Copy, Debug)]
 pub struct QueuePair {
-    /// With `key`, what a work request calls it.
+    /// A peer's work request names the queue pair by this number and by `key`.
     pub number: u16,
     #[allow(missing_docs)]
     pub key: u32,
-    /// Set if it was opened with a [`Sender`].
+    /// Set if the queue pair was opened with a [`Sender`].
     pub send_queue: Option<SendQueue>,
 }
 
@@ -52,7 +53,7 @@ pub struct SendQueue {
     pub ring: u64,
     pub doorbell: u64,
     pub entry_bytes: u32,
-    /// A power of two.
+    /// How many entries the ring has, which is a power of two.
     pub entries: u32,
     /// The most entries that may be written before the doorbell is rung.
     pub max_batch: u32,
@@ -60,7 +61,7 @@ pub struct SendQueue {
     pub inline_bytes: u32,
 }
 
-/// A counter of finished work, with how many of its errors have been passed on.
+/// A counter of finished work, and how many of its errors have been reported so far.
 struct Finished {
     counter: Fid<sys::fid_cntr>,
     errors: u64,
@@ -73,8 +74,9 @@ pub struct QueuePairs {
     endpoints: Vec<Endpoint>,
     finished: Vec<Finished>,
     arrivals: Vec<Fid<sys::fid_cntr>>,
-    /// Each that posts has its own, since closing an endpoint drains its queue, and libfabric must
-    /// not meet the completions of a live one. The others make none, and share the first.
+    /// Each queue pair that posts has a completion queue of its own. Closing an endpoint drains its
+    /// queue, and libfabric must not meet the completions of a live endpoint there. Queue pairs
+    /// that do not post make no completions, and share the first queue.
     cqs: Vec<Fid<sys::fid_cq>>,
     av: Fid<sys::fid_av>,
     eq: Fid<sys::fid_eq>,
@@ -82,7 +84,7 @@ pub struct QueuePairs {
 }
 
 impl QueuePairs {
-    /// It has none yet.
+    /// An empty set of queue pairs on `nic`.
     pub fn new(nic: &Arc<GdaNic>) -> Result<Self, Error> {
         let domain = &nic.domain;
         let (eq, av, idle) =
@@ -91,11 +93,11 @@ impl QueuePairs {
         Ok(Self { endpoints, finished, arrivals, cqs: vec![idle], av, eq, nic: Arc::clone(nic) })
     }
 
-    /// Opens one more. It posts if it has a `sender`, and counts the writes that land through it if
-    /// there is a place for those `arrivals`.
+    /// Opens one more queue pair. It can post work if it has a `sender`. It counts the writes that
+    /// land through it if there is a place for those `arrivals`.
     ///
     /// # Safety
-    /// Both places stay valid, and hold nothing else, until `self` is dropped.
+    /// The places of both counters stay valid, and hold nothing else, until `self` is dropped.
     pub unsafe fn open(
         &mut self,
         sender: Option<Sender<'_>>,
@@ -109,7 +111,8 @@ impl QueuePairs {
             .ok_or_else(|| Error::invalid("fi_getinfo", "no wide entries"))?
             .info
             .try_clone()?;
-        // SAFETY: the copy is ours, and a NIC's entry has both structs.
+        // SAFETY: this `fi_info` is our own copy, and `NicInfo::new` has checked that it has both
+        // structs.
         let (tx, rx) = unsafe { (&mut *(*info.as_ptr()).tx_attr, &mut *(*info.as_ptr()).rx_attr) };
         let depth = sender.map_or(LEAST_DEPTH, |sender| sender.depth.unwrap_or(tx.size));
         (tx.size, rx.size) = (depth.max(LEAST_DEPTH).min(tx.size), LEAST_DEPTH.min(rx.size));
@@ -128,7 +131,7 @@ impl QueuePairs {
             self.arrivals.push(counter);
         }
         bindings.push((self.cqs[cq].fid(), sys::FI_TRANSMIT | sys::FI_RECV));
-        // SAFETY: they are fields of `self`, which closes its endpoints first.
+        // SAFETY: the bound objects belong to `self`, which closes its endpoints first.
         let endpoint = unsafe { nic.domain.open_endpoint(&info, bindings) }?;
         let endpoint = enable(&info.library, endpoint, &nic.nic)?;
         let address = address_of(&info.library, &endpoint)?;
@@ -137,13 +140,13 @@ impl QueuePairs {
         self.look_up(&address).map(|(_, number, key)| QueuePair { number, key, send_queue })
     }
 
-    /// What a peer gives to [`Self::reach`]. One must have been opened.
+    /// The address that a peer passes to [`Self::reach`]. Panics if no queue pair has been opened.
     pub fn address(&self) -> Result<Vec<u8>, Error> {
         address_of(&self.nic.domain.library, &self.endpoints[0])
     }
 
-    /// The address handle of the NIC that has a peer's `address`. A NIC also takes reads and writes
-    /// only from those that it has a handle for.
+    /// Makes an address handle for the NIC that has a peer's `address`. The target of a read or a
+    /// write needs one too, since a NIC takes those only from NICs that it has a handle for.
     pub fn reach(&mut self, address: &[u8]) -> Result<u16, Error> {
         if address.len() != self.address()?.len() {
             return Err(Error::invalid(
@@ -156,14 +159,14 @@ impl QueuePairs {
 
     /// How many writes and reads have failed since the last call.
     ///
-    /// A kernel knows only the count of those that have succeeded, and would wait without end for
-    /// their entries. So the failed ones are added to it.
+    /// A kernel sees only the count of operations that have succeeded, and would wait for ever for
+    /// the entries of failed ones. So this adds the failures to that count.
     pub fn release_failed(&mut self) -> u64 {
         let release = |Finished { counter, errors }: &mut Finished| {
             // SAFETY: the counter is open, and its domain allows calls from any thread.
             let all = unsafe { call!(counter, ops.readerr()) } as u64;
             let new = all.saturating_sub(std::mem::replace(errors, all));
-            // SAFETY: as above.
+            // SAFETY: the counter is open, and its domain allows calls from any thread.
             let added = if new > 0 { unsafe { call!(counter, ops.add(new)) } } else { 0 };
             if let Err(error) = self.nic.domain.library.check("fi_cntr_add", added) {
                 log::warn!(
@@ -176,7 +179,8 @@ impl QueuePairs {
         self.finished.iter_mut().map(release).sum()
     }
 
-    /// Its errors are counted in host memory, where they can be read at no cost.
+    /// Opens a counter whose count of successes is at `place`. Its errors are counted in host
+    /// memory, where they can be read at no cost.
     fn open_counter(&self, place: CounterPlace<'_>) -> Result<Fid<sys::fid_cntr>, Error> {
         let (domain, open) = (&self.nic.domain, self.nic.ops.cntr_open_ext);
         let (fd, offset, type_) =
@@ -223,7 +227,8 @@ impl QueuePairs {
         })
     }
 
-    /// Makes `address` known, and gives its address handle, its queue pair's number, and that one's key.
+    /// Inserts `address` into the address vector. Returns its address handle, and the number and
+    /// the key of its queue pair.
     fn look_up(&mut self, address: &[u8]) -> Result<(u16, u16, u32), Error> {
         let (domain, mut index) = (&self.nic.domain, sys::FI_ADDR_NOTAVAIL);
         let _alone = domain.control.lock();

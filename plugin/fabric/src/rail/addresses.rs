@@ -16,8 +16,8 @@ use crate::library::text;
 
 pub(super) struct Addresses {
     references: BTreeMap<sys::fi_addr_t, usize>,
-    /// The peers whose handshake is over, where writes must wait for that. Those providers remove
-    /// no address, so a number never comes to mean another peer.
+    /// The peers whose handshake is over, on the providers where writes must wait for that. Those
+    /// providers remove no address, so a number never comes to mean another peer.
     pub greeted: BTreeSet<sys::fi_addr_t>,
     /// On EFA, the peer's NIC for each address in the vector. These are counted in [`Nic::handles`].
     gids: BTreeMap<sys::fi_addr_t, Gid>,
@@ -85,7 +85,8 @@ impl<T: Copy + Default> Rail<T> {
         Ok(number)
     }
 
-    /// EFA gives the same answer whatever kept it from making an address handle.
+    /// The error for a failed insert. It names both likely causes, since EFA gives the same answer
+    /// whatever kept it from making an address handle.
     #[cold]
     fn explain_refusal(&self, status: isize) -> Error {
         let mut error = self.library.check("fi_av_insert", status).err().unwrap_or_else(|| {
@@ -100,7 +101,7 @@ impl<T: Copy + Default> Rail<T> {
         error
     }
 
-    /// As [`Self::insert`], for this rail's own address.
+    /// Like [`Self::insert`], for this rail's own address.
     pub fn insert_itself(&mut self) -> Result<u64, Error> {
         let address = self.data_address.clone();
         self.insert(&address)
@@ -125,7 +126,8 @@ impl<T: Copy + Default> Rail<T> {
     /// Undoes one [`Self::insert`].
     ///
     /// # Safety
-    /// After the last of them, no operation names `number`: neither one in flight nor a new one.
+    /// Once the last insert of an address has been undone, no operation names `number`: neither one
+    /// in flight nor a new one.
     pub unsafe fn remove(&mut self, mut number: u64) {
         let Some(references) = self.addresses.references.get_mut(&number) else { return };
         *references -= 1;
@@ -138,7 +140,8 @@ impl<T: Copy + Default> Rail<T> {
                 self.addresses.uncount_handle(gid);
             }
             let _alone = self.domain.control.lock();
-            // SAFETY: it is in the vector, and the caller is done with it.
+            // SAFETY: the address is in the vector, and the caller promises that no operation names
+            // it.
             let status = unsafe { call!(self.domain.av(), ops.remove(&raw mut number, 1, 0)) };
             if let Err(error) = self.library.check("fi_av_remove", status) {
                 log::warn!("{}: {error}", self.name);

@@ -23,21 +23,24 @@ pub(super) type Gid = [u8; 16];
 /// One process's use of a NIC. It lasts until the last rail on that NIC has closed.
 pub(crate) struct Nic {
     pub endpoints: AtomicUsize,
-    /// Held while a rail opens on a shared domain. The `efa` fabric closes its shared memory when the
-    /// first endpoint forbids it, and fails at that if another rail has objects there by then.
+    /// Held while a rail opens on a shared domain. The `efa` fabric closes its shared memory when
+    /// the first endpoint forbids that, and the close fails if another rail has opened objects
+    /// there by then.
     pub(super) opening: Mutex<()>,
     /// The domains that rails share. There are several only if rails differ in their profiles, as
     /// when one takes GPU memory and another does not.
     shared: Mutex<Vec<Weak<Domain>>>,
     /// The domain of GPU-driven GIN, which needs a newer API than the rails ask for.
     for_gda: Mutex<Weak<Domain>>,
-    /// The address vectors of closed rails, oldest first, where domains interfere.
+    /// The address vectors of closed rails, oldest first. They are kept open only where
+    /// [domains interfere](Profile::domains_interfere).
     kept: Mutex<VecDeque<Objects>>,
     /// How many addresses use each address handle, by protection domain and peer.
     pub(super) handles: Mutex<BTreeMap<(usize, Gid), usize>>,
 }
 
-/// By process id and name. The child of a `fork` has its parent's entries, and leaves them alone.
+/// Each NIC in use, by process id and name. The child of a `fork` inherits its parent's entries,
+/// and leaves them alone.
 static NICS: Mutex<Vec<(u32, String, Weak<Nic>)>> = Mutex::new(Vec::new());
 
 impl Nic {
@@ -103,14 +106,14 @@ pub(crate) struct Domain {
     pub profile: Profile,
 }
 
-// SAFETY: a domain that is not shared is reached through one rail alone. On one that is, every call
-// on the fabric or the domain is made under `control`, and its threading level lets each rail use
-// its own endpoints and queue meanwhile.
+// SAFETY: a domain that is not shared is reached through one rail alone. On a shared domain, every
+// call on the fabric or the domain is made under `control`, and the threading level lets each rail
+// use its own endpoints and queue meanwhile.
 unsafe impl Sync for Domain {}
 
 impl Domain {
     fn open(nic: &NicInfo) -> Result<Self, Error> {
-        // The provider may keep or change what it is given.
+        // The provider may keep or change the `fi_info` that it is given, so it gets a copy.
         let copy = nic.info.try_clone()?;
         let (library, info, profile) = (copy.library, copy.as_ptr(), nic.profile);
         // SAFETY: `info` came from this library, and each call stores an object of the kind asked for.
@@ -151,10 +154,12 @@ impl Domain {
         }
     }
 
-    /// Opens an endpoint from an entry like the domain's own, and binds objects to it, each with its flags.
+    /// Opens an endpoint from an `info` that matches the domain's own, and binds objects to the
+    /// endpoint, each with its flags.
     ///
     /// # Safety
-    /// Those are open objects of this domain or its fabric, which are closed after the endpoint.
+    /// The `bindings` are open objects of this domain or its fabric, and are closed after the
+    /// endpoint.
     pub unsafe fn open_endpoint(
         &self,
         info: &Info,
@@ -173,23 +178,25 @@ impl Domain {
         }
     }
 
-    /// Opens an object on this domain or its fabric. It opens and closes under the control lock.
+    /// Opens an object on this domain or its fabric. The object is opened, and later closed, under
+    /// the control lock.
     ///
     /// # Safety
-    /// As for [`Fid::open`].
+    /// `open` meets the contract of [`Fid::open`].
     pub unsafe fn open_object<T>(
         &self,
         call: &'static str,
         open: impl FnOnce(*mut *mut T) -> isize,
     ) -> Result<Fid<T>, Error> {
         let _alone = self.control.lock();
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller promises that `open` meets the contract of `Fid::open`.
         let object = unsafe { Fid::open(&self.library, call, open) }?;
         Ok(object.closing_under(&self.control))
     }
 }
 
-/// The fields are in the order in which they must be closed.
+/// A rail's address vector and its domain. The fields are in the order in which they must be
+/// closed.
 struct Objects {
     av: Fid<sys::fid_av>,
     domain: Arc<Domain>,
@@ -202,11 +209,11 @@ impl Objects {
     }
 }
 
-/// Where domains interfere, waits until no other thread opens or closes one.
+/// Where domains interfere, waits until no other thread is opening or closing a domain.
 ///
-/// Where domains call CUDA, that thread may be in `cudaFree`, behind a kernel that in turn waits for
-/// this thread's connection. So the wait ends after a while, since a rare race on the provider's list
-/// of domains is better than that certain hang.
+/// Where domains call CUDA, that other thread may be in `cudaFree`, behind a kernel that in turn
+/// waits for this thread's connection. So there the wait ends after a while, since a rare race on
+/// the provider's list of domains is better than that certain hang.
 fn take_turn(profile: &Profile) -> Option<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
     match (profile.domains_interfere, profile.domains_call_cuda) {
@@ -218,8 +225,9 @@ fn take_turn(profile: &Profile) -> Option<MutexGuard<'static, ()>> {
 
 /// A rail's hold on its domain, with the address vector that it has there.
 ///
-/// Where [`domains_interfere`](Profile::domains_interfere), both stay open after the rail has closed,
-/// until no other rail uses the NIC.
+/// Where [`domains_interfere`](Profile::domains_interfere), the domain and the vector stay open
+/// after the rail has closed, until no other rail uses the NIC or [`MOST_KEPT`] later ones are
+/// kept.
 pub(super) struct DomainLease {
     objects: ManuallyDrop<Objects>,
     pub nic: Arc<Nic>,

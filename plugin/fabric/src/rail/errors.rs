@@ -1,4 +1,4 @@
-//! Reading error entries, and finding out whose they are.
+//! Reading error entries, and finding out which operation or peer each one concerns.
 
 use std::ffi::{c_char, c_void};
 use std::ptr;
@@ -12,10 +12,10 @@ use crate::library::text;
 use crate::status::Status;
 use crate::{Error, Profile};
 
-/// The most entries that one look takes from the event queue.
+/// The most entries that one call of `check_events` takes from the event queue.
 const EVENTS_PER_LOOK: usize = 1024;
 
-/// What an error is put down to.
+/// What an error concerns.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Subject {
     /// Our operation that has this context.
@@ -30,7 +30,8 @@ pub(super) enum Subject {
 #[repr(C)]
 struct Padded<T>(T, [u64; 8]);
 
-/// The context of the operation that has failed, or null if the entry's is a leftover.
+/// The context of the operation that has failed, or null if the entry's context is left over from
+/// another operation.
 fn context_of(entry: &sys::fi_cq_err_entry, profile: &Profile) -> *mut c_void {
     let is_stale = if entry.flags & (sys::FI_REMOTE_WRITE | sys::FI_REMOTE_READ) != 0 {
         !profile.writes_name_receives
@@ -60,10 +61,10 @@ impl<T> Drop for Rail<T> {
     fn drop(&mut self) {
         self.sweeper.find_accepted();
         // From libfabric 2.3.1, a read of `efa-direct`'s queue that meets an error behind some
-        // successes leaves the NIC's poll open until that error is taken. To close an endpoint
+        // successes leaves the NIC's poll open until that error is taken. Closing an endpoint
         // meanwhile would use freed memory, or spin on a lock that this thread holds.
         if self.profile.direct {
-            // This takes no new completions from the NIC, so it ends.
+            // Reading errors takes no new completions from the NIC, so the loop ends.
             while let Ok(Some(_)) = self.next_error_entry() {}
         }
     }
@@ -83,7 +84,7 @@ impl<T: Copy + Default> Rail<T> {
     #[cold]
     #[inline(never)]
     pub(super) fn on_poll_error(&mut self, status: isize) {
-        // No later poll may take another error before this one is told.
+        // No later poll may take another error before this one has been reported.
         self.batch.pending = true;
         let error = if status == -(sys::FI_EAVAIL as isize) {
             self.read_error().unwrap_or_else(|error| Some((Subject::Rail, error)))
@@ -93,15 +94,17 @@ impl<T: Copy + Default> Rail<T> {
         self.batch.error = error.map(|(subject, error)| (subject, error.into()));
     }
 
-    /// Takes an error entry, and gives what there is to tell of it.
+    /// Takes an error entry, and returns the error with its subject. Returns `None` if there is
+    /// nothing to report.
     fn read_error(&mut self) -> Result<Option<(Subject, Error)>, Error> {
         let Some(entry) = self.next_error_entry()? else { return Ok(None) };
         let pointer = context_of(&entry, &self.profile);
         if self.profile.may_repeat_errors
             && self.contexts.role_of_unposted(pointer) == Some(Role::Transfer)
         {
-            // It is for one more packet of a transfer that has failed already. Each time, the provider
-            // has unlinked that transfer from its list again, so later writes may never be sent.
+            // The entry is for one more packet of a transfer that has failed already. With each
+            // such entry the provider unlinks that transfer from its list again, so later writes
+            // may never be sent.
             let mut error = self.error_of("a transfer with a peer", entry.err, entry.prov_errno);
             error.text += "; before 2.3.1, libfabric cannot go on with other peers after that";
             return Ok(Some((Subject::Rail, error)));
@@ -117,14 +120,16 @@ impl<T: Copy + Default> Rail<T> {
             (self.error_of(operation, entry.err, entry.prov_errno), entry.prov_errno);
         if self.profile.efa {
             error.text += &format!(" (status {status}: {})", self.explain(&entry));
-            // Before libfabric 2.4, `connect` cannot see that the ends differ in this.
+            // Before libfabric 2.4, `connect` cannot see that the ends differ in whether writes use
+            // up receives.
             if Status(status) == Status::FEATURE_MISMATCH {
                 error.text += "; set WEFT_DISABLE_UNSOLICITED_WRITE=1 on all hosts";
             }
         }
         let subject = match found {
             Some((index, role)) if !role.is_receive() => Subject::Context(index),
-            // With no connection to lose, a receive is cancelled only if its queue has failed.
+            // `efa-direct` has no connections to lose, so a receive is cancelled only if its queue
+            // pair has failed.
             Some(_) if self.profile.direct && entry.err == sys::FI_ECANCELED => Subject::Rail,
             // The NIC has refused a peer's write, and the writer has an error of its own.
             None if self.profile.keys_fence_writes && !Status(status).ends_queue_pair() => {
@@ -133,7 +138,8 @@ impl<T: Copy + Default> Rail<T> {
             }
             // A peer's write or a handshake has failed here, and the peer may never know.
             None if self.profile.efa => self.subject_without_context(Status(status)),
-            // It was too long, or its sender went away. That is no reason to stop hearing others.
+            // An incoming packet was too long, or its sender went away. The rail goes on receiving
+            // from others.
             _ => {
                 log::debug!("{}: {error}", self.name);
                 found.into_iter().for_each(|(index, _)| self.repost(index));
@@ -173,7 +179,8 @@ impl<T: Copy + Default> Rail<T> {
         }
     }
 
-    /// Looks for errors that belong to no operation of ours. The worst then comes as a [`Trouble`].
+    /// Looks in the event queue for errors that belong to no operation of ours. The worst of them
+    /// is then reported as a [`Trouble`].
     pub fn check_events(&mut self) {
         let Some(eq) = self.eq.as_ref().filter(|_| self.batch.error.is_none()) else { return };
         // A peer that dies leaves one entry for each of its writes that was under way.
@@ -197,8 +204,9 @@ impl<T: Copy + Default> Rail<T> {
         }
     }
 
-    /// A completion has come for a context that is not posted. If that is a receive's, two packets
-    /// have landed in its buffer and one of them is lost, which nothing else would ever show.
+    /// Handles a completion for a context that is not posted. If the context is a receive's, two
+    /// packets have landed in its buffer and one of them is lost, which nothing else would ever
+    /// show.
     #[cold]
     #[inline(never)]
     pub(super) fn on_unposted(&mut self, context: *mut c_void) -> Option<Box<Trouble<T>>> {

@@ -54,11 +54,12 @@ pub struct Rail<T> {
     contexts: Contexts<T>,
     batch: Batch,
     cq_size: usize,
-    /// With those that were added for growth.
+    /// The size of the completion queue, including the entries that were added for the pools to
+    /// grow into.
     cq_entries: usize,
-    /// Of the region that holds the sink.
+    /// The descriptor of the rail's own region, which holds the sink.
     own: Descriptor,
-    /// Takes the bytes that nobody reads: those of flushes, and of sends to the data endpoint.
+    /// Receives the bytes that nobody reads: those of flushes, and of sends to the data endpoint.
     sink: Chunk,
     library: Libfabric,
     profile: Profile,
@@ -81,12 +82,12 @@ pub struct Packet {
     context: usize,
 }
 
-// SAFETY: its buffer is its own until it is recycled.
+// SAFETY: nothing else touches the packet's buffer until the packet is recycled.
 unsafe impl Send for Packet {}
 
 impl Packet {
     /// # Safety
-    /// Its rail stays open while they are used.
+    /// The packet's rail stays open while the bytes are used.
     #[inline]
     pub unsafe fn bytes(&self) -> &[u8] {
         // SAFETY: the rail keeps the buffer mapped, and does not post it before `recycle`.
@@ -95,7 +96,7 @@ impl Packet {
 }
 
 impl<T: Copy + Default> Rail<T> {
-    /// The name of its NIC.
+    /// The name of the rail's NIC.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -105,18 +106,18 @@ impl<T: Copy + Default> Rail<T> {
         self.cq_size
     }
 
-    /// Where it takes writes.
+    /// The address to which peers write.
     pub fn data_address(&self) -> &[u8] {
         &self.data_address
     }
 
-    /// Where it takes packets, if it was opened for them.
+    /// The address to which peers send packets, if the rail was opened for packets.
     pub fn control_address(&self) -> &[u8] {
         &self.control_address
     }
 
     /// Whether the NIC has promised to place each aligned 128 bytes of a write once and in order.
-    /// `None` if there was no NIC to ask.
+    /// It is `None` unless the NIC itself does the writes.
     pub fn writes_in_order(&self) -> Option<Result<(), Error>> {
         self.writes.in_order.clone()
     }

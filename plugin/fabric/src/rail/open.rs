@@ -22,35 +22,36 @@ use crate::fid::{Fid, call, has};
 use crate::info::Info;
 use crate::{Arena, Error, Libfabric, NicInfo};
 
-/// A completion queue is not cut below this, which leaves room for writes beside all that we post.
+/// A completion queue is never cut below this size, which leaves room for peers' writes beside all
+/// that we post.
 const LEAST_CQ_SIZE: usize = 4096;
 const SINK_BYTES: usize = 128;
-/// The room that each transfer has for what goes before a message that is sent in place.
+/// The room that each transfer has for the header of a message that is sent in place.
 const HEAD_BYTES: usize = 32;
 
 /// How to open a [`Rail`].
 #[derive(Clone, Copy, Debug)]
 pub struct RailOptions {
-    /// Set if it carries packets as well as writes.
+    /// Set if the rail carries packets as well as writes.
     pub packets: Option<PacketOptions>,
-    /// The entries of its completion queue, not counting those that are added for the pools to grow
+    /// The entries of the completion queue, not counting those that are added for the pools to grow
     /// into. A NIC that refuses so many gives as many as it can.
     pub cq_size: usize,
     /// The most completions taken in one read.
     pub batch: usize,
-    /// Whether a thread can sleep on it, which makes each completion dearer.
+    /// Whether a thread can sleep until the rail has work, which makes each completion cost more.
     pub waitable: bool,
 }
 
-/// How a [`Rail`] carries packets. Where it can, it gives them an endpoint of their own, so that
-/// they never queue behind writes.
+/// How a [`Rail`] carries packets. Where the provider allows, packets get an endpoint of their own,
+/// so that they never queue behind writes.
 #[derive(Clone, Copy, Debug)]
 pub struct PacketOptions {
-    /// The size of the largest.
+    /// The size of the largest packet.
     pub max_bytes: usize,
-    /// Whether they should have that endpoint.
+    /// Whether packets should have an endpoint of their own.
     pub own_endpoint: bool,
-    /// Whether it asks for the low-latency traffic class, where there is one.
+    /// Whether that endpoint asks for the low-latency traffic class, where there is one.
     pub low_latency: bool,
     /// How many receives are posted again together, where that saves doorbells.
     pub receive_batch: usize,
@@ -120,7 +121,8 @@ impl<T: Copy + Default> Rail<T> {
         let head_bytes = if profile.sends_in_place { HEAD_BYTES } else { 0 };
         let heads = head_bytes * (pools.transfers + spares);
         arena = Arena::new(SINK_BYTES + pools.packets.total() * pools.packet_bytes + heads)?;
-        // Last, since the `efa` fabric leaks its shared memory if a region is open when that is turned off.
+        // The arena is registered last, since the `efa` fabric leaks its shared memory if a region
+        // is open when an endpoint turns shared memory off.
         let memory = Memory { address: arena.address(), len: arena.size(), source: Source::Host };
         // SAFETY: the arena lives as long as its chunks, which the rail drops after its regions.
         let own = unsafe { Region::open(&domain, &memory, Access::Own) }?;
@@ -170,13 +172,14 @@ impl<T: Copy + Default> Rail<T> {
     }
 }
 
-/// These are called for each message, so they are looked for only once.
+/// Checks that the provider has the functions of the data path, which then calls them with no
+/// check.
 fn check_data_path(
     cq: &Fid<sys::fid_cq>,
     data: &Fid<sys::fid_ep>,
     control: &Fid<sys::fid_ep>,
 ) -> Result<(), Error> {
-    // SAFETY: the three are open.
+    // SAFETY: the queue and both endpoints are open.
     let complete = unsafe {
         has!(cq, ops.readfrom)
             && has!(data, rma.writedata)
@@ -188,7 +191,7 @@ fn check_data_path(
     complete.then_some(()).ok_or_else(lacking)
 }
 
-/// Without an event queue, EFA aborts the process on an internal error.
+/// Opens an event queue. Without one, EFA aborts the process on an internal error.
 pub(crate) fn open_eq(domain: &Domain) -> Result<Fid<sys::fid_eq>, Error> {
     let mut attr = sys::fi_eq_attr { size: 16, wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
     // SAFETY: the fabric is open, and the call stores an event queue.
@@ -199,7 +202,8 @@ pub(crate) fn open_eq(domain: &Domain) -> Result<Fid<sys::fid_eq>, Error> {
     }
 }
 
-/// The queue and its size. libfabric does not tell a NIC's limit, nor that a refusal is for the size.
+/// Opens a completion queue of `size` entries, or of fewer if the NIC refuses, and returns it with
+/// its size. libfabric does not tell a NIC's limit, nor whether a refusal is for the size.
 fn open_cq(
     offer: &NicInfo,
     domain: &Domain,
@@ -212,7 +216,8 @@ fn open_cq(
                 if offer.profile.cq_on_nic && size > LEAST_CQ_SIZE && !error.is_exhaustion() =>
             {
                 log::debug!("{}: no completion queue of {size} entries: {error}", offer.domain);
-                // The NIC rounds a size up to a power of two, so none in between would fare better.
+                // The NIC rounds a size up to a power of two, so the next size worth trying is the
+                // power below.
                 size = size.next_power_of_two() / 2;
             }
             opened => return opened.map(|cq| (cq, size)),
@@ -220,7 +225,7 @@ fn open_cq(
     }
 }
 
-/// An endpoint for packets alone, where one can be had.
+/// Opens an endpoint for packets alone, or returns `None` where the provider allows none.
 fn open_control(
     offer: &NicInfo,
     info: &Info,
@@ -245,12 +250,14 @@ fn open_control(
         return do_without(one_per_vector);
     }
     if packets.low_latency && offer.profile.efa {
-        // SAFETY: this copy is the rail's own, and a NIC's entry has its `tx_attr`.
+        // SAFETY: this `fi_info` is the rail's own copy, and `NicInfo::new` has checked that it has
+        // a `tx_attr`.
         unsafe { (*(*info.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
     }
     if offer.profile.direct {
         // A packet names its own connection, so the provider need not look up where each is from.
-        // SAFETY: as above, and it has its `rx_attr`.
+        // SAFETY: this `fi_info` is the rail's own copy, and `NicInfo::new` has checked that it has
+        // an `rx_attr`.
         unsafe {
             (*info.as_ptr()).caps &= !sys::FI_SOURCE;
             (*(*info.as_ptr()).rx_attr).caps &= !sys::FI_SOURCE;
@@ -270,7 +277,7 @@ fn open_endpoint(
 ) -> Result<(Endpoint, Writes), Error> {
     let bindings = [(to.domain.av().fid(), 0), (to.cq.fid(), sys::FI_TRANSMIT | sys::FI_RECV)];
     let bindings = bindings.into_iter().chain(to.eq.map(|eq| (eq.fid(), 0)));
-    // SAFETY: they are the rail's own, which closes its endpoints first.
+    // SAFETY: the bound objects belong to the rail, which closes its endpoints first.
     let endpoint = unsafe { to.domain.open_endpoint(info, bindings) }?;
     let writes = if offer.profile.efa {
         set_efa_options(offer, &endpoint, for_writes)?
@@ -280,13 +287,13 @@ fn open_endpoint(
     Ok((enable(&info.library, endpoint, &to.domain.nic)?, writes))
 }
 
-/// On EFA, this makes the queue pair.
+/// Enables an endpoint, and counts it against its NIC. On EFA, this makes the queue pair.
 pub(crate) fn enable(
     library: &Libfabric,
     endpoint: Fid<sys::fid_ep>,
     nic: &Arc<Nic>,
 ) -> Result<Endpoint, Error> {
-    // SAFETY: this command takes no argument.
+    // SAFETY: the endpoint is open, and `FI_ENABLE` takes no argument.
     library.check("fi_enable", unsafe {
         call!(endpoint.fid(), ops.control(sys::FI_ENABLE as c_int, ptr::null_mut()))
     })?;
@@ -301,7 +308,7 @@ fn set_efa_options(
 ) -> Result<Writes, Error> {
     const LEVEL: c_int = sys::FI_OPT_ENDPOINT as c_int;
     let set = |option: c_int, value: bool| {
-        // SAFETY: the value is as long as we say.
+        // SAFETY: the endpoint is open, and the value has the one byte that the call is told of.
         unsafe { call!(endpoint, ops.setopt(LEVEL, option, (&raw const value).cast(), 1)) }
     };
     let set_if_known = |call, option: u32, value| match set(option as c_int, value) {

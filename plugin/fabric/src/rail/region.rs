@@ -13,11 +13,11 @@ use crate::{Error, Profile};
 /// A range of memory to register.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory<'a> {
-    /// The address by which transfers name its first byte.
+    /// The address by which transfers name the first byte.
     pub address: u64,
-    /// Its length in bytes.
+    /// The length in bytes.
     pub len: usize,
-    /// What it is.
+    /// The kind of memory.
     pub source: Source<'a>,
 }
 
@@ -38,20 +38,21 @@ pub enum Source<'a> {
     },
 }
 
-/// What a region is for. It gets no more rights than that needs.
+/// What a region is for. A region gets no more rights than its use needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
-    /// We write from it.
+    /// We write from the region.
     Source,
-    /// Peers write into it, and we read it back to flush.
+    /// Peers write into the region, and we read it back to flush.
     Target,
-    /// Both, and our reads fill it.
+    /// The region is both a source and a target, and our reads fill it.
     Window,
-    /// Peers read it, and our reads fill it.
+    /// Peers read the region, and our reads fill it.
     Pulled,
-    /// Our own reads copy to it and from it. Before libfabric 2.5, only a receive gives the right to write.
+    /// Our own reads copy to the region and from it. Before libfabric 2.5, only `FI_RECV` gives the
+    /// NIC the right to write there.
     Looped,
-    /// Our packets and reads use it.
+    /// The region holds the rail's packet buffers, and the sink of its reads.
     Own,
 }
 
@@ -67,13 +68,13 @@ pub struct Remote {
     pub key: u64,
 }
 
-/// What the provider wants along with bytes of a region.
+/// The token that the provider wants along with any bytes of a region.
 #[derive(Clone, Copy, Debug)]
 pub struct Descriptor(pub(super) *mut c_void);
 
-// SAFETY: we never follow it, and pass it only to its own rail.
+// SAFETY: Weft never dereferences the pointer, and passes it only to the rail that it came from.
 unsafe impl Send for Descriptor {}
-// SAFETY: as above.
+// SAFETY: a shared descriptor can only be copied.
 unsafe impl Sync for Descriptor {}
 
 pub(crate) struct Region {
@@ -88,7 +89,7 @@ struct PaddedAttr(sys::fi_mr_attr, [u64; 8]);
 
 impl Region {
     /// # Safety
-    /// As for [`Rail::register`].
+    /// `memory` meets the contract of [`Rail::register`].
     pub unsafe fn open(
         domain: &Domain,
         memory: &Memory<'_>,
@@ -130,7 +131,7 @@ impl Region {
                 attr.0.__bindgen_anon_1.dmabuf = &raw const dmabuf;
                 (ordinal, sys::FI_MR_DMABUF)
             }
-            // tcp would take it, and lose what is written to it.
+            // tcp would accept a DMA-BUF, and lose what is written to it.
             Source::DmaBuf { .. } => {
                 return Err(Error::invalid(CALL, "this provider takes no DMA-BUF"));
             }
@@ -165,8 +166,9 @@ impl Region {
         }
     }
 
-    /// Where the NIC cannot reach a GPU, EFA makes up a key that is too wide for the NIC, and
-    /// registers nothing. `efa-direct` of libfabric 2.1 and 2.2 would crash on the first transfer.
+    /// Refuses a region whose key is made up. Where the NIC cannot reach a GPU, EFA registers
+    /// nothing and gives a key that is too wide for the NIC. `efa-direct` of libfabric 2.1 and 2.2
+    /// would then crash on the first transfer.
     fn checked(self, profile: &Profile) -> Result<Self, Error> {
         if profile.efa && u32::try_from(self.key()).is_err() {
             let text = "libfabric found that the NIC cannot reach this memory";
@@ -190,14 +192,14 @@ impl<T: Copy + Default> Rail<T> {
     /// Registers `memory`.
     ///
     /// # Safety
-    /// The memory is what it is said to be. Any part of it that an operation names, ours or a
+    /// `memory` is of the kind that it claims. Any part of it that an operation names, ours or a
     /// peer's, stays valid until that operation has ended or the rail is dropped.
     pub unsafe fn register(
         &mut self,
         memory: &Memory<'_>,
         access: Access,
     ) -> Result<RegionId, Error> {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller vouches for the kind of the memory and for its lifetime.
         let region = unsafe { Region::open(&self.domain, memory, access) }?;
         Ok(RegionId(self.regions.insert(region)))
     }
@@ -205,13 +207,14 @@ impl<T: Copy + Default> Rail<T> {
     /// Closes a region.
     ///
     /// # Safety
-    /// No operation in flight has it as its source or its target, unless
-    /// [`Profile::keys_fence_writes`], since elsewhere closing it would not stop one.
+    /// No operation in flight has the region as its source or its target, unless
+    /// [`Profile::keys_fence_writes`]. On other providers, closing the region would not stop that
+    /// operation.
     pub unsafe fn deregister(&mut self, region: RegionId) {
         self.regions.try_remove(region.0);
     }
 
-    /// It is good until `region` is closed.
+    /// The descriptor of `region`, which is valid until the region is closed.
     pub fn descriptor(&self, region: RegionId) -> Descriptor {
         self.regions[region.0].descriptor()
     }

@@ -12,7 +12,8 @@ use std::{fs, io};
 /// A descriptor, and the inode that tells its socket from a later one with the same number.
 type Socket = (RawFd, u64);
 
-/// Closes the forgotten sockets of one rail as it is dropped, which must be after the rail's domain.
+/// Closes the forgotten sockets of one rail when it is dropped. It must be dropped after the rail's
+/// domain.
 #[derive(Default)]
 pub(super) struct Sweeper {
     /// Where the rail's endpoints listen, as socket addresses.
@@ -21,12 +22,12 @@ pub(super) struct Sweeper {
     /// endpoint may listen on the port of someone else's connection.
     foreign: Vec<Socket>,
     accepted: Vec<Socket>,
-    /// A rail accepts connections only when it is polled.
+    /// Whether the rail has been polled. Until then it has accepted no connection.
     pub was_polled: bool,
 }
 
 impl Sweeper {
-    /// For endpoints that listen at `addresses`, and have not been polled yet.
+    /// A sweeper for endpoints that listen at `addresses`, and have not been polled yet.
     pub fn new(addresses: Vec<Vec<u8>>) -> Self {
         match sockets_at(&addresses) {
             Ok(foreign) => Self { addresses, foreign, accepted: Vec::new(), was_polled: false },
@@ -49,8 +50,8 @@ impl Sweeper {
 impl Drop for Sweeper {
     fn drop(&mut self) {
         for &(fd, _) in self.accepted.iter().filter(|&&(fd, was)| inode(fd) == Some(was)) {
-            // SAFETY: the rail's provider accepted this socket, and has closed without closing it.
-            // So it has no owner.
+            // SAFETY: the rail's provider accepted this socket, and has been closed without closing
+            // it. So the socket has no owner.
             unsafe { libc::close(fd) };
         }
     }
@@ -61,7 +62,8 @@ fn sockets_at(addresses: &[Vec<u8>]) -> io::Result<Vec<Socket>> {
     let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
     let is_wanted = |fd| is_at(fd, addresses) && is_stream(fd);
     let found = names.filter_map(|name| name.to_str()?.parse().ok()).filter(|&fd| is_wanted(fd));
-    // Another thread may have closed one, and opened something else in its place.
+    // Another thread may have closed a descriptor meanwhile and opened something else under its
+    // number, so each is checked again.
     let confirmed = found.filter_map(|fd| Some((fd, inode(fd)?))).filter(|&(fd, _)| is_wanted(fd));
     Ok(confirmed.collect())
 }
@@ -83,7 +85,7 @@ fn is_stream(fd: RawFd) -> bool {
     status == 0 && kind == libc::SOCK_STREAM
 }
 
-/// `None` unless the descriptor is an open socket.
+/// The inode of a socket, or `None` unless the descriptor is an open socket.
 fn inode(fd: RawFd) -> Option<u64> {
     // SAFETY: the descriptor is only asked what it is, which fails if it has been closed.
     let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok()?;

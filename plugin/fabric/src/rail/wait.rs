@@ -11,7 +11,7 @@ use crate::fid::call;
 
 impl<T: Copy + Default> Rail<T> {
     /// A descriptor that turns readable when the rail needs a poll, once [`Self::may_sleep`] has
-    /// said yes. The rail must have been opened as `waitable`.
+    /// returned true. The rail must have been opened as `waitable`.
     pub fn doorbell(&self) -> Result<OwnedFd, Error> {
         const CALL: &str = "fi_control(FI_GETWAIT)";
         let mut fd: c_int = -1;
@@ -22,12 +22,12 @@ impl<T: Copy + Default> Rail<T> {
         if fd < 0 {
             return Err(Error::invalid(CALL, "it gave no descriptor"));
         }
-        // SAFETY: it is open for as long as the queue.
+        // SAFETY: the descriptor is open for as long as the completion queue is.
         let copy = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
         copy.map_err(|error| Error::of_system("dup", &error))
     }
 
-    /// Whether nothing is due before the doorbell rings.
+    /// Whether the rail needs no poll until its [doorbell](Self::doorbell) turns readable.
     pub fn may_sleep(&mut self) -> bool {
         let mut queue = self.cq.fid().as_ptr();
         let _alone = self.domain.control.lock();

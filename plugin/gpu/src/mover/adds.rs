@@ -1,7 +1,8 @@
-//! Adds to words in GPU memory, each of which is a read and a store.
+//! Additions to 64-bit words in GPU memory. The CPU does each as a read and then a store.
 //!
-//! A batch reads each word once, and then stores in *waves*. The stores of one wave may show in any
-//! order, so a wave has at most one for each word, and one for each sender unless it adds to one word.
+//! A batch reads each word once, and then stores in *waves*. The stores of one wave may become
+//! visible in any order. So a wave has at most one store for each word, and a sender's add goes
+//! into a later wave than its previous add unless both are to the same word.
 
 use std::ops::Range;
 use std::path::Path;
@@ -20,26 +21,28 @@ const MAX_STORES: usize = 1024;
 
 /// Allocations start at multiples of this, so one copy can read all the words in such a block.
 const BLOCK: u64 = 256;
-/// A block takes up scratch space from its first word to its last: at worst all, for two.
+/// The scratch space for the words that are read. One copy reads a block from its first wanted word
+/// to its last, so at worst two words take up a whole block.
 const READ_BYTES: u64 = MAX_STORES as u64 * BLOCK / 2;
 
-/// Copies of more bytes than this are waited for before the lock is taken, not under it.
+/// If more bytes than this are queued for copying, they are waited for before the GPU's lock is
+/// taken, so that other movers do not wait for them too.
 const LONG_BACKLOG: usize = 256 << 10;
 
-/// Held from a read until its store has landed. They go by GPU and not by address, because one
-/// word can be mapped at several.
+/// A GPU's lock is held from the read of a word until the store to it has landed. The locks are per
+/// GPU and not per address, because one word can be mapped at several addresses.
 static GPU_LOCKS: [Mutex<()>; 16] = [const { Mutex::new(()) }; 16];
 
 /// A word that has adds waiting.
 struct Word {
     address: u64,
-    /// The index of its latest store.
+    /// The index of the word's latest store.
     latest: usize,
-    /// Where in the scratch space its value is.
+    /// The address in the scratch space to which the word's value was read.
     slot: u64,
 }
 
-/// Adds to one word that show as one.
+/// One or more adds to a word, which become visible in a single store.
 #[derive(Clone, Copy)]
 struct Store {
     wave: u32,
@@ -60,14 +63,14 @@ pub(super) struct Adds {
     /// Sorted by address.
     words: Vec<Word>,
     stores: Vec<Store>,
-    /// Sorted, each with the index of the store that has its latest add.
+    /// The senders, sorted, each with the index of the store that holds its latest add.
     senders: Vec<(u32, usize)>,
     lock: &'static Mutex<()>,
     mappings: Option<Mappings>,
 }
 
 impl Adds {
-    /// The words that are read, and then one for each store.
+    /// The scratch space holds the words that are read, and then one word for each store.
     pub const SCRATCH_LEN: usize = READ_BYTES as usize + MAX_STORES * WORD as usize;
 
     pub fn new(driver: &Driver, ordinal: u32, gdrcopy: Option<&Path>) -> Self {
@@ -126,7 +129,7 @@ impl Adds {
         Ok(())
     }
 
-    /// Makes the adds show, after all that is queued in `copies`.
+    /// Applies the waiting adds, so that they become visible after everything queued in `copies`.
     pub fn apply(&mut self, copies: &mut Copies) -> Result<()> {
         if self.stores.is_empty() {
             return Ok(());
@@ -142,7 +145,7 @@ impl Adds {
         self.words.clear();
         self.stores.clear();
         self.senders.clear();
-        // Also after a failure: a store that landed late would undo another mover's add.
+        // Wait even after a failure: a store that landed late would undo another mover's add.
         queued.and(copies.wait())
     }
 
@@ -152,7 +155,8 @@ impl Adds {
         }
     }
 
-    /// Stops at the first word that cannot be mapped, so that the rest keep their order.
+    /// Applies stores through GDRCopy, if it is in use. Stops at the first word that cannot be
+    /// mapped, so that the remaining stores keep their order.
     fn apply_mapped(&mut self) {
         let Self { mappings: Some(mappings), stores, words, .. } = self else { return };
         let done = mappings.add_all(stores.iter().map(|store| (store.address, store.sum)));
@@ -181,7 +185,7 @@ impl Adds {
     fn store(&self, copies: &mut Copies) -> Result<()> {
         for wave in self.stores.chunk_by(|a, b| a.wave == b.wave) {
             for store in wave {
-                // SAFETY: that is an aligned word of the scratch space, and `read` has filled it.
+                // SAFETY: `slot` is an aligned word of the scratch space, and `read` has filled it.
                 let value = unsafe { &mut *self.value_of(store) };
                 *value = value.wrapping_add(store.sum);
             }

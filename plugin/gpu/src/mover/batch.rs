@@ -12,7 +12,8 @@ use crate::{Context, Error, Result};
 
 pub(super) struct Batch {
     copies: Copies,
-    /// Copies not queued yet, each of which continues the one before on both sides.
+    /// Copies that are not queued yet. Each starts where the previous one ends, in both host and
+    /// GPU memory, so they can be merged.
     run: Vec<Transfer>,
     adds: Adds,
 }
@@ -68,7 +69,7 @@ impl Batch {
         }
         let (address, len) = (host.max(device), len as usize);
         address.checked_add(len as u64).ok_or(Error::Overflow { address, len })?;
-        // Copies overtake the adds before them, but for those whose word they cover.
+        // A copy may overtake earlier adds, unless it covers a word that one of them changes.
         if self.adds.touches(device..device + len as u64) {
             self.finish()?;
         }

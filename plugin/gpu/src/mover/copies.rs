@@ -1,6 +1,8 @@
-//! The mover's two ways to GPU memory: a NIC where one reaches it, and otherwise the driver.
+//! The mover's two ways to copy to and from GPU memory: through a NIC if one reaches that memory,
+//! and otherwise through the CUDA driver.
 //!
-//! The driver can hold a copy behind the very kernel that waits for it. A NIC cannot be held so.
+//! The driver can delay a copy until the very kernel that waits for the copy has ended, which
+//! deadlocks. A NIC's copy does not depend on any kernel.
 
 use std::sync::Once;
 
@@ -12,18 +14,20 @@ const MAX_PENDING: usize = 64;
 
 /// A NIC that copies between host memory and the GPU, with no call to CUDA.
 pub trait Loopback: Send {
-    /// Whether it can copy to and from `len` bytes of GPU memory at `address`.
+    /// Whether the NIC can copy to and from `len` bytes of GPU memory at `address`.
     fn reaches(&self, address: u64, len: usize) -> bool;
-    /// Carries out up to 64 `transfers` in any order. On success the GPU sees them all, and after a failure
-    /// none is under way. After [`crate::Error::StoreTimedOut`] any of them may have landed, and later copies may work.
+    /// Carries out up to 64 `transfers`, in any order. On success all of them are visible to the
+    /// GPU. After a failure none is still in flight. After [`crate::Error::StoreTimedOut`] any of
+    /// them may have landed, and later copies may work.
     fn copy(&mut self, transfers: &[Transfer]) -> Result<()>;
 }
 
-/// Copies that touch the same bytes take effect in order. Others do only across a [`Self::barrier`].
+/// A queue of copies. Copies that touch the same GPU bytes take effect in order. Other copies are
+/// ordered only by a [`Self::barrier`] between them.
 pub(super) struct Copies {
     pub stream: Stream,
     nic: Option<Box<dyn Loopback>>,
-    /// What the NIC has yet to be given.
+    /// Copies for the NIC that have not been handed to it yet.
     pending: Vec<Transfer>,
     pub warns_of_hangs: bool,
 }
@@ -33,7 +37,8 @@ impl Copies {
         Self { stream, nic, pending: Vec::with_capacity(MAX_PENDING), warns_of_hangs: false }
     }
 
-    /// Whether one copy may span `len` bytes at `address`, and still go the way that its parts would.
+    /// Whether copies may be merged into one of `len` bytes at `address`. They may not if the first
+    /// would go through the NIC but the merged copy could not.
     pub fn can_span(&self, address: u64, len: usize) -> bool {
         self.nic.as_ref().is_none_or(|nic| nic.reaches(address, len) || !nic.reaches(address, 1))
     }
@@ -53,7 +58,8 @@ impl Copies {
         Ok(())
     }
 
-    /// Stores a whole word. If that takes a copy, it goes through the scratch space at `slot`.
+    /// Stores a whole word. If that takes a copy, the value passes through the scratch word at
+    /// `slot`.
     pub fn store(&mut self, address: u64, value: u64, slot: u64) -> Result<()> {
         let len = size_of::<u64>();
         if !self.choose_nic(address, len)? {
@@ -79,7 +85,8 @@ impl Copies {
         self.barrier().and(self.stream.wait())
     }
 
-    /// Whether the next copy goes by the NIC. What went the other way is finished first.
+    /// Whether the next copy goes through the NIC. Copies that went the other way are finished
+    /// first, to keep the order.
     fn choose_nic(&mut self, address: u64, len: usize) -> Result<bool> {
         if self.nic.as_ref().is_some_and(|nic| nic.reaches(address, len)) {
             return self.stream.wait().map(|()| true);

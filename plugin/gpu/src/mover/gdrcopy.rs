@@ -8,17 +8,20 @@ use std::{io, ptr};
 use gdrcopy_sys::{Api, GDR_PIN_FLAG_FORCE_PCIE, GPU_PAGE_SIZE, gdr_mh_t, gdr_t};
 use parking_lot::Mutex;
 
-/// Each mapped page takes some of the GPU's BAR, and with some drivers a file descriptor.
+/// The most pages that stay mapped. Each takes some of the GPU's BAR space, and with some drivers a
+/// file descriptor.
 const MAX_PAGES: usize = 128;
 
 const PAGE: u64 = GPU_PAGE_SIZE as u64;
 
-/// The library keeps counters for the whole process, and has no lock of its own.
+/// Serialises calls to GDRCopy, which keeps counters for the whole process and has no lock of its
+/// own.
 static LIBRARY: Mutex<()> = Mutex::new(());
 
 struct Page {
     start: u64,
-    /// `None` if it was refused, which is remembered so as not to ask at every signal.
+    /// `None` if GDRCopy refused to map the page. The refusal is remembered so that every signal
+    /// does not ask again.
     mapping: Option<Mapping>,
 }
 
@@ -28,14 +31,14 @@ struct Mapping {
     base: *mut c_void,
 }
 
-/// A connection to GDRCopy, with the pages that were last added to.
+/// A connection to GDRCopy, and a cache of the pages that recent adds went to.
 pub(super) struct Mappings {
     api: Api,
     gdr: gdr_t,
-    /// The most recently used comes last.
+    /// The most recently used page comes last.
     pages: Vec<Page>,
     refusal_logged: bool,
-    /// Set on a GPU with a C2C link, until a pin that does not go through PCIe has been logged.
+    /// True on a GPU with a C2C link, until the first failure to pin through PCIe has been logged.
     expects_pcie: bool,
 }
 
@@ -61,7 +64,8 @@ impl Mappings {
         })
     }
 
-    /// Adds to each aligned word in turn, up to one that cannot be mapped. Returns how many.
+    /// Adds to each aligned word in turn, and stops at the first word that cannot be mapped.
+    /// Returns how many adds were done.
     pub fn add_all(&mut self, adds: impl Iterator<Item = (u64, u64)>) -> usize {
         let (mut done, mut last) = (0, None);
         for (address, value) in adds {
@@ -72,8 +76,10 @@ impl Mappings {
             (done, last) = (done + 1, Some(word));
         }
         if let Some(word) = last {
-            // Stores over PCIe are posted. When a read has come back, they have landed.
-            // SAFETY: at most one page was looked up since, which cannot have evicted this one.
+            // Stores over PCIe are not acknowledged, but they have landed once a later read
+            // returns.
+            // SAFETY: the word is still mapped. At most one other page has been looked up since,
+            // and that cannot have evicted the most recently used page.
             unsafe { word.read_volatile() };
             fence();
         }
@@ -119,8 +125,8 @@ impl Mappings {
         let _library = LIBRARY.lock();
         let (api, gdr, len) = (&self.api, self.gdr, GPU_PAGE_SIZE);
         let (mut pin, mut base) = (gdr_mh_t::default(), ptr::null_mut());
-        // Through PCIe a signal takes the way that the NIC's data took, and cannot overtake it.
-        // A GPU that has no other link refuses the flag.
+        // A signal that goes through PCIe takes the same path as the NIC's data, and so cannot
+        // overtake that data. A GPU that has only PCIe refuses the flag.
         let forced = match api.gdr_pin_buffer_v2 {
             Some(pin_with_flags) => {
                 // SAFETY: the connection is open, and the call writes one handle.
@@ -134,13 +140,13 @@ impl Mappings {
                     "GIN: GDRCopy cannot map signals through PCIe, and tries the C2C link: {why}"
                 );
             }
-            // SAFETY: as above.
+            // SAFETY: the connection is open, and the call writes one handle.
             check(unsafe { (api.gdr_pin_buffer)(gdr, start, len, 0, 0, &mut pin) })?;
         }
         // SAFETY: the page is pinned, and the call writes one pointer.
         let mapped = check(unsafe { (api.gdr_map)(gdr, pin, &mut base, len) });
         if mapped.is_err() {
-            // SAFETY: the pin is ours, and is not used again.
+            // SAFETY: this function made the pin, and does not use it again.
             unsafe { (api.gdr_unpin_buffer)(gdr, pin) };
         }
         mapped.map(|()| Mapping { pin, base })
@@ -149,7 +155,7 @@ impl Mappings {
     fn evict(&mut self, index: usize) {
         let Some(Mapping { pin, base }) = self.pages.remove(index).mapping else { return };
         let _library = LIBRARY.lock();
-        // SAFETY: the mapping and the pin are ours, and are not used again.
+        // SAFETY: the page has left the cache, so its mapping and its pin are not used again.
         unsafe {
             (self.api.gdr_unmap)(self.gdr, pin, base, GPU_PAGE_SIZE);
             (self.api.gdr_unpin_buffer)(self.gdr, pin);
@@ -161,7 +167,7 @@ impl Drop for Mappings {
     fn drop(&mut self) {
         self.forget(&(0..u64::MAX));
         let _library = LIBRARY.lock();
-        // SAFETY: the connection is ours, and is not used again.
+        // SAFETY: this value owns the connection, and is being dropped.
         unsafe { (self.api.gdr_close)(self.gdr) };
     }
 }

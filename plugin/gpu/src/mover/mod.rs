@@ -1,8 +1,8 @@
 //! The GIN progress thread, which moves staged data and signals into GPU memory.
 //!
 //! A kernel may be spinning until these jobs are done, so nothing here waits for the device. The
-//! thread goes through a NIC where it can, and otherwise by one non-blocking stream of its own. Pinned
-//! memory is never unpinned.
+//! thread copies through a NIC where it can, and otherwise through one non-blocking stream of its
+//! own. Pinned memory is never unpinned.
 
 mod adds;
 mod batch;
@@ -52,8 +52,9 @@ impl Default for MoverOptions {
 
 /// One piece of work for a [`Mover`].
 ///
-/// Jobs that touch the same bytes take effect in order, and an add shows only after every earlier
-/// copy has landed. The adds of one sender show in order, though several to one word may show as one.
+/// Jobs that touch the same bytes take effect in order, and an add becomes visible only after every
+/// earlier copy has landed. The adds of one sender become visible in order, though several adds to
+/// one word may appear at once.
 #[allow(missing_docs)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
@@ -73,19 +74,21 @@ pub enum Job {
 pub struct Fence(Receiver<Infallible>);
 
 impl Fence {
-    /// Returns when no job before the fence can touch memory, because it is done or has failed.
-    /// That has no bound, since a copy that the GPU has been given cannot be taken back.
+    /// Returns once every job before the fence has finished or failed, so that none can touch
+    /// memory. There is no timeout, since a copy that the GPU has been given cannot be cancelled.
     pub fn wait(self) {
         let _ = self.0.recv();
     }
 }
 
-/// A thread that applies [`Job`]s in one CUDA context. Dropping it finishes them and joins it.
+/// A thread that applies [`Job`]s in one CUDA context. Dropping the mover finishes the jobs and
+/// joins the thread.
 #[derive(Debug)]
 pub struct Mover {
     context: Context,
     queue: Sender<Message>,
-    /// A `Cell`, since tickets would not follow the queue's order if threads shared the mover.
+    /// The number of jobs submitted. The `Cell` keeps threads from sharing the mover, since tickets
+    /// would then not follow the queue's order.
     submitted: Cell<u64>,
     progress: Arc<Progress>,
     thread: Option<JoinHandle<()>>,
@@ -99,8 +102,8 @@ impl Mover {
         Self::start_with(context, options, None)
     }
 
-    /// As [`Self::start`], with a `nic` for the GPU memory that it reaches. That must reach the host
-    /// memory of the jobs too, and [`Self::scratch`].
+    /// Like [`Self::start`], but copies through `nic` where that reaches the GPU memory. The NIC
+    /// must also reach the jobs' host memory and [`Self::scratch`].
     pub fn start_with(
         context: &Context,
         options: MoverOptions,
@@ -116,12 +119,12 @@ impl Mover {
         Ok(Self { context, queue, submitted, progress, thread, by_gdrcopy, scratch })
     }
 
-    /// The host memory through which words pass. It is never unmapped.
+    /// The host memory through which the words of adds are read and stored. It is never unmapped.
     pub fn scratch(&self) -> Range<u64> {
         self.scratch.clone()
     }
 
-    /// It runs while the thread is at a batch.
+    /// A stopwatch that runs while the thread works on a batch.
     pub fn stopwatch(&self) -> Stopwatch {
         self.progress.stopwatch.clone()
     }
@@ -134,10 +137,10 @@ impl Mover {
     /// Queues a job and returns its ticket, counting from 1. Neither waits nor calls CUDA.
     ///
     /// # Safety
-    /// The memory that the job names, and the context, stay alive until the job has
-    /// [completed](Self::completed) or failed, or a later [`Fence`] has been waited for. Until
-    /// then the CPU does not write what the job reads, nor touch what it writes. GPU memory that
-    /// was added to is not freed before the fence of a [`forget`](Self::forget).
+    /// The memory that the job names, and the context, must stay alive until the job has
+    /// [completed](Self::completed) or failed, or a later [`Fence`] has been waited for. Until then
+    /// the CPU must not write what the job reads, nor touch what the job writes. GPU memory that
+    /// was added to must not be freed before the fence of a [`forget`](Self::forget).
     pub unsafe fn submit(&self, job: Job) -> u64 {
         // The thread is gone only after a failure, which `completed` reports.
         let _ = self.queue.send(Message::Job(job));
@@ -145,8 +148,8 @@ impl Mover {
         self.submitted.get()
     }
 
-    /// The ticket up to which every job has taken effect, or else the first error, for good.
-    /// Once that shows, no job touches memory any more.
+    /// The ticket up to which every job has taken effect. After a failure it always returns the
+    /// first error, and by then no job touches memory any more.
     pub fn completed(&self) -> Result<u64> {
         match self.progress.error.get() {
             Some(error) => Err(error.clone()),
@@ -158,7 +161,8 @@ impl Mover {
     /// waits nor calls CUDA.
     pub fn forget(&self, range: Range<u64>) -> Fence {
         let (waiter, released) = crossbeam_channel::bounded(0);
-        // If the thread has ended, this drops `waiter`, and the fence has been passed.
+        // If the thread has ended, the failed send drops `waiter`, so waiting for the fence returns
+        // at once.
         let _ = self.queue.send(Message::Forget { range, waiter });
         Fence(released)
     }

@@ -1,8 +1,8 @@
 //! Pinned host memory, from a pool that never shrinks.
 //!
-//! `cuMemFreeHost` and `cuMemHostUnregister` wait for the device, so neither is ever called. The
-//! pages are our own and only registered with CUDA: those of `cuMemHostAlloc` would vanish under
-//! their user when the application destroys its context.
+//! `cuMemFreeHost` and `cuMemHostUnregister` wait for the device, so neither is ever called. Weft
+//! maps the pages itself and only registers them with CUDA, because pages from `cuMemHostAlloc`
+//! would be freed while still in use when the application destroys its context.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -19,19 +19,21 @@ static POOL: Mutex<Vec<Block>> = Mutex::new(Vec::new());
 struct Block {
     address: u64,
     size: usize,
-    /// The context that last pinned it, which may be gone.
+    /// The context that last pinned the block. It may have been destroyed since.
     owner: Context,
 }
 
 /// Page-aligned host memory that the GPU copies to and from without the CPU's help.
 ///
-/// The CPU can use it even after its context is destroyed. Dropping it calls no CUDA function: it
-/// stays pinned, for the next [`Mover::pin`](super::Mover::pin) of about its size.
+/// The CPU can use the memory even after its context is destroyed. Dropping this value calls no
+/// CUDA function: the memory stays pinned, and is reused by the next
+/// [`Mover::pin`](super::Mover::pin) of a similar size.
 #[derive(Debug)]
 pub struct Pinned(Block);
 
 impl Pinned {
-    /// The caller has entered `context`.
+    /// Takes a block from the pool or maps a new one, and pins it. The caller must have entered
+    /// `context`.
     pub(super) fn new(context: &Context, len: usize) -> Result<Self> {
         let driver = &context.driver;
         let mut pinned = Self(match Block::reuse(context, len) {
@@ -40,7 +42,7 @@ impl Pinned {
         });
         if !pinned.is_pinned(driver) {
             let (address, size, flags) = (pinned.address() as *mut c_void, pinned.size(), 0);
-            // SAFETY: the pages are ours, and are never unmapped.
+            // SAFETY: the pool mapped these pages, and never unmaps them.
             unsafe { call!(driver, cuMemHostRegister(address, size, flags)) }?;
             pinned.0.owner = context.clone();
         }
@@ -57,7 +59,8 @@ impl Pinned {
         self.0.size
     }
 
-    /// False once the context that pinned it has been destroyed or reset, or the driver shut down.
+    /// False once the context that pinned the memory has been destroyed or reset, or the driver has
+    /// shut down.
     pub(super) fn is_pinned(&self, driver: &Driver) -> bool {
         self.0.is_pinned(driver)
     }
@@ -70,8 +73,8 @@ impl Drop for Pinned {
 }
 
 impl Block {
-    /// The smallest spare block that fits, wastes at most half, and is not another context's.
-    /// Among equals, the one that was used last.
+    /// Takes from the pool the smallest block that fits, wastes at most half, and is not pinned by
+    /// another context. Among equal blocks it takes the one that was used last.
     fn reuse(context: &Context, len: usize) -> Option<Self> {
         let most = len.max(rustix::param::page_size()).saturating_mul(2);
         let mut pool = POOL.lock();
@@ -91,8 +94,9 @@ impl Block {
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let pages = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) };
         let pages = pages.map_err(|error| Error::HostMemory { len, reason: error.to_string() })?;
-        // Before Linux 5.12, a write after a fork would move us off the pages that the GPU knows.
-        // SAFETY: the pages are ours, and no child needs them.
+        // Before Linux 5.12, a write after a fork would give this process a copy of the page, while
+        // the GPU kept the original.
+        // SAFETY: the pages were mapped just above, and no child process needs them.
         let _ = unsafe { mm::madvise(pages, size, Advice::LinuxDontFork) };
         Ok(Self { address: pages as u64, size, owner: context.clone() })
     }

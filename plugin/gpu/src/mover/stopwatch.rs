@@ -1,16 +1,17 @@
-//! How others see that the thread is stuck.
+//! Lets other threads see that the mover's thread is stuck.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// Times a [`Mover`](super::Mover)'s present batch. Its clones show the same.
+/// Times the batch that a [`Mover`](super::Mover) is working on. Clones share one clock.
 #[derive(Clone, Debug, Default)]
 pub struct Stopwatch(Arc<Mutex<Option<Instant>>>);
 
 impl Stopwatch {
-    /// For how long the batch has been under way, if one is. It never waits for the driver.
+    /// How long the current batch has been running, or `None` between batches. This call never
+    /// waits for the driver.
     pub fn elapsed(&self) -> Option<Duration> {
         self.0.lock().map(|start| start.elapsed())
     }

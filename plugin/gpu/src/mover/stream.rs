@@ -14,7 +14,7 @@ use crate::{Context, Result};
 pub enum Direction {
     /// To the GPU.
     Up,
-    /// From it.
+    /// From the GPU.
     Down,
 }
 
@@ -28,11 +28,13 @@ pub struct Transfer {
     pub len: usize,
 }
 
-/// A non-blocking stream of the highest priority. Its context is current for all but `drop`.
+/// A non-blocking stream of the highest priority. The caller makes the stream's context current for
+/// every method but `drop`.
 pub(crate) struct Stream {
     context: Context,
     handle: usize,
-    /// Where words stop on their way. It also shows whether the context has been destroyed.
+    /// Pinned memory through which words are copied. It stops being pinned when the context is
+    /// destroyed, which is how `drop` detects that.
     scratch: Pinned,
     /// The bytes queued since the last wait.
     backlog: usize,
@@ -60,12 +62,13 @@ impl Stream {
         self.backlog
     }
 
-    /// Queues a copy, whose memory is a job's or the scratch space.
+    /// Queues a copy. The memory belongs to a job or to the scratch space.
     pub fn copy(&mut self, Transfer { direction, host, device, len }: Transfer) -> Result<()> {
         let (driver, stream) = (&self.context.driver, self.handle as CUstream);
         let host = host as *mut c_void;
         self.backlog += len;
-        // SAFETY: whoever submitted a job vouches for its memory, and the scratch space is ours.
+        // SAFETY: the caller of `Mover::submit` keeps a job's memory alive, and the scratch space
+        // is never unmapped.
         unsafe {
             match direction {
                 Direction::Up => call!(driver, cuMemcpyHtoDAsync(device, host, len, stream)),
@@ -74,13 +77,14 @@ impl Stream {
         }
     }
 
-    /// Queues one store of a whole word. If that takes a copy, it goes through scratch at `slot`.
+    /// Queues one store of a whole word. If that takes a copy, the value passes through the scratch
+    /// word at `slot`.
     pub fn store(&mut self, address: u64, value: u64, slot: u64) -> Result<()> {
         if self.writes_values {
             let (driver, stream) = (&self.context.driver, self.handle as CUstream);
             let flags = CU_STREAM_WRITE_VALUE_DEFAULT;
             self.backlog += size_of::<u64>();
-            // SAFETY: whoever submitted the job vouches for the word.
+            // SAFETY: the caller of `Mover::submit` keeps the word's memory alive.
             match unsafe { call!(driver, cuStreamWriteValue64(stream, address, value, flags)) } {
                 Ok(()) => return Ok(()),
                 Err(error) => log::info!("GIN: signals are stored by 8-byte copies: {error}"),
@@ -107,17 +111,19 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // A context takes its streams along, and the driver does not check a stale handle. That
-        // the context can be entered proves nothing: a primary one comes back after a reset.
-        // A query that merely failed looks the same, so it is made twice.
+        // Destroying a context destroys its streams, and the driver does not check for a stale
+        // handle. Being able to enter the context proves nothing, since a primary context comes
+        // back after a reset. So test whether the scratch space is still pinned. A failed query
+        // looks like unpinned memory, so the query is made twice.
         if !(0..2).any(|_| self.scratch.is_pinned(&self.context.driver)) {
             return;
         }
         let (context, stream) = (self.context.clone(), self.handle as CUstream);
-        // Each step is tried whatever became of the one before, so that nothing leaks.
+        // Each step is tried even if the previous one failed, so that nothing leaks.
         let _guard = context.enter();
         let waited = context.within(|| self.wait());
-        // SAFETY: the stream is ours and alive. The call does not wait for the device.
+        // SAFETY: this value owns the stream, whose context is alive. The call does not wait for
+        // the device.
         let destroyed = unsafe { call!(context.driver, cuStreamDestroy(stream)) }.and(waited);
         if let Err(error) = destroyed {
             log::debug!("GIN: closing a stream: {error}");

@@ -1,4 +1,4 @@
-//! The thread: how it waits for work, and how it ends.
+//! The mover's thread: how it waits for work, and how it ends.
 
 use std::convert::Infallible;
 use std::ops::Range;
@@ -19,7 +19,8 @@ const LINGER: Duration = Duration::from_micros(200);
 
 pub(super) enum Message {
     Job(Job),
-    /// Dropping `waiter` is the answer, so a thread that has failed gives it too.
+    /// Asks the thread to drop its mappings of `range`. The thread answers by dropping `waiter`, so
+    /// a thread that has failed answers too.
     Forget {
         range: Range<u64>,
         waiter: Sender<Infallible>,
@@ -43,13 +44,15 @@ pub(super) fn spawn(
     progress: Arc<Progress>,
 ) -> Result<JoinHandle<()>> {
     let run = move || {
-        // Kept out here, so that a failure does not answer a `Forget` too soon.
+        // The current message is held outside the closure. Otherwise a failure would drop a
+        // `Forget`, and so answer it, while copies were still in flight.
         let mut current = None;
         let outcome = caught(|| {
             context.adopt_thread()?;
             serve(&mut batch, limit, &messages, &mut current, &progress)
         });
-        // This waits for copies in flight, so it comes before anyone hears of the end.
+        // Dropping the batch waits for copies in flight, so it must happen before the error or the
+        // end of the thread becomes visible.
         let _ = caught(|| {
             drop(batch);
             Ok(())

@@ -1,5 +1,5 @@
-//! The one thread that drives ports while NCCL makes no calls, and that tells `weft status` of them.
-//! It runs while a port or a [`Source`] is open.
+//! The one thread that drives ports while NCCL makes no calls, and that takes the snapshots for
+//! `weft status`. It runs while a port or a [`Source`] is open.
 
 mod aftermath;
 mod publisher;

@@ -20,7 +20,7 @@ static STARTED_UNIX_US: LazyLock<u64> = LazyLock::new(unix_us);
 pub(super) struct Publisher {
     board: Uninherited<Board>,
     pace: Pace,
-    /// What is the same in every snapshot.
+    /// The fields that are the same in every snapshot.
     identity: Snapshot,
     cost: Duration,
     has_complained: bool,
@@ -54,7 +54,7 @@ impl Publisher {
         self.pace.is_due(Instant::now(), self.board.take_request())
     }
 
-    /// Takes a snapshot and posts it. It is returned even if it could not be posted.
+    /// Takes a snapshot and posts it. The snapshot is returned even if it could not be posted.
     pub fn publish(&mut self, watched: &Watched) -> Option<Snapshot> {
         let start = processor_time();
         let mut snapshot = Snapshot {
@@ -84,12 +84,13 @@ impl Publisher {
     }
 }
 
-/// Not a warning, since NCCL would give that as the cause of the job's next error.
+/// Logs at INFO, because NCCL would give a warning as the cause of the job's next error.
 fn complain(cause: impl Display) {
     log::info!("cannot post a snapshot for `weft status`: {cause}");
 }
 
-/// This thread's. Time in which it had no core has cost nobody anything.
+/// The processor time of this thread. The cost of a snapshot is measured by this, so that time in
+/// which the thread had no core does not count.
 fn processor_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

@@ -1,8 +1,8 @@
 //! Leaves snapshots in `WEFT_STATUS_DIR`, for the time after the job has died.
 //!
-//! A hung job most often ends by a signal, with no call that would tell of it. So a long stall is
-//! saved while it lasts, and its file is removed if it ends well. The folder may be on a file system
-//! that hangs, so only a thread of its own touches it.
+//! A hung job most often ends by a signal, with no call that would announce its end. So a long
+//! stall is saved while it lasts, and its file is removed if the stall ends well. The folder may be
+//! on a file system that hangs, so only the recorder's own thread touches it.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,21 +13,23 @@ use std::time::Duration;
 
 use weft_status::{Occasion, Saved, Snapshot, check_file_size};
 
-/// How long something waits before that is saved.
+/// A stall is saved once it has lasted this long.
 const LONG_STALL_MS: u64 = 10_000;
 /// How long a process that may be about to die waits for its file.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// How many changes may wait for a folder that is slow.
 const BACKLOG: usize = 4;
 
-/// Saves a snapshot, or with `None` only removes the file of a stall. Its sender is dropped when it is done.
+/// A request to save a snapshot, or with `None` only to remove the file of a stall. The recorder's
+/// thread drops the sender when it has done that.
 type Change = (Option<Box<Snapshot>>, SyncSender<()>);
 
 pub(super) struct Recorder {
     changes: SyncSender<Change>,
     /// The latest snapshot of a long stall, and the length of that stall when it was last saved.
     stall: Option<(Snapshot, u64)>,
-    /// Whether a snapshot has been saved for good.
+    /// Whether a snapshot of an error, an abort or an exit has been saved. Such a file is never
+    /// removed.
     has_saved: bool,
 }
 
@@ -43,7 +45,7 @@ impl Pending {
 }
 
 impl Recorder {
-    /// Its thread ends after it has been dropped.
+    /// Starts the recorder's thread, which ends after the recorder has been dropped.
     pub fn start(folder: PathBuf) -> Option<Self> {
         let (changes, queue) = mpsc::sync_channel(BACKLOG);
         let thread = thread::Builder::new().name("weft-recorder".to_owned());
@@ -52,8 +54,8 @@ impl Recorder {
         Some(Self { changes, stall: None, has_saved: false })
     }
 
-    /// Takes each snapshot of a process that is running. A stall is saved again whenever its age has
-    /// doubled, so that thousands of ranks are no load on the folder.
+    /// Looks at each routine snapshot, and saves it if it shows a long stall. A stall is saved
+    /// again only when its age has doubled, so that thousands of ranks are no load on the folder.
     pub fn follow(&mut self, snapshot: Snapshot) -> Option<Pending> {
         let longest = snapshot.longest_wait_ms().filter(|&age| age >= LONG_STALL_MS);
         match (longest, self.stall.as_ref().map(|&(_, saved)| saved)) {
@@ -73,10 +75,12 @@ impl Recorder {
         }
     }
 
-    /// Saves `snapshot` for good. If a long stall has ended in this trouble, its ports are saved as
-    /// they were in that stall, since a connection that has failed no longer says what it waited for.
+    /// Saves `snapshot` for good. If a long stall has ended in an error, the ports are saved as
+    /// they were during the stall, since a connection that has failed no longer says what it waited
+    /// for.
     pub fn save(&mut self, mut snapshot: Snapshot, occasion: Occasion) -> Option<Pending> {
-        // By its exit, a process has let go of what explains its trouble.
+        // An exit does not replace an earlier file, since by then the process has closed what
+        // explains its trouble.
         if std::mem::replace(&mut self.has_saved, true) && occasion == Occasion::Exit {
             return None;
         }
@@ -116,13 +120,15 @@ fn work(folder: &Path, changes: Receiver<Change>) {
                 stall_file.take().map(fs::remove_file);
                 log::info!("saved a snapshot for `weft status` as {}", path.display());
             }
-            // Not a warning, since NCCL would give that as the cause of the job's error.
+            // This is logged at INFO, because NCCL would give a warning as the cause of the job's
+            // error.
             Err(error) => log::info!("cannot save {}: {error}", path.display()),
         }
     }
 }
 
-/// No other process has this name, not even one of a later attempt in a container with the same ids.
+/// A file name that no other process has, not even one of a later attempt in a container with the
+/// same ids.
 fn file_name(snapshot: &Snapshot) -> String {
     let host = snapshot.host.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_");
     let rank = snapshot.rank.map(|rank| format!("rank-{rank}.")).unwrap_or_default();
@@ -130,7 +136,7 @@ fn file_name(snapshot: &Snapshot) -> String {
     format!("weft.{rank}{host}.{}.{}{stall}.json", snapshot.own_pid, snapshot.started_unix_us)
 }
 
-/// A reader finds the whole of the old file or of the new one.
+/// Writes by renaming a draft, so that a reader finds the whole of the old file or of the new one.
 fn write(path: &Path, snapshot: &Snapshot) -> io::Result<()> {
     let (bytes, draft) =
         (serde_json::to_vec(&Saved::from(snapshot))?, path.with_extension("draft"));
@@ -145,7 +151,8 @@ mod tests {
 
     use super::*;
 
-    /// A process that has waited so many `seconds`. Its port's id says so too.
+    /// The snapshot of a process that has waited so many `seconds`. That number is its port's id
+    /// too.
     fn waiting(seconds: u64) -> Snapshot {
         Snapshot {
             host: "../a".into(),
@@ -156,7 +163,7 @@ mod tests {
         }
     }
 
-    /// The name of each file once the change is `pending` no more, and the id of its port.
+    /// Waits for the `pending` change, and gives the name of each file with the id of its port.
     fn files(folder: &Path, pending: Option<Pending>) -> Vec<(String, u64)> {
         pending.map(|pending| pending.0.recv());
         let describe = |entry: io::Result<fs::DirEntry>| {

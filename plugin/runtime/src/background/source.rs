@@ -9,22 +9,22 @@ use super::thread;
 use crate::fork;
 use crate::network::Network;
 
-/// Adds to every snapshot until it is dropped.
+/// A guard that adds to every snapshot until it is dropped.
 ///
-/// Its function runs on the thread that takes the snapshot, and must not wait: it should read
-/// atomics, or take a lock that is only held briefly. Making or dropping a source waits for that
-/// thread, so neither may be done while holding a lock that the function takes.
+/// The source's function runs on the thread that takes the snapshot, and must not wait: it should
+/// read atomics, or take a lock that is only held briefly. Making or dropping a source waits for
+/// that thread, so neither may be done while holding a lock that the function takes.
 #[must_use]
 pub struct Source(Option<u64>);
 
 impl Source {
-    /// For a communicator of GPU-driven GIN. The `id` that `read` gives is replaced.
+    /// A source for a communicator of GPU-driven GIN. The `id` that `read` gives is replaced.
     pub fn gda(network: &Network, read: impl Fn() -> GdaComm + Send + 'static) -> Self {
         Self::new(network, move |id, snapshot| snapshot.gda.push(GdaComm { id, ..read() }))
     }
 
-    /// For whatever gives GIN's signals to the CUDA driver. `waited` says for how long its oldest
-    /// unfinished batch has been there.
+    /// A source for a mover, which applies GIN's signals to GPU memory. `waited` gives the age of
+    /// the mover's unfinished batch, if there is one.
     pub fn signals(
         network: &Network,
         waited: impl Fn() -> Option<Duration> + Send + 'static,
@@ -36,7 +36,8 @@ impl Source {
         })
     }
 
-    /// `report` is given the source's number. Status never fails a job, so this cannot fail.
+    /// A source that calls `report` with its own number and the snapshot. Status never fails a job,
+    /// so this cannot fail.
     pub(crate) fn new(
         network: &Network,
         report: impl Fn(u64, &mut Snapshot) + Send + 'static,

@@ -18,7 +18,7 @@ use crate::fork;
 use crate::network::Network;
 
 const REST: Duration = Duration::from_millis(50);
-/// The rest while a peer keeps an unattended port busy.
+/// The pause between rounds while a peer keeps a port busy that NCCL is not driving.
 const SHORT_REST: Duration = Duration::from_millis(1);
 /// How long a thread that has met trouble waits for its turn to take a snapshot.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -43,7 +43,7 @@ struct State {
 
 static CURRENT: Mutex<Option<(Arc<Shared>, JoinHandle<()>)>> = Mutex::new(None);
 
-/// Has the thread poll `port`.
+/// Has the background thread poll `port`.
 pub(crate) fn add(port: Arc<dyn Pollable>, network: &Network) -> Result<()> {
     extend(network, |watched| watched.ports.push(port))
 }
@@ -52,7 +52,8 @@ pub(crate) fn remove(port: &dyn Pollable) {
     release(|watched| watched.retire(|other| std::ptr::addr_eq(other, port)));
 }
 
-/// Lets `add` give the thread more to watch. If that starts the thread, it serves this `network`.
+/// Lets `add` give the background thread more to watch. If that starts the thread, the thread takes
+/// its settings from `network`.
 pub(super) fn extend(network: &Network, add: impl FnOnce(&mut Watched)) -> Result<()> {
     if fork::is_child() {
         return Err(Error::new(
@@ -81,8 +82,8 @@ pub(super) fn extend(network: &Network, add: impl FnOnce(&mut Watched)) -> Resul
     Ok(())
 }
 
-/// Lets `take` remove what the thread watches, and stops the thread if nothing is left. What it
-/// has taken is handed on, so that it is not dropped under a lock.
+/// Lets `take` remove something that the thread watches, and stops the thread if nothing is left.
+/// Whatever `take` has removed is returned, so that it is not dropped under a lock.
 pub(super) fn release<T>(take: impl FnOnce(&mut Watched) -> T) -> Option<T> {
     let mut current = CURRENT.lock();
     let mut state = current.as_ref()?.0.state.lock();
@@ -96,18 +97,21 @@ pub(super) fn release<T>(take: impl FnOnce(&mut Watched) -> T) -> Option<T> {
     Some(taken)
 }
 
-/// An error is going back to NCCL, and the process may not live much longer.
+/// Counts an error that is going back to NCCL, and takes a snapshot, since the process may not live
+/// much longer.
 pub fn on_error() {
     ERRORS.fetch_add(1, Ordering::Relaxed);
     look(|state| state.on_trouble(Occasion::Error));
 }
 
-/// NCCL is giving up something that still waits. This comes before that is torn down.
+/// Saves a snapshot when NCCL gives up something that still waits. It must be called before that is
+/// torn down.
 pub(crate) fn on_abort() {
     look(|state| state.recorder.is_some().then(|| state.on_trouble(Occasion::Abort))?);
 }
 
-/// Lets `record` take a snapshot on this thread, and waits for the file that it may have begun.
+/// Lets `record` take a snapshot on the calling thread, and waits for the file that `record` may
+/// have begun.
 fn look(record: impl FnOnce(&mut State) -> Option<Pending>) {
     let pending = || {
         let shared = Arc::clone(&CURRENT.try_lock_for(PATIENCE)?.as_ref()?.0);
@@ -118,8 +122,9 @@ fn look(record: impl FnOnce(&mut State) -> Option<Pending>) {
     }
 }
 
-/// A job may exit without closing anything, and libfabric's destructor frees what a poll needs.
-/// One that exits with success has not died, and ranks that are still at work must not think so.
+/// Stops the thread as the process exits. A job may exit without closing anything, and libfabric's
+/// destructor frees what a poll needs. A process that exits with success also tells its peers, so
+/// that ranks which are still at work do not take it for dead.
 extern "C" fn stop_at_exit(status: c_int, _: *mut c_void) {
     if fork::is_child() {
         return;

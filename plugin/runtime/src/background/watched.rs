@@ -6,28 +6,30 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use weft_status::{Rail, Snapshot, Traffic};
 
-/// A port, as that thread sees it.
+/// A port, as the background thread sees it.
 pub(crate) trait Pollable: Send + Sync {
-    /// Drives it unless NCCL is doing so. Returns whether it is busy with nobody attending.
+    /// Drives the port, unless NCCL is doing so. Returns whether the port has work that nobody else
+    /// attends to.
     fn poll(&self) -> bool;
-    /// Tells its peers that the process is ending well. Other threads may still be using it.
+    /// Tells the port's peers that the process is ending well. Other threads may still be using the
+    /// port.
     fn on_exit(&self);
-    /// What it has carried, and what it waits for.
+    /// What the port has carried, and what it waits for.
     fn status(&self) -> weft_status::Port;
-    /// What its rails had carried at the last [`Self::status`], or when it closed.
+    /// What the port's rails had carried at the last [`Self::status`], or when the port closed.
     fn carried(&self) -> Vec<Rail>;
 }
 
 /// What the ports that are gone have carried, by NIC.
 static RETIRED: Mutex<BTreeMap<String, Traffic>> = Mutex::new(BTreeMap::new());
 
-/// Adds to a snapshot what no port knows.
+/// A function that adds to a snapshot what no port knows.
 pub(super) type Report = Box<dyn Fn(&mut Snapshot) + Send>;
 
 #[derive(Default)]
 pub(super) struct Watched {
     pub ports: Vec<Arc<dyn Pollable>>,
-    /// By the numbers of their sources, and so oldest first.
+    /// The reports by the numbers of their sources, and so oldest first.
     pub reports: BTreeMap<u64, Report>,
 }
 

@@ -13,7 +13,8 @@ use super::variables::{self, Defaults, user_value};
 
 const TOPO_FILE: &str = "NCCL_TOPO_FILE";
 
-/// Ranks that differ in one of these cut or route their messages differently, and hang or corrupt data.
+/// Ranks that differ in one of these variables cut or route their messages differently, and hang or
+/// corrupt data.
 const MUST_AGREE: [&str; 7] = [
     "NCCL_BUFFSIZE",
     "NCCL_NVLS_CHUNKSIZE",
@@ -24,18 +25,19 @@ const MUST_AGREE: [&str; 7] = [
     "NCCL_PROTO",
 ];
 
-/// Ranks that differ in this run different kernels. It is on by default.
+/// Ranks that differ in this variable run different kernels. It is on by default.
 const GIN_KERNELS: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
 const FIRST_WITH_GIN_KERNELS: Release = Release::new(29, 7);
 
-/// Publishes what libfabric must find when it loads, and gives the defaults that stood before.
+/// Publishes the variables that libfabric must find when it loads. Returns the defaults that were
+/// published before, so that a failed `init` can restore them.
 ///
-/// On an older kernel, EFA aborts a process that forks unless it was told beforehand. It also
-/// aborts if told so together with huge pages.
+/// On an older kernel, EFA aborts a process that forks unless `FI_EFA_FORK_SAFE` was set
+/// beforehand. EFA also aborts if that is set together with huge pages.
 pub(crate) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
     let before = variables::published();
     let fork_safe = !user_value("FI_EFA_USE_HUGE_PAGE").is_some_and(|value| is_on(&value));
-    // Before libfabric 2.4 there is no other way to ask for this.
+    // Before libfabric 2.4, only a variable can turn unsolicited write receive off.
     let solicited = settings.disable_unsolicited_write;
     let wanted = [
         ("FI_EFA_FORK_SAFE", "1", has_efa && fork_safe),
@@ -44,8 +46,9 @@ pub(crate) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
         ("FI_EFA_USE_HW_CNTR", "1", has_efa && settings.gda.unwrap_or_else(variables::selects_gda)),
         // From libfabric 2.5, EFA would itself make a DMA-BUF of memory that is given by address.
         ("FI_HMEM_CUDA_USE_DMABUF", "0", has_efa && settings.disable_dmabuf),
-        // Each tcp domain fills 1,024 buffers of this size, 16 KiB by default, for tagged messages that
-        // come early. Weft sends none, and for others libfabric allocates what does not fit.
+        // Each tcp domain fills 1,024 buffers of this size, 16 KiB by default, for tagged messages
+        // that come early. Weft sends no tagged messages, and for other users libfabric allocates
+        // what does not fit.
         ("FI_TCP_MAX_RX_SIZE", "128", !has_efa),
     ];
     let wanted =
@@ -57,16 +60,16 @@ pub(crate) fn before_libfabric(has_efa: bool, settings: &Settings) -> Defaults {
     before
 }
 
-/// Whether libfabric reads `value` as true. It ignores one that it cannot read.
+/// Whether libfabric reads `value` as true. libfabric ignores a value that it cannot read.
 fn is_on(value: &str) -> bool {
     ["1", "true", "yes", "on"].iter().any(|word| value.eq_ignore_ascii_case(word))
 }
 
-/// Holds the topology for NCCL to read, until it is dropped.
+/// A file in memory that holds the topology for NCCL to read, until it is dropped.
 pub(crate) struct TopologyFile(File);
 
 impl TopologyFile {
-    /// `None` if the user has named a file.
+    /// Returns `None` if the user has named a topology file, or if the file cannot be written.
     pub(crate) fn new(xml: &str) -> Option<Self> {
         if let Some(path) = user_value(TOPO_FILE) {
             log::info!(

@@ -1,8 +1,8 @@
 //! Publishing defaults in the environment, for NCCL and libfabric to read.
 //!
 //! `setenv` may free the array that another thread's `getenv` is walking, so a new array is swapped
-//! in and the old one left as it is. A marker variable lists what is ours, so that a child process
-//! does not take an inherited default for its user's choice.
+//! in and the old one is left as it is. A marker variable lists what Weft has published, so that a
+//! child process does not take an inherited default for its user's choice.
 
 use std::ffi::{CStr, CString, c_char};
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use weft_settings::{PUBLISHED_MARKER, listed_in};
 use weft_tuner::protocols::integer;
 
-/// Names and values. Neither holds a space, which parts them in the marker.
+/// Names and values. Neither may hold a space, since spaces separate the entries of the marker.
 pub(crate) type Defaults = Vec<(String, String)>;
 
 unsafe extern "C" {
@@ -31,19 +31,21 @@ pub(crate) fn published() -> Defaults {
         .collect()
 }
 
-/// The value of `name`, if it is the user's. An empty one is none, as it is to NCCL.
+/// The value of `name`, if the user set it and Weft did not. An empty value counts as unset, as it
+/// does for NCCL.
 pub(crate) fn user_value(name: &str) -> Option<String> {
     value(name)
         .filter(|value| !value.is_empty() && published().iter().all(|(ours, _)| ours != name))
 }
 
-/// Makes `defaults` the only ones of ours.
+/// Publishes `defaults`, and withdraws every other variable that Weft had published.
 ///
-/// No lock of glibc's or Rust's can be taken for this. Like `getenv`, it relies on the rule that a
-/// program calls `setenv`, or the unsafe `set_var`, only while no other thread uses the environment.
+/// Neither glibc's lock on the environment nor Rust's can be taken for this. Like `getenv`, it
+/// relies on the rule that a program calls `setenv`, or the unsafe `set_var`, only while no other
+/// thread uses the environment.
 pub(crate) fn publish(defaults: &Defaults) {
     static KEPT: Mutex<Kept> = Mutex::new(Kept::new());
-    // Held throughout, so that two of our own threads do not undo each other's change.
+    // The lock is held throughout, so that two of our own threads do not undo each other's change.
     let mut kept = KEPT.lock();
     let before = published();
     if before == *defaults {
@@ -68,8 +70,8 @@ pub(crate) fn publish(defaults: &Defaults) {
     // SAFETY: `environ` is an aligned pointer that lives for ever.
     let array = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
     let (mut entries, mut next) = (Vec::new(), array.load(Ordering::Acquire));
-    // SAFETY: it is null, or an array of C strings that ends with null. Like every reader of the
-    // environment, we rely on no thread calling `setenv` meanwhile.
+    // SAFETY: `environ` is null, or an array of C strings that ends with null. Like every reader of
+    // the environment, we rely on no thread calling `setenv` meanwhile.
     unsafe {
         while !next.is_null() && !(*next).is_null() {
             if !is_replaced(CStr::from_ptr(*next)) {
@@ -85,7 +87,7 @@ pub(crate) fn publish(defaults: &Defaults) {
 }
 
 /// Every string and array that was ever published. A reader may still be using any of them, so none
-/// is freed. An equal one is published again, so that cycles of `init` and `finalize` add no more.
+/// is freed. An equal one is reused, so that cycles of `init` and `finalize` leak no more.
 struct Kept {
     strings: Vec<&'static CStr>,
     /// The entries are atomic because `setenv` and `unsetenv` change the current array in place.

@@ -18,17 +18,18 @@ use crate::gin::Listener;
 use crate::memory::{DmaBuf, MemoryKind};
 use crate::network::HandleBytes;
 
-/// Any thread may call it. Dropping it closes the contexts and windows that are left.
+/// One rank of GPU-driven GIN. Any thread may call its methods. Dropping it closes the contexts and
+/// windows that are left.
 pub struct Comm {
     _status: Source,
     watch: Arc<Watch>,
-    /// Locked for a whole collective.
+    /// Locked for the whole of each collective call.
     turns: Mutex<Turns>,
     windows: Mutex<BTreeMap<u32, Window>>,
     team: Team,
 }
 
-/// What every rank counts alike.
+/// Counts that are equal on every rank, since only collective calls advance them.
 #[derive(Default)]
 struct Turns {
     last_number: u32,
@@ -36,18 +37,18 @@ struct Turns {
     rail: usize,
 }
 
-/// Some contexts, or a window.
+/// A set of contexts or a window that a collective call has made.
 #[derive(Clone, Copy, Debug)]
 pub struct Made {
-    /// What the comm calls it. It is never 0.
+    /// The number by which the comm knows it. It is never 0.
     pub number: u32,
-    /// Where on the GPU the structs are that kernels are given for it.
+    /// The GPU's address of the structs that describe it to kernels.
     pub address: u64,
 }
 
 impl Comm {
-    /// Joins the ranks that have these `handles`, with the GPU of the current context. It returns when
-    /// all have called it, or `is_aborted`.
+    /// Joins the ranks that have these `handles`, with the GPU of the current context. It returns
+    /// when all ranks have called it, or when `is_aborted` returns true.
     pub fn connect(
         listener: &Listener,
         handles: &[&HandleBytes],
@@ -71,8 +72,10 @@ impl Comm {
         Ok(Self { _status, watch, turns: Mutex::default(), windows: Mutex::default(), team })
     }
 
-    /// It returns when all ranks have called it, and fails on all if it does on one: so a call that is
-    /// already known to be wrong comes here too.
+    /// Makes a set of contexts, and returns it with the size of its structs in bytes.
+    ///
+    /// It returns when all ranks have called it, and fails on all ranks if it fails on one. So a
+    /// `request` that is already known to be wrong comes here too, as an error.
     pub fn create_contexts(&self, request: Result<Request>) -> Result<(Made, usize)> {
         let mut turns = self.turns.lock();
         let contexts = Contexts::create(&self.team, request, turns.rail)?;
@@ -92,14 +95,16 @@ impl Comm {
         Ok((Made { number: turns.last_number, address }, size))
     }
 
-    /// It waits for the GPU's kernels, and then for a while for the work that they have posted.
+    /// Destroys a set of contexts. It waits for the GPU's kernels, and then up to [`GRACE`] for the
+    /// work that they have posted.
     pub fn destroy_contexts(&self, number: u32) {
         let taken =
             self.watch.contexts.lock().get_mut(&number).map(|it| (it.take_mappings(), it.drain()));
         let Some((mappings, is_drained)) = taken else { return };
-        // The contexts are still watched, so a kernel that waits for failed work is freed meanwhile.
+        // Unmapping waits for running kernels. The contexts are still watched meanwhile, so a
+        // kernel that waits for failed work is released.
         drop(mappings);
-        // To close a queue pair discards its work, for which the target may be waiting.
+        // Closing a queue pair discards its work, for which the target may be waiting.
         let deadline = Instant::now() + GRACE;
         while self.check().is_ok() && is_drained().is_ok_and(|is_drained| !is_drained) {
             if Instant::now() >= deadline {
@@ -107,17 +112,19 @@ impl Comm {
             }
             thread::sleep(Duration::from_millis(1));
         }
-        // Their error counts go with them.
+        // The contexts' counters close with them, so any errors that they have counted are
+        // collected first.
         let _ = self.watch.check();
         let contexts = self.watch.contexts.lock().remove(&number);
         drop(contexts);
     }
 
-    /// Makes a window. It is collective in the way that [`Self::create_contexts`] is.
+    /// Makes a window. Like [`Self::create_contexts`], it waits for all ranks, and fails on all if
+    /// it fails on one.
     ///
     /// # Safety
-    /// The memory is of that kind, and stays valid until the window is deregistered or this comm is
-    /// dropped. Other ranks may read and write it at any time.
+    /// The memory is of the given `kind`, and stays valid until the window is deregistered or this
+    /// comm is dropped. Other ranks may read and write it at any time.
     pub unsafe fn register(
         &self,
         address: u64,
@@ -126,7 +133,7 @@ impl Comm {
         dmabuf: Option<DmaBuf<'_>>,
     ) -> Result<Made> {
         let mut turns = self.turns.lock();
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller keeps the memory valid for as long as this comm holds the window.
         let window = unsafe { Window::register(&self.team, (address, len), kind, dmabuf) }?;
         turns.last_number += 1;
         let made = Made { number: turns.last_number, address: window.structs.address() };
@@ -142,7 +149,8 @@ impl Comm {
         })
     }
 
-    /// The comm's failure, if it has one. That of the group names a rank, and so comes first.
+    /// Returns the comm's failure, if it has one. A failure of the group names a rank, and so is
+    /// preferred to a failure of our own work.
     pub fn check(&self) -> Result<()> {
         let own = self.watch.check();
         self.team.group.check().and(own)

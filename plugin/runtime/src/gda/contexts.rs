@@ -16,14 +16,15 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::MemoryKind;
 use crate::queue_pairs;
 
-/// The fields are in the order in which they must be closed, also when the opening fails halfway.
+/// The contexts that one call of `createContext` has made. The fields are in the order in which
+/// they must be closed, also when the opening fails halfway.
 pub struct Contexts {
     mappings: Vec<IoMapping>,
-    /// By rail. One that has no context has none.
+    /// The queue pairs of each rail, or `None` for a rail that has no context.
     rails: Vec<Option<Rail>>,
-    /// By rail, of a block that has the scratch space and then the pools.
+    /// For each rail, the region of the block that holds the scratch space and then the pools.
     regions: Vec<GdaRegion>,
-    /// That block, and then the one of the structs.
+    /// The block of the scratch space and the pools, and then the block of the kernels' structs.
     blocks: Vec<Arc<Block>>,
     counters: Counters,
     rows: Vec<Row>,
@@ -35,7 +36,7 @@ struct Rail {
     sink: Name,
 }
 
-/// One block with one descriptor, for all the counts that the NICs keep.
+/// All the counts that the NICs keep, in one block of GPU memory with one DMA-BUF.
 pub struct Counters {
     dmabuf: OwnedFd,
     block: Arc<Block>,
@@ -44,7 +45,8 @@ pub struct Counters {
 /// What the other ranks are told of one context.
 #[derive(Serialize, Deserialize)]
 struct Entrance {
-    /// Of a queue pair on its NIC. The later contexts of a rail leave it empty.
+    /// The address of a queue pair on the context's NIC. Only the first context of each rail gives
+    /// one.
     address: Vec<u8>,
     scratch: Place,
     sink: Name,
@@ -52,8 +54,8 @@ struct Entrance {
 }
 
 impl Contexts {
-    /// Context c goes on rail `first_rail` + c, in rotation. It returns when all ranks have called it,
-    /// and fails on all if it does on one.
+    /// Makes the contexts, which take the rails in rotation from `first_rail` on. It returns when
+    /// all ranks have called it, and fails on all ranks if it fails on one.
     pub fn create(team: &Team, request: Result<Request>, first_rail: usize) -> Result<Self> {
         let rail_of = |context: usize| (first_rail + context) % team.rails.len();
         let shape =
@@ -68,7 +70,7 @@ impl Contexts {
         let ((mut contexts, _), entrances) =
             team.agree(opened, |(it, signals)| it.entrances(signals))?;
         let described = contexts.describe(team, &entrances);
-        // No rank writes before all have address handles for it.
+        // No rank may write before every other rank has an address handle for it.
         team.agree(described, |()| Ok(())).map(|_| contexts)
     }
 
@@ -87,12 +89,13 @@ impl Contexts {
         self.rails.iter_mut().flatten().map(|rail| rail.queue_pairs.release_failed()).sum()
     }
 
-    /// Dropping them takes the NICs' queues from the GPU, which waits for running kernels.
+    /// Takes the GPU's mappings of the NICs' queues. Dropping those waits for running kernels.
     pub fn take_mappings(&mut self) -> Vec<IoMapping> {
         std::mem::take(&mut self.mappings)
     }
 
-    /// Gives the way to ask whether all that kernels have posted has ended. That way waits for the CUDA driver.
+    /// Returns a function that says whether all the work that kernels have posted has ended. That
+    /// function waits for the CUDA driver, so it borrows nothing and can be called outside a lock.
     pub fn drain(&self) -> impl Fn() -> Result<bool> + use<> {
         /// A NIC's counts wrap at this.
         const WRAP: u64 = 1 << 31;
@@ -109,7 +112,8 @@ impl Contexts {
         }
     }
 
-    /// Also gives the names of each context's signals.
+    /// Opens the queue pairs and counters. Also returns, for each context, the names of the queue
+    /// pairs that count its signals.
     fn open(
         team: &Team,
         shape: Shape,
@@ -133,7 +137,8 @@ impl Contexts {
             Some(rail) => rail,
             unused => {
                 let mut queue_pairs = QueuePairs::new(nic).map_err(explain)?;
-                // SAFETY: it has no counters.
+                // SAFETY: this queue pair has no counters, so there is no place that must stay
+                // valid.
                 let sink = unsafe { queue_pairs.open(None, None) }.map_err(explain)?;
                 unused.insert(Rail { queue_pairs, sink: (sink.number, sink.key) })
             }
@@ -148,7 +153,8 @@ impl Contexts {
                 depth: shape.queue_depth,
             });
             let arrivals = (at < shape.signals).then(|| counters.place(signal(at)));
-            // SAFETY: each counter has a word of its own, and `self` drops those after its rails.
+            // SAFETY: each counter has a word of its own, and `self` drops those words after its
+            // rails.
             let opened = unsafe { queue_pairs.open(sender, arrivals) }.map_err(explain)?;
             names.extend(arrivals.map(|_| (opened.number, opened.key)));
             if let Some(queue) = opened.send_queue {
@@ -228,7 +234,7 @@ impl Contexts {
 }
 
 impl Counters {
-    /// Room for so many, each in a cache line of its own.
+    /// Makes room for `count` counters, each in a cache line of its own.
     pub fn new(heap: &Heap, driver: &Driver, count: usize) -> Result<Self> {
         let block = heap.take(count * LINE_BYTES)?;
         block.write(&vec![0; block.size()])?;
@@ -267,17 +273,17 @@ fn check_room(team: &Team, shape: Shape, first_rail: usize) -> Result<Shape> {
     Ok(shape)
 }
 
-/// Maps a `queue` for the GPU, and gives it with the GPU's addresses.
+/// Maps a `queue` for the GPU, and returns the same queue with the GPU's addresses.
 ///
 /// # Safety
-/// Its queue pair stays open until the `mappings` have been dropped.
+/// The queue's queue pair stays open until the `mappings` have been dropped.
 pub unsafe fn map(
     context: &Context,
     queue: SendQueue,
     mappings: &mut Vec<IoMapping>,
 ) -> Result<SendQueue> {
     let mut map = |start, len| {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the pages are the queue pair's, which the caller keeps open.
         let mapping = unsafe { IoMapping::new(context, start, len) }.map_err(|error| {
             let remedy = if error.is_not_permitted() {
                 format!("; {MAPPING_REMEDY}")

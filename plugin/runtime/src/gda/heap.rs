@@ -22,7 +22,8 @@ struct Chunk {
     offsets: Mutex<RangeAllocator<usize>>,
 }
 
-/// Whole pages of the host's size, so that a DMA-BUF of them holds nothing else. Dropping it frees them.
+/// A part of a heap, which is freed when it is dropped. It has whole pages of the host's size, so
+/// that a DMA-BUF of it holds nothing else.
 pub struct Block {
     chunk: Arc<Chunk>,
     offsets: Range<usize>,
@@ -35,7 +36,7 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// What was at that `address` of the GPU's, if it lies in the block.
+    /// The value that was at this `address` on the GPU, if it lies in the block.
     pub fn at<T: FromBytes>(&self, address: u64) -> Option<T> {
         let bytes = self.bytes.get(address.checked_sub(self.address)? as usize..)?;
         Some(T::read_from_prefix(bytes).ok()?.0)
@@ -47,7 +48,7 @@ impl Heap {
         Self { context, chunks: Mutex::default() }
     }
 
-    /// At least `len` bytes, with any contents.
+    /// Takes a block of at least `len` bytes, with any contents.
     pub fn take(&self, len: usize) -> Result<Block> {
         let len = len.max(1).next_multiple_of(rustix::param::page_size());
         let cut = |chunk: &Arc<Chunk>| {
@@ -65,7 +66,8 @@ impl Heap {
         Ok(cut(&chunk).expect("a new chunk has room"))
     }
 
-    /// A block that holds what `build` makes for its address. The length must not depend on that.
+    /// Takes a block, and fills it with the bytes that `build` makes for the block's address. Their
+    /// length must not depend on the address.
     pub fn place(&self, build: impl Fn(u64) -> Vec<u8>) -> Result<Block> {
         let block = self.take(build(0).len())?;
         block.write(&build(block.address())).map(|()| block)
@@ -81,14 +83,14 @@ impl Block {
         self.offsets.len()
     }
 
-    /// What it holds now.
+    /// Copies the block from the GPU.
     pub fn read(&self) -> Result<Contents> {
         let mut bytes = vec![0; self.size()];
         self.chunk.buffer.read(self.offsets.start, &mut bytes)?;
         Ok(Contents { address: self.address(), bytes })
     }
 
-    /// Fills its start.
+    /// Copies `bytes` to the start of the block.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() <= self.size(), "the bytes run past their block");
         Ok(self.chunk.buffer.write(self.offsets.start, bytes)?)

@@ -13,7 +13,7 @@ pub const SLOT_BYTES: u32 = 8;
 /// Kernels write to some of the structs, so each starts a cache line of the GPU's.
 pub const LINE_BYTES: usize = 128;
 
-/// What a work request calls a queue pair: its number and its key.
+/// How a work request names a queue pair: by its number and its key.
 pub type Name = (u16, u32);
 
 /// Registered memory, as a peer's work request names it.
@@ -26,7 +26,7 @@ pub struct Place {
 /// A queue pair that posts. Its queue has the GPU's addresses.
 pub struct Sender {
     pub queue: SendQueue,
-    /// The address of the count of its finished work.
+    /// The GPU's address of the count of the queue pair's finished work.
     pub finished: u64,
 }
 
@@ -44,12 +44,13 @@ pub struct Row {
 pub struct Target<'a> {
     pub address_handle: u16,
     pub scratch: Place,
-    /// The queue pair that counts nothing.
+    /// The queue pair that takes writes with no signal, and so counts nothing.
     pub sink: Name,
     pub signals: &'a [Name],
 }
 
-/// A context, with its own rank's place among the `targets`, and the local key of its scratch space and pool.
+/// All that a context's structs are made from. `rank` is this rank's place among the `targets`, and
+/// `local_key` is the key of the scratch space and the pool.
 pub struct Described<'a> {
     pub row: &'a Row,
     pub local_key: u32,
@@ -63,7 +64,7 @@ struct Image {
 }
 
 impl Image {
-    /// The first `head` bytes are for [`Self::finish`].
+    /// An image that leaves its first `head` bytes for [`Self::finish`] to fill.
     fn new(base: u64, head: usize) -> Self {
         Self { base, bytes: vec![0; head] }
     }
@@ -88,7 +89,7 @@ impl Image {
     }
 }
 
-/// An array of contexts at `base`, and all that they lead to.
+/// The bytes of an array of contexts at `base`, followed by all the structs that they point to.
 pub fn contexts(base: u64, backend: Backend, contexts: &[Described<'_>]) -> Vec<u8> {
     let mut image = Image::new(base, contexts.len() * size_of::<Context>());
     let head: Vec<_> = contexts.iter().map(|it| context(&mut image, backend, it)).collect();
@@ -97,7 +98,8 @@ pub fn contexts(base: u64, backend: Backend, contexts: &[Described<'_>]) -> Vec<
 
 fn context(image: &mut Image, backend: Backend, described: &Described<'_>) -> Context {
     let &Described { row, local_key, rank, ref targets } = described;
-    // Ranks may differ in their signals. A write to one that its target lacks lands uncounted.
+    // Ranks may differ in their numbers of signals. A write for a signal that its target lacks goes
+    // to the sink, and lands uncounted.
     let signals = targets.iter().map(|target| target.signals.len()).max().unwrap_or(0);
     let table = || (0..=signals).flat_map(|line| targets.iter().map(move |target| (line, target)));
     let names = || {
@@ -143,7 +145,8 @@ fn context(image: &mut Image, backend: Backend, described: &Described<'_>) -> Co
     }
 }
 
-/// The endpoints that post, of the `count` contexts at `base`, as the kernels have left them.
+/// Reads the endpoints that post work, as the kernels have left them, from the `count` contexts at
+/// `base`.
 pub fn senders(structs: &Contents, base: u64, count: usize) -> Vec<Endpoint> {
     let at = |index: usize| structs.at::<Context>(base + (index * size_of::<Context>()) as u64);
     let of_context = |context: Context| {
@@ -188,8 +191,8 @@ fn queue_pair(image: &mut Image, backend: Backend, queue: &SendQueue) -> u64 {
     }
 }
 
-/// An array of pointers at `base`, and for each rail what its pointer leads to. `places` has a list by
-/// rail for each rank.
+/// The bytes of a window at `base`: an array with a pointer for each rail, followed by the structs
+/// that those point to. `places` has a list for each rank, with an entry for each rail.
 pub fn window(base: u64, local_keys: &[u32], rank: usize, places: &[Vec<Place>]) -> Vec<u8> {
     let mut image = Image::new(base, local_keys.len() * size_of::<u64>());
     let on_rail = |(rail, &local_key): (usize, &u32)| {

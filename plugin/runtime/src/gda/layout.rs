@@ -1,7 +1,8 @@
 //! The structs that the kernels of NCCL 2.31 and 2.32 read. A pointer is an address of the GPU's.
 //!
-//! What the kernels keep for themselves, and what they never read, starts as zeros and is gathered
-//! into padding here. The offsets are literals from NCCL's headers, so a slip fails the build.
+//! The fields that kernels keep for themselves, and those that they never read, start as zeros and
+//! have names with an underscore here. The offsets are literals from NCCL's headers, so a slip
+//! fails the build.
 
 use std::mem::offset_of;
 
@@ -26,20 +27,20 @@ layouts! {
     Context = 240 {
         0 => data: Endpoint,
         80 => put_value: Endpoint,
-        /// Each leads to an array of pointers to a [`Count`].
+        /// This and `signals` each point to an array of pointers to a [`Count`].
         160 => counters: u64,
         168 => signals: u64,
         176 => counter_count: u32,
         180 => signal_count: u32,
         184 => ranks: u32,
         188 => rank: u32,
-        /// Which [`Window`] of a window's array has its keys.
+        /// The index into each window's array at which this context finds its [`Window`].
         192 => rail: u32,
-        /// A signal alone is an empty write from our scratch space to the peer's.
+        /// A signal with no data is an empty write from our scratch space to the peer's.
         196 => scratch_key: u32,
         200 => _padding: u64,
         208 => scratch: u64,
-        /// Arrays by rank, of `u64` and of `u32`.
+        /// This and `remote_scratch_keys` point to arrays by rank, of `u64` and of `u32`.
         216 => remote_scratches: u64,
         224 => remote_scratch_keys: u64,
         232 => pool_key: u32,
@@ -50,19 +51,21 @@ layouts! {
     Endpoint = 80 {
         0 => queue_pair: u64,
         8 => _completion_queue: u64,
-        /// Arrays of `u16`, `u16` and `u32`, in rows of one entry for each rank. Row 0 is the target of
-        /// writes with no signal, and row 1 + s that of signal s.
+        /// This, `numbers` and `keys` point to arrays of `u16`, `u16` and `u32`, in rows of one
+        /// entry for each rank. Row 0 is the target of writes with no signal, and row 1 + s is the
+        /// target of signal s.
         16 => address_handles: u64,
         24 => numbers: u64,
         32 => keys: u64,
         40 => _lock: u64,
-        /// Leads to the NIC's count of its finished work.
+        /// Points to the NIC's count of this queue pair's finished work.
         48 => finished: u64,
         /// The kernels' count of the work that they have posted.
 56 => submitted: u64,
         64 => entries: u32,
         68 => _padding: u32,
-        /// In backend version 1, a put-value leaves from the slot that goes with its entry.
+        /// Points to the pool. In backend version 1, a put-value is written from the slot of the
+        /// pool that goes with its entry of the queue.
         72 => pool: u64,
     }
 
@@ -94,7 +97,8 @@ layouts! {
 
     QueuePairV2 = 144 {
         0 => sends: SendQueue,
-        /// Where the parts of a work request start. A queue that takes no inline write has 0 for that.
+        /// This and the next four fields say where the parts of a work request start.
+        /// `inline_write_at` is 0 in a queue that takes no inline write.
         64 => remote_buffer_at: u8,
         65 => local_buffer_at: u8,
         66 => send_buffers_at: u8,

@@ -1,7 +1,9 @@
-//! Whether to offer GPU-driven GIN: only if it is asked for, and if this host is seen to be able.
+//! Whether to offer GPU-driven GIN. It is offered only if the user asks for it, and if a trial
+//! shows that this host can do it.
 //!
-//! NCCL connects every backend that has devices, and a failure of one fails the others too. So a trial
-//! on the first NIC decides. What can be read of the drivers only explains a trial that has failed.
+//! NCCL connects every backend that has devices, and a failure of one backend fails the others too.
+//! So a trial on the first NIC decides. The versions and options of the drivers are read only to
+//! explain a trial that has failed.
 
 use std::fs;
 use std::sync::Arc;
@@ -17,22 +19,23 @@ use crate::environment::variables;
 use crate::network::Network;
 use crate::queue_pairs;
 
-/// Two for the group, one that counts nothing, and two for a context.
+/// The fewest queue pairs that a NIC must have left: two for the group, one that counts nothing,
+/// and two for a context.
 const LEAST_QUEUE_PAIRS: usize = 5;
 const LEAST_DRIVER: [u32; 2] = [3, 3];
 
-/// What the trial has shown. `None` is what it did not come to.
+/// What the trial has shown. A step that the trial did not reach is `None`.
 #[derive(Default)]
 struct Trial {
     counts: Option<Result<(), FabricError>>,
     maps: Option<Result<(), String>>,
     has_wide_entries: bool,
-    /// What else has stopped it, as a prerequisite and what is wrong with that.
+    /// Anything else that stopped the trial: the name of a prerequisite, and what is wrong with it.
     obstacle: Option<(&'static str, String)>,
 }
 
-/// Whether NCCL gets devices of this kind. The first call probes, in the current CUDA context, and
-/// warns of each thing that the host lacks.
+/// Whether NCCL is offered devices for GPU-driven GIN. The first call runs the trial, in the
+/// current CUDA context, and warns of each thing that the host lacks.
 pub fn is_offered(network: &Network) -> bool {
     let is_wanted =
         network.settings.gda.unwrap_or_else(variables::selects_gda) && network.check().is_ok();
@@ -83,7 +86,7 @@ fn try_nic(
         opened => Arc::new(opened.map_err(of_fabric)?),
     };
     trial.has_wide_entries = nic.has_wide_entries();
-    // Its lack is told apart from the trial.
+    // `lacks` reports a missing DMA-BUF by itself, so it is no obstacle of the trial.
     let Some(gpu) = network.gpudirect().filter(|gpu| gpu.dmabuf) else { return Ok(()) };
     let context = gpu.driver.current_context().ok().flatten();
     let heap = Heap::new(context.ok_or(("a CUDA context", "none is current".to_owned()))?);
@@ -159,7 +162,8 @@ fn lacks(network: &Network, nic: &NicInfo, trial: &Trial) -> Vec<(&'static str, 
     lacks
 }
 
-/// Why the NIC's counters are not known to work, given the version of EFA's `driver` and their `refusal`.
+/// Explains why the NIC's counters are not known to work, given the version of EFA's kernel
+/// `driver` and libfabric's `refusal` to open one.
 fn without_counters(
     driver: Option<&str>,
     refusal: Option<FabricError>,

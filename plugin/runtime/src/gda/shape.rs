@@ -1,14 +1,16 @@
-//! What NCCL asks for, and what that takes of the NICs.
+//! The contexts that NCCL asks for, and what they take of the NICs.
 //!
-//! EFA has no atomics, so a signal is the count of the writes that have landed through one queue pair,
-//! and a counter is the count of the work that one has finished. A queue pair can do both. So each
-//! context has a row of them, in which the first ones post and the first ones count signals.
+//! EFA has no atomics. So a signal is the count of the writes that have landed through one queue
+//! pair, and a counter is the count of the work that one queue pair has finished. A queue pair can
+//! do both. Each context has a row of queue pairs: the first [`Shape::senders`] of them post work,
+//! and the first [`Shape::signals`] of them count signals.
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// The places in a context's row of the queue pairs that post. Those of the counters follow.
+/// The places of the queue pairs that post, in a context's row. There is one for each counter from
+/// `FIRST_COUNTER` on.
 pub const DATA: usize = 0;
 pub const PUT_VALUE: usize = 1;
 pub const FIRST_COUNTER: usize = 2;
@@ -18,10 +20,10 @@ pub const FIRST_COUNTER: usize = 2;
 #[allow(missing_docs)]
 pub struct Request {
     pub contexts: i32,
-    /// Like the counters, for each context.
+    /// The number of signals, like that of counters, is for each context.
     pub signals: i32,
     pub counters: i32,
-    /// It is 0 or less if any will do.
+    /// This is 0 or less if any depth will do.
     pub queue_depth: i32,
     pub backend_version: i32,
 }
@@ -29,13 +31,13 @@ pub struct Request {
 /// Which NCCL the application's kernels were built against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Backend {
-    /// 2.31. A put-value is written from a pool in GPU memory.
+    /// NCCL 2.31, in which a put-value is written from a pool in GPU memory.
     V1 = 1,
-    /// 2.32. A put-value is inside its work request, which must be wide.
+    /// NCCL 2.32, in which a put-value is inside its work request, which must be wide.
     V2,
 }
 
-/// A request that makes sense.
+/// A [`Request`] that has been checked.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Shape {
     pub contexts: usize,
@@ -45,10 +47,10 @@ pub struct Shape {
     pub backend: Backend,
 }
 
-/// What is left of one NIC.
+/// The resources that are left on one NIC.
 pub struct Room {
     pub nic: String,
-    /// With the reason why there are no more.
+    /// How many queue pairs are left, and why there are no more.
     pub queue_pairs: (usize, String),
     pub counters: Option<usize>,
     pub has_wide_entries: bool,
@@ -93,8 +95,8 @@ impl Shape {
         self.signals + self.senders()
     }
 
-    /// Fails unless so many `contexts` fit a NIC. Beside their rows they need one queue pair that
-    /// counts nothing, as the target of writes with no signal.
+    /// Fails unless so many `contexts` fit in the `room` of a NIC. Beside their rows they need one
+    /// queue pair that counts nothing, as the target of writes with no signal.
     pub fn check(&self, contexts: usize, room: &Room) -> Result<()> {
         let Room { nic, queue_pairs: (left, why), counters: most, has_wide_entries } = room;
         let Self { signals, counters, .. } = self;

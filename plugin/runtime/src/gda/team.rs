@@ -12,24 +12,26 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gin;
 use crate::network::{GpuDirect, Network};
 
-/// How much of a rank's error the others are told.
+/// How many characters of a rank's error the other ranks are told.
 const MOST_TOLD: usize = 500;
 
-/// What contexts and windows are made from.
+/// The ranks of a comm, and this rank's NICs and GPU, from which contexts and windows are made.
 pub struct Team {
-    /// A group of proxy mode that carries no data. It gathers, and finds ranks that have died.
+    /// A group of proxy GIN that carries no data. It gathers the ranks' records, and finds ranks
+    /// that have died.
     pub group: gin::Comm,
     pub network: Arc<Network>,
     pub rank: usize,
     pub ranks: usize,
-    /// As many on every rank. A context talks only to the NICs of its own index.
+    /// Every rank has the same number of rails. A context talks only to the peers' rails of the
+    /// same index.
     pub rails: Vec<Arc<GdaNic>>,
     pub gpu: GpuDirect,
     pub heap: Heap,
 }
 
 impl Team {
-    /// The ranks of `group` open their NICs on `device`, for the GPU of the current context.
+    /// Has the ranks of `group` open their NICs on `device`, for the GPU of the current context.
     pub fn form(
         group: gin::Comm,
         network: &Arc<Network>,
@@ -44,8 +46,9 @@ impl Team {
         Ok(Self { group, network, rank, ranks: counts.len(), rails, gpu, heap })
     }
 
-    /// Gives what this rank has `made`, and by rank what each has to `tell` of its own. If any rank has
-    /// failed, it fails on all: otherwise NCCL would have some go on with another backend.
+    /// Takes one step of the set-up together with the other ranks. Returns what this rank has
+    /// `made`, and the record that `tell` made of each rank's result. If any rank has failed, the
+    /// step fails on all ranks: otherwise NCCL would have some of them go on with another backend.
     pub fn agree<T, N: Serialize + DeserializeOwned>(
         &self,
         made: Result<T>,
@@ -61,7 +64,7 @@ fn open(network: &Network, device: usize) -> Result<(Vec<Arc<GdaNic>>, GpuDirect
     let context =
         gpu.driver.current_context()?.ok_or_else(|| usage("EFA-GDA needs a CUDA context"))?;
     let mut nics: Vec<_> = network.devices[device].rails.iter().collect();
-    // The same NIC may serve several rails of a device, which is of no use here.
+    // The same NIC may serve several rails of a device, but GPU-driven GIN opens each NIC once.
     let mut seen = std::collections::BTreeSet::new();
     nics.retain(|nic| seen.insert(&nic.domain));
     let rails =

@@ -1,7 +1,8 @@
 //! Finding out that work has failed, which no kernel is ever told.
 //!
-//! A NIC counts a failure apart from the successes, so a kernel that waits for that work would spin.
-//! And the rank that waits for its signal sees nothing at all, so that one must be told by the group.
+//! A NIC counts failures apart from successes, so a kernel that waits for failed work would spin
+//! for ever. The rank that waits for that work's signal sees nothing at all, so the group must tell
+//! it.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -15,18 +16,18 @@ use super::contexts::Contexts;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Work most often fails because its target has died. The group gets this long to find that out and
-/// name that rank, before this one tells the others that it has failed itself.
+/// name the dead rank, before this rank tells the others that it has failed itself.
 pub const GRACE: Duration = Duration::from_secs(3);
 
 /// The part of a comm that the background thread sees.
 pub struct Watch {
-    /// By number. The lock is held only briefly.
+    /// The sets of contexts, by number. The lock is held only briefly.
     pub contexts: Mutex<BTreeMap<u32, Contexts>>,
     place: String,
     errors: AtomicU64,
-    /// The first failed work, and when it was seen.
+    /// The first failure of this rank's work, and when it was seen.
     first: OnceLock<(Error, Instant)>,
-    /// What the group has found.
+    /// The failure that the group has found, if any.
     verdict: OnceLock<String>,
 }
 
@@ -37,8 +38,8 @@ impl Watch {
         Self { contexts, place, errors, first, verdict }
     }
 
-    /// Fails once any work has. A kernel is released from such work only here, so that it cannot end
-    /// before its failure shows.
+    /// Fails once any work has failed. Kernels are released from failed work only here, so that
+    /// none can end before its failure shows.
     pub fn check(&self) -> Result<()> {
         let mut contexts = self.contexts.lock();
         let errors: u64 = contexts.values_mut().map(Contexts::release_failed).sum();
@@ -50,13 +51,14 @@ impl Watch {
         self.first.get().map_or(Ok(()), |(error, _)| Err(error.clone()))
     }
 
-    /// Records that work is lost, unless some was before.
+    /// Records that work is lost. Only the first such failure is kept.
     pub fn fail(&self, what: &str) {
         let text = format_args!("EFA-GDA on {}: {what}", self.place);
         self.first.get_or_init(|| (Error::new(ErrorKind::Remote, text), Instant::now()));
     }
 
-    /// The background thread's turn. It is told the group's failure, and gives one for the group.
+    /// Runs on the background thread. `verdict` is the group's failure, if it has one. Returns a
+    /// failure of this rank's work once the group has had [`GRACE`] to explain it.
     pub fn look(&self, verdict: Option<String>) -> Option<NicError> {
         let checked = self.check();
         if let Some(verdict) = verdict {
@@ -76,7 +78,7 @@ impl Watch {
         self.check().is_err() && self.verdict.get().is_none()
     }
 
-    /// Fills in what changes.
+    /// Fills in the fields of `comm` that change: the counts and the failure.
     pub fn report(&self, comm: weft_status::GdaComm) -> weft_status::GdaComm {
         let all = self.contexts.lock();
         let total = |count: fn(&Contexts) -> usize| all.values().map(count).sum::<usize>() as u32;

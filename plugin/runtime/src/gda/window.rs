@@ -12,28 +12,30 @@ use crate::error::Result;
 use crate::memory::{DmaBuf, MemoryKind};
 use crate::registration;
 
-/// Dropping it closes its regions, after which the NICs refuse all work that names it.
+/// A window of GPU-driven GIN. Dropping it closes its regions, after which the NICs refuse all work
+/// that names it.
 pub struct Window {
     _regions: Vec<GdaRegion>,
-    /// What a kernel is given for it.
+    /// The structs that describe the window to kernels.
     pub structs: Block,
 }
 
 impl Window {
-    /// It returns when all ranks have called it, and fails on all if it does on one.
+    /// Registers this rank's part of a window. It returns when all ranks have called it, and fails
+    /// on all ranks if it fails on one.
     ///
     /// # Safety
-    /// The memory is of that kind, and stays valid until the window is dropped.
+    /// The memory is of the given `kind`, and stays valid until the window is dropped.
     pub unsafe fn register(
         team: &Team,
         (address, len): (u64, usize),
         kind: Result<MemoryKind>,
         dmabuf: Option<DmaBuf<'_>>,
     ) -> Result<Self> {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the window owns the regions, and the caller keeps the memory valid as long.
         let regions =
             kind.and_then(|kind| unsafe { on_all_rails(team, (address, len), kind, dmabuf) });
-        // An empty part has no regions, and no work can name it.
+        // An empty part has no regions, and gets keys of 0, since no work can name it.
         let keys = |regions: &[GdaRegion], key: fn(&GdaRegion) -> u32| -> Vec<u32> {
             (0..team.rails.len()).map(|rail| regions.get(rail).map_or(0, key)).collect()
         };
@@ -52,10 +54,10 @@ impl Window {
     }
 }
 
-/// A region for each rail, or none if there are no bytes.
+/// Registers memory on each rail. An empty range gets no regions.
 ///
 /// # Safety
-/// The memory is of that kind, and stays valid until the regions are dropped.
+/// The memory is of the given `kind`, and stays valid until the regions are dropped.
 pub unsafe fn on_all_rails(
     team: &Team,
     (address, len): (u64, usize),
@@ -64,7 +66,7 @@ pub unsafe fn on_all_rails(
 ) -> Result<Vec<GdaRegion>> {
     let register = |memory: &Memory<'_>| {
         let on_rail = |nic: &Arc<GdaNic>| {
-            // SAFETY: by the caller's promise.
+            // SAFETY: the caller vouches for the kind of the memory and for its lifetime.
             let region = unsafe { nic.register(memory) };
             region.map_err(|error| {
                 registration::failure(&nic.info().domain, len, memory.source, None, &error)

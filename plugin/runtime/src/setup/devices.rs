@@ -11,11 +11,13 @@ use crate::network::{Device, Properties};
 /// What NCCL assumes of an interface that reports no speed.
 const DEFAULT_SPEED_MBPS: u32 = 10_000;
 
-/// Fewer cores than this are better left to NCCL's own threads, which spin.
+/// On a host with fewer cores than this, rails get no threads by default, since NCCL's own threads
+/// spin.
 const CORES_FOR_THREADS: usize = 8;
 const MOST_THREADS: usize = 6;
 
-/// How many rails a device has if those after the first have threads, or `None` if none has.
+/// How many rails a device has where the rails after the first have threads, or `None` where rails
+/// have no threads.
 pub(super) fn threaded_rails(nic: &NicInfo, settings: &Settings) -> Option<usize> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     if !(nic.profile.copies_in_kernel
@@ -37,7 +39,8 @@ pub(super) fn threaded_rails(nic: &NicInfo, settings: &Settings) -> Option<usize
     Some(rails)
 }
 
-/// The devices, and the topology that NCCL needs in order to judge them, if it needs one.
+/// Groups the `offers` into devices. Also returns a topology file, if NCCL needs one in order to
+/// judge the devices.
 pub(super) fn assemble(
     offers: Vec<NicInfo>,
     host: &Host,

@@ -1,7 +1,7 @@
 //! Finding out whether a NIC can reach GPU memory, and how.
 //!
-//! Once NCCL has been told that it can, a registration that fails ends the job. So one is tried,
-//! and a write to it.
+//! Once NCCL has been told that the NIC can, a registration that fails ends the job. So `init`
+//! tries one registration, and a write to it.
 
 use std::os::fd::AsFd;
 
@@ -14,7 +14,8 @@ use crate::network::GpuDirect;
 
 const PROBE_BYTES: usize = 4096;
 
-/// What works, with why DMA-BUF does not if it does not; or why nothing does.
+/// Tries GPUDirect. On success it also gives the reason why DMA-BUF does not work, if memory has to
+/// go by address. The error says why neither way works.
 ///
 /// `opened` is the outcome of opening a rail that takes GPU memory.
 pub(super) fn probe(
@@ -46,11 +47,12 @@ pub(super) fn probe(
         false => error.to_string(),
     })?;
 
-    // NCCL calls `init` in a context. Without one there is no memory to try, and we create none.
+    // NCCL calls `init` in a CUDA context. Without one there is no memory to try, and Weft creates
+    // no context.
     if let Some(context) = context {
         let buffer = DeviceBuffer::new(&context, PROBE_BYTES).map_err(text)?;
         let arena = Arena::new(WRITE_BYTES as usize).map_err(|error| error.to_string())?;
-        // Declared last, so that it closes before the memory goes.
+        // The rail is declared last, so that it closes before the memory is freed.
         let mut rail = rail;
         let mut try_as = |source: Source<'_>| {
             let memory = Memory { address: buffer.address(), len: PROBE_BYTES, source };

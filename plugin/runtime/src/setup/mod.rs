@@ -25,7 +25,7 @@ use crate::tuning::{self, Site, Tuning};
 
 /// Why there is no working network.
 enum Setback {
-    /// There is nothing to serve with. NCCL may use its own transports.
+    /// The host has no fabric that Weft can use. NCCL may use its own transports.
     NoFabric(String),
     /// The job must not go on.
     Stop(String),
@@ -36,15 +36,15 @@ struct Provider {
     library: Libfabric,
     offers: Vec<NicInfo>,
     trial: Trial,
-    /// Whether libfabric offers GPU memory, be that of use or not.
+    /// Whether libfabric offers GPU memory, even if GPUDirect then proves not to work.
     has_cuda: bool,
-    /// With the way that it works, or why it does not.
+    /// GPUDirect with a description of how it works, or the reason why it does not.
     gpudirect: Result<(GpuDirect, String), String>,
 }
 
 /// What a rail on the first NIC has shown.
 struct Trial {
-    /// With the reason, where LL and LL128 are ruled out.
+    /// How much of a write lands in order, or the reason why LL and LL128 are ruled out.
     order: Result<Order, String>,
     writes_natively: bool,
     cq_size: usize,
@@ -106,7 +106,8 @@ pub fn discover(nccl: Nccl) -> Result<Network> {
     }
 }
 
-/// The job will fail at its first connection. NCCL's log is off by default, so stderr is told too.
+/// A network on which the job fails at its first connection. NCCL's log is off by default, so the
+/// `cause` goes to stderr too.
 fn stop(settings: Settings, cause: &str) -> Network {
     log::warn!("{cause}");
     let _ = writeln!(std::io::stderr(), "Weft: {cause}");
@@ -184,7 +185,8 @@ fn order(rail: &Rail<()>, offer: &NicInfo, host: &Host) -> Result<Order, String>
     }
 }
 
-/// A receive would report 0 bytes, and NCCL would leave out its flush.
+/// Refuses a provider that loses the lengths of writes. A receive would report 0 bytes there, and
+/// NCCL would leave out its flush.
 fn check_write_lengths(provider: &Provider, settings: &Settings) -> Result<(), Setback> {
     let first = &provider.offers[0];
     if !(first.profile.may_lose_write_lengths && provider.trial.writes_natively) {
@@ -203,7 +205,8 @@ fn check_write_lengths(provider: &Provider, settings: &Settings) -> Result<(), S
     }
 }
 
-/// Holds the provider against what sysfs says that this machine can do.
+/// Compares the provider with what sysfs says that this machine can do. A shortfall is a warning,
+/// or under `WEFT_STRICT` stops the job.
 fn check_expectations(
     provider: &Provider,
     host: &Host,
@@ -286,12 +289,14 @@ fn assemble(
 
     let topology_file = xml.and_then(|xml| TopologyFile::new(&xml));
     let gin_writes = GinWrites::choose(writes_natively, gpudirect.is_ok(), &settings);
-    // NCCL's own collectives stay off GIN where staging makes that slower than send and receive, where
-    // their signals could hang in the CUDA driver, and where EFA-GDA has none of the kind that they need.
+    // NCCL's own collectives are kept off GIN in three cases: where staging makes GIN slower than
+    // send and receive, where their signals could hang in the CUDA driver, and under EFA-GDA, which
+    // lacks the strong signals that they need.
     let suits_collectives =
         gin_writes == GinWrites::Everywhere && settings.gin_loopback && !variables::selects_gda();
     let staged = [("NCCL_SYM_GIN_KERNELS_ENABLE", "0")].into_iter().filter(|_| !suits_collectives);
-    // Over tcp a peer may be of any instance type. But the hosts of an NVLink domain must stay alike.
+    // Over tcp a peer may be of any instance type, so the platform's defaults do not apply. But the
+    // hosts of an NVLink domain must keep the same defaults.
     let mut platform = host.platform();
     if !profile.uses_platform_nics && !platform.nvlink_spans_hosts {
         platform.nccl_defaults = &[];

@@ -5,7 +5,7 @@ use weft_topology::{DEVICE_FILES, Host, list};
 
 use crate::environment::variables::user_value;
 
-/// If sysfs shows EFA devices, given that libfabric offers none.
+/// The warning for a host on which sysfs shows EFA devices, although libfabric offers none.
 pub(super) fn unused_efa(host: &Host) -> Option<String> {
     let devices = Some(host.efa_devices()).filter(|devices| !devices.is_empty())?;
     let blocked = host.blocked_rdma_devices();
@@ -31,7 +31,8 @@ pub(super) fn unused_efa(host: &Host) -> Option<String> {
     Some(format!("libfabric offers none of this host's EFA devices ({names}); {fix}"))
 }
 
-/// If the `chosen` provider runs over sockets beside another kind of fast NIC, and the user has not asked for it.
+/// The warning for a `chosen` provider that runs over sockets beside another kind of fast NIC,
+/// unless the user has asked for that provider.
 pub(super) fn unused_fabric(chosen: &NicInfo, library: &Libfabric, host: &Host) -> Option<String> {
     let core = chosen.provider.split(';').next().filter(|_| chosen.profile.copies_in_kernel)?;
     let is_meant = |filter: String| {

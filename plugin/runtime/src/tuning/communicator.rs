@@ -8,7 +8,7 @@ use super::plan::Tuning;
 use super::{file, report, trials};
 use crate::error::{Error, ErrorKind, Result};
 
-/// What a tuner's `ctx` stands for.
+/// The state behind a tuner's `ctx`.
 pub struct Communicator {
     nccl: Nccl,
     tuner: Tuner,
@@ -17,7 +17,8 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// `id` is the same on all ranks, where NCCL gives one. See [`Tuner::new`] for the rest.
+    /// `id` is the communicator's id, where NCCL gives one, and is the same on all ranks. See
+    /// [`Tuner::new`] for the other arguments.
     pub fn new(
         tuning: &Tuning,
         id: Option<u64>,

@@ -6,10 +6,10 @@ use std::{fs, io};
 use weft_settings::Settings;
 use weft_tuner::{Rule, TunerFile};
 
-/// A thousand rules take a tenth of this.
+/// The largest tuner file that is read. A thousand rules take a tenth of this.
 const MAX_BYTES: u64 = 1 << 20;
 
-/// The file, if one is named. An error must stop the job.
+/// Reads the tuner file, if the settings name one. An error must stop the job.
 pub(crate) fn read(settings: &Settings) -> Result<Option<TunerFile>, String> {
     let Some(path) = &settings.tuner_file else { return Ok(None) };
     let setting = format!("WEFT_TUNER_FILE={}", path.display());
@@ -26,7 +26,8 @@ fn bytes(path: &Path) -> io::Result<Vec<u8>> {
     }
 }
 
-/// The same for the same rules, however they were written. `None` if there are none.
+/// A checksum that is equal for equal rules, however they were written. It is `None` if there are
+/// no rules.
 pub(super) fn digest<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> Option<u32> {
     let text: String = rules.into_iter().map(|rule| format!("{rule}\n")).collect();
     (!text.is_empty()).then(|| crc32fast::hash(text.as_bytes()))

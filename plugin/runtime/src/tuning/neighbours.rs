@@ -1,8 +1,8 @@
 //! Comparing rules among the ranks of one host, which may never meet on the network.
 //!
-//! Abstract socket names serve as locks that go with their process; nothing is sent. The first
-//! rank with some rules takes a name made of their digest, and then the communicator's name. If
-//! another rank holds that already, it has other rules.
+//! Abstract socket names serve as locks that end with their process; nothing is sent. The first
+//! rank with a given set of rules binds a name made of their digest, and then the communicator's
+//! name. If another rank holds the communicator's name already, that rank has other rules.
 
 use std::io::{self, ErrorKind};
 use std::os::linux::net::SocketAddrExt;
@@ -12,11 +12,12 @@ use weft_tuner::Shape;
 
 /// What a rank holds for one communicator.
 pub(super) enum Claim {
-    /// It has no rules, so it must look whether another has some.
+    /// This rank has no rules, so it must later check that no other rank holds this name.
     NoRules(String),
-    /// It is the first with these rules. The communicator's name must go first, as it does here.
+    /// This rank is the first with its rules. The communicator's name must be released first, so it
+    /// is the first field.
     First { _communicator: UnixDatagram, _rules: UnixDatagram },
-    /// Another rank has spoken for the same rules, or the host gives no socket.
+    /// Another rank holds the names for the same rules, or the host allows no socket.
     Nothing,
 }
 
@@ -35,7 +36,8 @@ impl Claim {
         }
     }
 
-    /// For the first collective, by when NCCL has had every rank of the host make its claim.
+    /// Fails if this rank has no rules and another rank has some. It is called at each collective,
+    /// and by the first one NCCL has had every rank of the host make its claim.
     pub fn settle(&mut self) -> Result<(), Conflict> {
         if let Self::NoRules(name) = self {
             if is_taken(name).is_ok() {

@@ -15,9 +15,9 @@ use crate::nccl;
 
 const TUNER_PLUGIN: &str = "NCCL_TUNER_PLUGIN";
 const BUFFER_SIZE: &str = "NCCL_BUFFSIZE";
-/// NCCL's own.
+/// NCCL's default for `NCCL_BUFFSIZE`.
 const DEFAULT_BUFFER_SIZE: i64 = 4 << 20;
-/// The first series that takes `none` for a tuner's name.
+/// The minor version of the first NCCL that takes `NCCL_TUNER_PLUGIN=none`.
 const FIRST_WITHOUT_TUNER: u8 = 28;
 
 /// What `init` has found.
@@ -37,7 +37,7 @@ pub(crate) struct Site<'a> {
 pub struct Tuning {
     pub(super) nccl: Nccl,
     pub(super) policy: Policy,
-    /// What a file must have been measured on.
+    /// The conditions of this process, which a tuner file must have been measured under.
     pub(super) conditions: Conditions,
     guard: Guard,
     /// Variables to publish. The user has set none of them.
@@ -58,7 +58,8 @@ impl Tuning {
         let guard = guard(nccl, settings, site.is_on_efa, has_tuner && !steps_aside);
 
         // Hosts of one NVLink domain must allow the same protocols, even if one has fallen back to
-        // tcp. So there the tuner alone strikes LL128, and only where the network is used.
+        // tcp. So there no variable is published, and the tuner strikes LL128 only in communicators
+        // that use the network.
         let spares_one_node =
             site.platform.nvlink_spans_hosts && order == Order::Words && has_tuner;
         let defence = protocols::defence(order, user_value);
@@ -89,7 +90,8 @@ impl Tuning {
         Self { nccl, policy, conditions, guard, nccl_defaults, required_settings }
     }
 
-    /// For a process in which NCCL has taken Weft's tuner, but another network. NCCL's faults are the same.
+    /// The tuning for a process in which NCCL has taken Weft's tuner, but another network plugin.
+    /// NCCL's faults need guarding there too.
     pub fn without_network(nccl: Nccl) -> Self {
         let settings = Settings::read(std::env::vars_os()).settings;
         if let Some(path) = &settings.tuner_file {
@@ -98,7 +100,7 @@ impl Tuning {
                 "WEFT_TUNER_FILE={path} is passed over: the network is not Weft"
             ));
         }
-        // Only the remedy that is the tuner's own can be had.
+        // Only the tuner's own remedy is available, since no variable is published here.
         let is_disabled = settings.disable_guard.contains(&PAT_AVERAGES.name);
         let strikes_pat = PAT_AVERAGES.affects(nccl) && !is_disabled;
         if strikes_pat {
@@ -112,7 +114,8 @@ impl Tuning {
         self.guard.silences_profiler
     }
 
-    /// Keeps the plugin within NCCL's reach, as its last communicator goes.
+    /// Called as the last communicator goes, so that an NCCL which then forgets the plugin's name
+    /// can still find the plugin.
     pub fn outlast_communicators(&self) {
         if self.guard.takes_default_name
             && let Err(error) = nccl::take_default_name()
@@ -165,8 +168,9 @@ fn admit(file: TunerFile, mut here: Conditions, site: &Site<'_>, has_tuner: bool
     Vec::new()
 }
 
-/// From 2.29.2 NCCL asks about a group of broadcasts as if it were an all-gather. It then takes more channels
-/// than the communicator has, if a rule names more, and crashes.
+/// Removes the channels from all-gather rules where they are unsafe. From 2.29.2, NCCL asks about a
+/// group of broadcasts as if it were an all-gather. If a rule names more channels than the
+/// communicator has, NCCL then takes that many, and crashes.
 fn drop_unsafe_channels(rules: &mut [Rule], nccl: Nccl) {
     if nccl.release().is_some_and(|release| release < Release::new(29, 2)) {
         return;
@@ -179,11 +183,13 @@ fn drop_unsafe_channels(rules: &mut [Rule], nccl: Nccl) {
     }
 }
 
-/// Whether to have NCCL load no tuner. With any, it ignores the policy that saves CTAs.
+/// Whether to have NCCL load no tuner at all. While it has any tuner, NCCL ignores an
+/// `NCCL_CTA_POLICY` that saves CTAs.
 fn steps_aside(site: &Site<'_>, rules: &[Rule]) -> bool {
     let asks =
         |policy: &String| integer(policy) & 1 == 1 || policy.to_lowercase().contains("efficiency");
-    // Either variable turns the policy off too. Where the order rules out a protocol, Weft sets the second.
+    // `NCCL_ALGO` and `NCCL_PROTO` turn that policy off too. Weft sets `NCCL_PROTO` where the order
+    // of writes rules out a protocol.
     let is_moot = site.order != Order::Lines
         || ["NCCL_ALGO", "NCCL_PROTO"].into_iter().any(|it| user_value(it).is_some());
     let needs_the_tuner = PAT_AVERAGES.affects(site.nccl)

@@ -22,7 +22,8 @@ pub(super) fn warn(line: &str) {
     }
 }
 
-/// For what may spoil a job in silence. NCCL's log is off by default, so stderr is told too.
+/// Warns of something that may spoil a job in silence. NCCL's log is off by default, so the line
+/// goes to stderr too.
 pub(super) fn alarm(line: &str) {
     if is_new(line) {
         log::warn!("{line}");

@@ -9,7 +9,7 @@ use weft_tuner::{Answer, Costs, Pair, Question, Rule, Tuner, TunerFile};
 use super::plan::Tuning;
 use crate::error::{Error, Result};
 
-/// It stays empty in a job.
+/// Set only in the process of `weft tune`, and never in a job.
 static TRIALS: OnceLock<Mutex<Trials>> = OnceLock::new();
 
 #[derive(Default)]
@@ -49,7 +49,7 @@ pub fn use_rules(text: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// The last collective since [`use_rules`].
+/// What the tuner saw of the last collective since [`use_rules`].
 pub fn observe() -> Seen {
     under_way().map_or_else(Seen::default, |trials| trials.seen)
 }

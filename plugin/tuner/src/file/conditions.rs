@@ -1,4 +1,5 @@
-//! What a file's rules were measured on, and so where they hold.
+//! The conditions under which a file's rules were measured. The rules hold only under those
+//! conditions.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -42,7 +43,7 @@ impl Condition {
         Self::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(word))
     }
 
-    /// One spelling for the values that mean the same.
+    /// Normalises `value`, so that values that mean the same compare equal.
     fn canonical(self, value: &str) -> Result<String, String> {
         Ok(match self {
             Self::Instance | Self::Provider => {
@@ -60,7 +61,8 @@ impl Condition {
 pub struct Conditions(BTreeMap<Condition, String>);
 
 impl Conditions {
-    /// Adds one. It may be given again, as where files were joined, but not with another value.
+    /// Sets one condition. A condition may be set again, as happens when files are joined, but only
+    /// to the same value.
     pub fn set(&mut self, condition: Condition, value: &str) -> Result<(), String> {
         let value = condition.canonical(value)?;
         match self.0.entry(condition).or_insert_with(|| value.clone()) {
@@ -74,7 +76,8 @@ impl Conditions {
         self.0.remove(&condition);
     }
 
-    /// Says how a file's conditions differ from those of a process. What either lacks is no difference.
+    /// Says how a file's conditions differ from those of a process. A condition that either side
+    /// lacks does not count as a difference.
     pub fn difference(&self, process: &Self) -> Option<String> {
         let differences = self.0.iter().filter_map(|(condition, ours)| {
             let theirs = process.0.get(condition).filter(|theirs| *theirs != ours)?;

@@ -7,7 +7,7 @@ use weft_settings::{parse_bytes, show_bytes};
 use crate::names::{Algorithm, Collective, Named, Pair, Protocol, quoted};
 use crate::rule::{Choice, Rule};
 
-/// A field that was left out is empty.
+/// The text of each field of a rule. A field that was left out is empty.
 #[derive(Default)]
 pub(super) struct Fields<'a> {
     pub collective: &'a str,
@@ -37,7 +37,7 @@ impl Fields<'_> {
             let [from, to] = [from, to].map(show_bytes);
             return Err(format!("the least size, {from}, is above the greatest, {to}"));
         }
-        // To NCCL, no channels means its own choice.
+        // NCCL reads 0 channels as "choose for yourself", so 0 is allowed and means "any".
         let channels =
             optional(self.channels, |text| number("channels", text, 0..=*Choice::CHANNELS.end()))?;
         let chunk = optional(self.chunk, |text| size("chunk", text))?;
@@ -70,7 +70,7 @@ fn optional(
     (!is_any && parse_bytes(text) != Some(-1)).then(|| read(text)).transpose()
 }
 
-/// A size beyond the address space means the same as the greatest.
+/// Reads a size in bytes. A size beyond the address space becomes `usize::MAX`.
 pub(super) fn size(what: &str, text: &str) -> Result<usize, String> {
     let bytes = parse_bytes(text).filter(|&bytes| bytes >= 0);
     let bytes = bytes.map(|bytes| bytes.try_into().unwrap_or(usize::MAX));

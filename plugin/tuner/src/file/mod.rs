@@ -10,10 +10,10 @@ use std::fmt;
 pub use self::conditions::{Condition, Conditions};
 use crate::rule::Rule;
 
-/// Rules, and where they hold.
+/// The rules of a file, and the conditions under which they hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TunerFile {
-    /// What they were measured on. A CSV has none.
+    /// The conditions under which the rules were measured. A CSV has none.
     pub conditions: Conditions,
     /// In the order of the file.
     pub rules: Vec<Rule>,
@@ -23,7 +23,7 @@ pub struct TunerFile {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {number}: {problem}")]
 pub struct BadLine {
-    /// From 1.
+    /// The line's number, counting from 1.
     pub number: usize,
     #[allow(missing_docs)]
     pub problem: String,
@@ -45,7 +45,7 @@ impl TunerFile {
     }
 }
 
-/// In Weft's own format.
+/// Writes the file in Weft's own format.
 impl fmt::Display for TunerFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(

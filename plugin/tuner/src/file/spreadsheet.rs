@@ -18,10 +18,11 @@ const COLUMNS: [&[&str]; 10] = [
     &["numPipeOps", "pipeOps"],
     &["regBuff"],
 ];
-/// The last two may be left out.
+/// How many of the columns are required. The last two may be left out.
 const REQUIRED: usize = 8;
 const SEPARATORS: [u8; 4] = *b",;\t|";
-/// From here up, a spreadsheet rounds a number to a few digits, and no collective is so large.
+/// A spreadsheet rounds numbers from this size up to a few digits. That is accepted, since no
+/// collective is so large.
 const ROUNDED_SIZES: f64 = 1e11;
 
 /// For each of [`COLUMNS`], its place in a row.
@@ -29,7 +30,8 @@ type Places = [Option<usize>; COLUMNS.len()];
 
 pub(super) fn parse(lines: &[Line<'_>]) -> Result<Vec<Rule>, BadLine> {
     let rows: Vec<_> = lines.iter().map(|&(number, line)| (number, cells(line))).collect();
-    // What stands above a heading is its title, unless it is meant as a rule.
+    // Rows above the first heading are a title and are skipped, unless they start with a
+    // collective's name.
     let first_heading = rows.iter().position(|(_, cells)| heading(cells).is_some());
     let (mut places, mut rules) = (None, Vec::new());
     for (index, (number, cells)) in rows.iter().enumerate() {
@@ -52,7 +54,7 @@ pub(super) fn parse(lines: &[Line<'_>]) -> Result<Vec<Rule>, BadLine> {
     Ok(rules)
 }
 
-/// The cells of a line, by the separator that gives the most.
+/// Splits a line into cells, using the separator that gives the most cells.
 fn cells(line: &str) -> Vec<String> {
     let split = |separator| {
         let mut builder = csv::ReaderBuilder::new();
@@ -65,7 +67,7 @@ fn cells(line: &str) -> Vec<String> {
     present.map(split).max_by_key(Vec::len).unwrap_or_else(|| split(b','))
 }
 
-/// `None` unless the row names the first column.
+/// Reads a row as a heading. Returns `None` if no cell has a name of the first of [`COLUMNS`].
 fn heading(cells: &[String]) -> Option<Result<Places, String>> {
     if cells.first().is_some_and(|first| first.starts_with('#')) {
         return None;
@@ -127,7 +129,8 @@ fn rule(cells: &[String], places: Option<&Places>) -> Result<Rule, String> {
     .rule()
 }
 
-/// A whole number without what a spreadsheet's formats add to it. Any other cell stays as it is.
+/// Strips from a whole number what a spreadsheet's formats add, such as thousands separators. Any
+/// other cell is returned unchanged.
 fn plain(cell: &str) -> Result<String, &'static str> {
     let cell = cell.replace('\u{2212}', "-");
     let (sign, number) = cell.split_at(usize::from(cell.starts_with('-')));

@@ -15,7 +15,7 @@ pub(super) fn is_signature(line: &str) -> bool {
 
 pub(super) fn parse(lines: &[Line<'_>]) -> Result<TunerFile, BadLine> {
     let mut file = TunerFile::default();
-    // First, since a later format may have anything in its other lines.
+    // The version is checked first, since a later format may have anything in its other lines.
     let (signatures, others): (Vec<&Line>, Vec<&Line>) =
         lines.iter().partition(|(_, line)| is_signature(line));
     for &(number, line) in signatures {

@@ -13,7 +13,7 @@ use efa_model::time::Time;
 
 use crate::process::Process;
 
-/// The copies into a real GPU. They share one pinned buffer, so all networks share them.
+/// Does all copies into a real GPU. The copies use one pinned buffer, so all networks share it.
 static COPIER: LazyLock<Mutex<Copier>> = LazyLock::new(Mutex::default);
 
 /// The pinned bytes of a region. Dropping it unpins them.
@@ -31,7 +31,7 @@ pub enum Place {
 }
 
 impl Memory {
-    /// It fails if the process may not lock that much host memory.
+    /// Fails if the process may not lock that much host memory.
     pub fn pin(process: Rc<Process>, nic: NicId, place: Place) -> Result<Rc<Self>> {
         process.lock(place.locked_bytes())?;
         Ok(Rc::new(Self { process, nic, place }))
@@ -41,7 +41,8 @@ impl Memory {
         !matches!(self.place, Place::Host(_))
     }
 
-    /// Cuts `len` bytes at `offset` into the process's addresses, each with its range of the bytes.
+    /// Splits the `len` bytes at `offset` into runs of the process's addresses. Gives each run's
+    /// address, and the part of the `len` bytes that it holds.
     fn spans(&self, offset: u64, len: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
         let runs = match &self.place {
             Place::Host(run) => std::slice::from_ref(run),
@@ -78,14 +79,14 @@ impl Drop for Memory {
     }
 }
 
-/// A write that a flush has yet to bring to a GPU.
+/// A write to GPU memory that stays invisible until a flush.
 struct Hidden {
     memory: Rc<Memory>,
     offset: u64,
     bytes: Vec<u8>,
 }
 
-/// PCIe. A write to a real GPU is over only after [`Self::finish`].
+/// The PCIe bus. A write to a real GPU has landed only after [`Self::finish`].
 ///
 /// Reading and writing fail if the process has died, or has unmapped the memory. A real NIC would
 /// still reach the old pages.
@@ -140,7 +141,7 @@ impl Bus {
     }
 
     fn reveal(&mut self, Hidden { memory, offset, bytes }: Hidden) {
-        // If the process has died meanwhile, nobody is left to see it.
+        // An error means that the process has died, and then nobody needs the write.
         let _ = self.place(&memory, offset, &bytes);
     }
 

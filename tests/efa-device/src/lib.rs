@@ -1,7 +1,7 @@
 //! An EFA device, emulated where user space meets the kernel. See `docs/contributing/device.md`.
 //!
-//! One process plays the kernel's driver, every NIC and the network. A program reaches it through
-//! the preloaded library of `tests/efa-preload`, and then through rings in shared memory.
+//! One process plays the kernel's driver, every NIC and the network. A program reaches that process
+//! through the preloaded library of `tests/efa-preload`, and then through rings in shared memory.
 //!
 //! From the top down:
 //! - `server` takes the programs' connections, and gives each network a thread;

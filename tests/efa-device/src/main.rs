@@ -1,7 +1,7 @@
 //! Runs a command with the emulated device beneath it, and ends as the command does.
 //!
-//! The command is this process's child, so that the kernel lets the device at its memory wherever
-//! a debugger may trace its own children.
+//! The command runs as this process's child. So the kernel lets the device access the command's
+//! memory on any system where a debugger may trace its own children.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;

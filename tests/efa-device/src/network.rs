@@ -1,4 +1,4 @@
-//! The thread of one network: it answers its processes' requests, and turns their NICs.
+//! The thread of one network: it answers its processes' requests, and does their NICs' work.
 //!
 //! A doorbell is a plain store, which wakes nobody. So the thread looks at the doorbells often while
 //! there is traffic, and less and less often while there is none.
@@ -26,7 +26,7 @@ use crate::traffic::Traffic;
 /// The shortest and the longest time between two looks at the doorbells.
 const BUSY_INTERVAL: Duration = Duration::from_micros(40);
 const IDLE_INTERVAL: Duration = Duration::from_millis(2);
-/// How long the NICs stand still after [`Request::Settle`], if no other comes.
+/// How long the NICs pause after [`Request::Settle`], if no further such request comes.
 const STANDSTILL: Duration = Duration::from_secs(1);
 
 /// A process that has connected.
@@ -87,12 +87,13 @@ impl Network {
                 self.last_active = Time::now();
             }
             let events = self.wait(bell);
-            // The kernel frees what a process held before anyone can learn that it has died.
+            // Dead clients are handled first, since a real kernel frees what a process held before
+            // anyone can learn that it has died.
             if let Some(dead) = events.iter().position(|it| it.contains(PollFlags::HUP)) {
                 self.bury(dead);
                 continue;
             }
-            // From the last, since a client that has gone is removed.
+            // Go from the last client to the first, since a client that has gone is removed.
             for index in (0..self.clients.len()).rev().filter(|&index| !events[index].is_empty()) {
                 if self.serve(index).is_err() {
                     self.bury(index);
@@ -179,7 +180,8 @@ impl Network {
         rung
     }
 
-    /// A forked child may use its parent's files, so this looks at those of every client.
+    /// The device file with this `inode`. A forked child may use its parent's files, so the files
+    /// of every client are searched.
     fn file(&self, inode: u64) -> Result<Rc<DeviceFile>, Refusal> {
         let mut files = self.clients.iter().flat_map(|client| &client.files);
         files.find(|file| file.inode == inode).cloned().ok_or(Errno(libc::ENOTTY).into())
@@ -188,7 +190,7 @@ impl Network {
     /// Frees what a process has left, as the kernel does when its files are closed.
     fn bury(&mut self, index: usize) {
         let client = self.clients.remove(index);
-        // It may be the one that was stepping the NICs.
+        // The dead process may be the one that was stepping the NICs.
         self.run_freely();
         for object in self.objects.remove_all_of(&client.process) {
             self.traffic.forget(&object);

@@ -18,7 +18,7 @@ pub type Handle = u32;
 
 pub struct ProtectionDomain {
     pub nic: NicId,
-    /// By local key.
+    /// The domain's regions, by local key.
     regions: RefCell<BTreeMap<u32, Weak<Region>>>,
     /// The number of the address handle for each peer.
     peers: RefCell<BTreeMap<NicId, u16>>,
@@ -37,13 +37,15 @@ pub struct Region {
     pub _lease: Lease,
 }
 
-/// The way from a protection domain to a peer. Asking twice for one peer gives the same again.
+/// The route from a protection domain to a peer. Creating one twice for the same peer returns the
+/// same handle.
 pub struct AddressHandle {
     pub pd: Rc<ProtectionDomain>,
     pub number: u16,
     pub peer: NicId,
-    /// How often it has been destroyed. Each time aborts all work through it, even if another
-    /// user keeps it, which is why libfabric 2.2 moved its handles into the domain.
+    /// How often the handle has been destroyed. Each destruction aborts all work through the
+    /// handle, even if another user still holds it. That is why libfabric 2.2 moved its handles
+    /// into the domain.
     pub aborts: Cell<u32>,
     _lease: Lease,
 }
@@ -54,7 +56,7 @@ pub struct CompletionQueue {
     pub _lease: Lease,
 }
 
-/// It counts the operations of the queue pairs to which it is attached.
+/// A counter of the finished operations of the queue pairs to which it is attached.
 pub struct Counter {
     pub successes: Rc<Count>,
     pub errors: Rc<Count>,
@@ -73,13 +75,14 @@ pub struct QueuePair {
     pub number: u16,
     pub sends: WorkRing<SendEntry>,
     pub receives: WorkRing<ReceiveEntry>,
-    /// Each with the ring in it that this queue pair fills.
+    /// The completion queue for sends, and the ring in it that this queue pair fills. The next
+    /// field is its counterpart for receives.
     pub send_cq: (Rc<CompletionQueue>, u16),
     pub receive_cq: (Rc<CompletionQueue>, u16),
     /// Whether a write with an immediate lands without taking a receive.
     pub unsolicited: bool,
     pub attributes: Cell<QpAttributes>,
-    /// Each with the operations that it counts.
+    /// The attached counters, each with the operations that it counts.
     pub counters: RefCell<Vec<(u32, Rc<Counter>)>>,
     pub _lease: Lease,
 }
@@ -102,7 +105,7 @@ pub enum Object {
     Counter(Rc<Counter>),
 }
 
-/// Where an object was made.
+/// The process and the device file through which an object was made.
 #[derive(Clone)]
 pub struct Owner {
     pub process: Rc<Process>,
@@ -114,7 +117,7 @@ pub struct Objects {
     last_handle: Handle,
     all: BTreeMap<Handle, (Owner, Object)>,
     queue_pairs: BTreeMap<(NicId, u16), Rc<QueuePair>>,
-    /// By number.
+    /// Each NIC's address handles, by number.
     address_handles: BTreeMap<NicId, Slab<Weak<AddressHandle>>>,
 }
 
@@ -163,7 +166,8 @@ impl QueuePair {
     pub fn complete(&self, entry: CompletionEntry) {
         let is_send = entry.flags & completion::OF_SEND_QUEUE != 0;
         let (cq, ring) = if is_send { &self.send_cq } else { &self.receive_cq };
-        // Whoever goes by counters may never read the queue, and a full one drops what comes.
+        // A program that uses counters may never read the queue, so a full queue then drops new
+        // entries.
         if self.counters.borrow().is_empty() || !cq.rings.is_full(*ring) {
             cq.rings.push(*ring, CompletionEntry { qp: self.number, ..entry });
         }
@@ -194,7 +198,7 @@ impl Objects {
         found.map(|(_, object)| object).ok_or(EINVAL)
     }
 
-    /// Takes an object out, unless others are built on it.
+    /// Removes an object. Fails if other objects depend on it.
     pub fn remove(&mut self, file: &DeviceFile, handle: Handle) -> Result<Object> {
         match self.get(file, handle)? {
             Object::Pd(pd) if Rc::strong_count(pd) > 1 => Err(EBUSY),
@@ -204,7 +208,7 @@ impl Objects {
         }
     }
 
-    /// Takes out all that a process has made.
+    /// Removes every object that a process has made.
     pub fn remove_all_of(&mut self, process: &Rc<Process>) -> Vec<Object> {
         let its = self.all.iter().filter(|(_, (owner, _))| Rc::ptr_eq(&owner.process, process));
         let handles: Vec<_> = its.map(|(&handle, _)| handle).collect();
@@ -231,7 +235,8 @@ impl Objects {
         object
     }
 
-    /// The address handle from `pd` to `peer`. If there is none yet, `lease` pays for it.
+    /// The address handle from `pd` to `peer`. If there is none yet, one is made, and `lease`
+    /// charges it to the NIC's limit.
     pub fn reach(
         &mut self,
         pd: Rc<ProtectionDomain>,

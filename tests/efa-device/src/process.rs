@@ -25,12 +25,12 @@ pub struct Process {
     paths: RefCell<Paths>,
     scrambler: RefCell<Scrambler>,
     locked_bytes: Cell<u64>,
-    /// What the next reply tells it to unpin.
+    /// The memory that the next reply tells the process to unpin.
     unpinned: RefCell<Vec<Run>>,
 }
 
 impl Process {
-    /// `number` tells it from the others of its network.
+    /// `number` distinguishes the process from the others of its network.
     pub fn new(pid: u32, config: Config, ledger: Rc<Ledger>, number: u32) -> Self {
         let (calls, scrambler) = (CallFaults::new(pid), Scrambler::new(&config, number).into());
         let (paths, locked_bytes, unpinned) = Default::default();
@@ -181,7 +181,8 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // rdma-core unmaps them only after the command that destroys their queue.
+        // Free the pages now. rdma-core unmaps them only after the command that destroys their
+        // queue.
         let free = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = fallocate(&self.file.file, free, self.key, self.len as u64);
     }

@@ -1,8 +1,8 @@
 //! What a program's preloaded library and the device say to each other.
 //!
 //! A process has one connection, on which each request gets one reply. The device reads and writes
-//! the caller's memory itself, as a kernel does. For what can be done only inside the caller it
-//! replies with a [`Question`], and the request then comes again with the [`Answer`].
+//! the caller's memory itself, as a kernel does. If a step can be done only inside the caller, the
+//! device replies with a [`Question`], and the caller repeats the request with the [`Answer`].
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -44,25 +44,25 @@ pub enum Request {
     /// Does all the work that has been rung. In the fast mode the NICs then stand still until the
     /// next such request, so that what a program's calls find does not depend on timing.
     Settle,
-    /// Moves the NICs on by one step, of which a packet's trip takes so many. They then move only
-    /// by such steps, until the next [`Settle`](Self::Settle).
+    /// Advances the NICs by one step. The value is the number of steps that a packet's trip takes.
+    /// The NICs then advance only by such steps, until the next [`Settle`](Self::Settle).
     Step(u32),
     /// Asks what has been rung since the last such request. Work that needs no trip is then done.
     Rung,
 }
 
-/// What the queues of all NICs have been given between two looks. A doorbell is a store that
-/// overwrites the last, so a queue that was rung several times between them counts once.
+/// The work that was posted to the queues of all NICs between two [`Request::Rung`]s. A doorbell is
+/// a store that overwrites the previous one, so a queue that was rung several times counts once.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Rung {
     /// The send queues that were rung.
     pub send_queues: u64,
-    /// Their new entries.
+    /// The new entries in those send queues.
     pub sends: u64,
     /// The receive queues that were rung.
     pub receive_queues: u64,
-    /// Their new entries.
+    /// The new entries in those receive queues.
     pub receives: u64,
 }
 
@@ -71,7 +71,7 @@ pub struct Rung {
 pub enum Reply {
     /// The request is over.
     Done {
-        /// Zero, or why it failed.
+        /// Zero, or the error with which the request failed.
         errno: i32,
         /// Memory of the stand-in CUDA driver that no region needs any more.
         unpinned: Vec<Run>,
@@ -94,13 +94,14 @@ pub enum Question {
 /// Memory that is to be registered.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Range {
-    /// Its first byte. For a DMA-BUF, the address by which transfers will name that, if they will.
+    /// The address of the first byte. For a DMA-BUF, it is the address by which transfers will name
+    /// that byte, or `None` if they never will.
     pub address: Option<u64>,
-    /// How many bytes it has.
+    /// The length in bytes.
     pub len: u64,
-    /// Whether the NIC may write to it.
+    /// Whether the NIC may write to the range.
     pub writable: bool,
-    /// The descriptor of its DMA-BUF, and where it starts in that.
+    /// The descriptor of the range's DMA-BUF, and the range's offset in it.
     pub dmabuf: Option<(i32, u64)>,
 }
 
@@ -134,7 +135,7 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, files: &[BorrowedFd]) -
     Ok(())
 }
 
-/// Waits for one message. It fails if the other end has gone.
+/// Waits for one message. Fails if the other end has gone.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
     let peek = RecvFlags::PEEK | RecvFlags::TRUNC;
     let (_, len) = retry_on_intr(|| recv(&socket, &mut [0u8; 0], peek))?;

@@ -20,7 +20,7 @@ use crate::process::{DeviceFile, Pages};
 pub struct WorkRing<T> {
     pub entries: Pages,
     pub doorbell: Pages,
-    /// How much of a `T` each entry holds.
+    /// How many bytes of a `T` each entry holds.
     pub entry_bytes: usize,
     depth: usize,
     taken: Cell<usize>,
@@ -60,8 +60,8 @@ impl<T: FromBytes + IntoBytes> WorkRing<T> {
         self.taken.get() / self.depth % 2 == 1
     }
 
-    /// A copy of the next entry that has been rung. Completions come out of order, so the process
-    /// may use its slot again before its work is done.
+    /// A copy of the next entry that has been rung. The entry is copied because completions come
+    /// out of order, so the process may reuse the slot before the entry's work is done.
     pub fn take(&self) -> Option<T> {
         if self.is_empty() {
             return None;
@@ -102,7 +102,8 @@ impl CompletionRings {
         self.next.replace((self.next.get() + 1) % self.produced.len() as u16)
     }
 
-    /// Whether it is full by its doorbell, which a process that reads the queue rings only now and then.
+    /// Whether `ring` is full, judging by its doorbell. A process that reads the queue rings that
+    /// only now and then.
     pub fn is_full(&self, ring: u16) -> bool {
         // SAFETY: the doorbell is an aligned word of a mapping that lives as long as the rings.
         let read = unsafe { AtomicU32::from_ptr(self.doorbell.entry(0)) }.load(Acquire) as u16;

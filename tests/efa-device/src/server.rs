@@ -1,6 +1,7 @@
 //! Takes connections, and hands each to the thread of its network.
 //!
-//! A network is the processes that name one `EFA_SIM_DIR`. Its thread ends with the last of them.
+//! A network consists of the processes that name the same `EFA_SIM_DIR`. Its thread ends with the
+//! last of those processes.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -21,7 +22,7 @@ use crate::protocol::{self, Hello};
 /// The connections that a network's thread has yet to take.
 struct Inbox {
     arrivals: Vec<Arrival>,
-    /// Is readable while there are any.
+    /// An eventfd that is readable while there are arrivals.
     bell: Arc<OwnedFd>,
 }
 
@@ -54,8 +55,8 @@ pub fn wind_down() {
     }
 }
 
-/// Each process opens a file for every NIC. This waits for the first connection, so that the
-/// command has been started with the limit that its user set.
+/// Raises the device's limit on open files, since each process opens a file for every NIC. It is
+/// called only once a process connects, so that the command inherits the limit that its user set.
 fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -1,4 +1,4 @@
-//! The `EFA_SIM_*` variables of one process, and what they make of the hardware.
+//! The `EFA_SIM_*` variables of one process, and the hardware that they describe.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -67,7 +67,7 @@ pub struct Config {
     version: u32,
     /// Whether the simulator plays a libfabric that was built with CUDA.
     pub cuda: bool,
-    /// The simulator refuses one post in this many, though there is room. With 0, none.
+    /// The simulator refuses one post in this many, though there is room. With 0 it refuses none.
     pub eagain: u32,
     /// The simulator's rules that may be broken.
     pub tolerated: Vec<usize>,
@@ -78,7 +78,7 @@ pub struct Config {
     max_counters: usize,
 }
 
-/// The `EFA_SIM_*` variables that a process has set, by the rest of their names.
+/// The `EFA_SIM_*` variables that a process has set, keyed by their names without the prefix.
 pub type Variables = BTreeMap<String, String>;
 
 /// The variables of this process.
@@ -91,11 +91,11 @@ pub fn variables() -> Variables {
 }
 
 impl Config {
-    /// The settings of this process. A bad value ends it.
+    /// The settings of this process. A bad value aborts the process.
     pub fn from_environment() -> Self {
         let mut unread = variables();
         let config = Self::take_from(&mut unread).unwrap_or_else(|why| fatal(why));
-        // These are for the scripts.
+        // These two variables are read by the scripts.
         for name in unread.keys().filter(|name| !["PREBUILT", "REAL_GPU"].contains(&name.as_str()))
         {
             say(format_args!("EFA_SIM_{name} means nothing to the simulator"));
@@ -103,7 +103,7 @@ impl Config {
         config
     }
 
-    /// Reads the settings, and leaves in `variables` what is not one.
+    /// Reads the settings, and leaves in `variables` those that are not settings.
     pub fn take_from(variables: &mut Variables) -> Result<Self, String> {
         let mut vars = Reader(variables);
         let names = Profile::ALL.iter().map(|profile| profile.name).collect::<Vec<_>>().join(", ");

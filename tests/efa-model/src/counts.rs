@@ -37,29 +37,29 @@ macro_rules! counts {
 counts! {
     /// Sends that this NIC started.
     sends,
-    /// Their bytes.
+    /// The bytes of those sends.
     send_bytes,
     /// Writes that this NIC started.
     writes,
-    /// Their bytes.
+    /// The bytes of those writes.
     write_bytes,
     /// Reads that this NIC started.
     reads,
-    /// Their bytes.
+    /// The bytes of those reads.
     read_bytes,
     /// Messages that this NIC received.
     receives,
-    /// Their bytes.
+    /// The bytes of those messages.
     receive_bytes,
     /// Writes that landed through this NIC.
     remote_writes,
-    /// Their bytes.
+    /// The bytes of the writes that landed.
     remote_write_bytes,
     /// The bytes of the writes and reads that a queue pair with a counter has finished.
     counted_bytes,
     /// Writes that landed through this NIC and raised a counter.
     counted_arrivals,
-    /// Reads of GPU memory that this NIC served, each of which flushes it.
+    /// Reads of GPU memory that this NIC served. Each flushes the NIC's earlier writes.
     flushes,
     /// Writes that this NIC sent twice.
     replays,
@@ -71,7 +71,7 @@ counts! {
     dmabuf_registrations,
     /// Registrations by address, of host or GPU memory.
     address_registrations,
-    /// Those by address that were of GPU memory.
+    /// Registrations by address of GPU memory alone.
     gpu_address_registrations,
     /// Registrations of either kind that a peer may write to.
     writable_registrations,
@@ -135,7 +135,7 @@ impl Counters {
         bytes.fetch_add(len as u64, Relaxed);
     }
 
-    /// Counts a registration. `by_dmabuf` says how it came, and `on_gpu` where its memory is.
+    /// Counts a registration, by how it was made, where its memory is and whether peers may write.
     pub fn count_registration(&self, by_dmabuf: bool, on_gpu: bool, remotely_writable: bool) {
         let kind = if by_dmabuf { &self.dmabuf_registrations } else { &self.address_registrations };
         kind.fetch_add(1, Relaxed);

@@ -1,4 +1,4 @@
-//! The ways for a rig to say no: an error from a call, a status in a completion, and an abort.
+//! The ways in which a rig fails: an error from a call, a status in a completion, and an abort.
 
 use std::fmt::Display;
 use std::io::Write;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use crate::error::{EIO, Errno};
 use crate::nic::{MAX_HOSTS, MAX_NICS, NicId};
 
-/// What `call` can name. The last two are kinds of registration, whichever function makes them.
+/// The calls that a `call` fault can name. The last two are kinds of registration, whichever
+/// function makes them.
 pub const CALLS: &str = "fi_getinfo fi_fabric fi_domain fi_eq_open fi_eq_read fi_eq_readerr fi_av_open \
     fi_av_insert fi_av_remove fi_av_lookup fi_cq_open fi_cq_read fi_cq_readfrom fi_cq_readerr \
     fi_endpoint fi_ep_bind fi_enable fi_getname fi_getopt fi_setopt fi_cancel fi_open_ops fi_close \
@@ -15,7 +16,7 @@ pub const CALLS: &str = "fi_getinfo fi_fabric fi_domain fi_eq_open fi_eq_read fi
     fi_writev fi_writemsg fi_writedata fi_inject_write fi_inject_writedata \
     register_dmabuf register_gpu_address";
 
-/// What `call` can name too: the functions that only GPU-driven GIN has a use for.
+/// More calls that a `call` fault can name: those that only GPU-driven GIN uses.
 pub const GDA_CALLS: &str = "query_addr query_qp_wqs cntr_open_ext";
 
 #[derive(Clone, Copy)]
@@ -32,15 +33,16 @@ pub(crate) enum Fault {
 
 #[derive(Clone, Copy)]
 pub(crate) enum NicFault {
-    /// Down once the NIC has started more than this many operations in all, or at once.
+    /// The NIC goes down once it has started more than this many operations in all, or with `None`
+    /// at once.
     Down(Option<u64>),
     Up,
     Delay(Duration),
     MegabytesPerSecond(u64),
-    /// Damages what it receives in operations of at least this many bytes.
+    /// The NIC damages what it receives in operations of at least this many bytes.
     Corrupt(usize),
     Strays(Stray),
-    /// Gives the target an error entry for each write with data that fails its key.
+    /// The NIC gives the target an error entry for each write with data that has a bad key.
     ReportsRefusals,
 }
 

@@ -1,14 +1,15 @@
 //! Writes to GPU memory that have left a NIC and cannot be seen yet.
 //!
-//! Where a flush is needed, PCIe holds them until that NIC reads from a GPU. A kernel that polls a
-//! flag sees it in the end all the same, so each also has a time at which it lands.
+//! Where a flush is needed, PCIe holds such writes until the same NIC reads from a GPU. A kernel
+//! that polls a flag still sees the flag eventually, so each write also has a time at which it
+//! lands by itself.
 
 use std::collections::VecDeque;
 
 use crate::nic::NicId;
 use crate::time::Time;
 
-/// The hidden writes, oldest first. A `W` is the bytes of one, and where they belong.
+/// The hidden writes, oldest first. A `W` holds the bytes of one write and their destination.
 pub struct HiddenWrites<W>(VecDeque<(NicId, Time, W)>);
 
 impl<W> Default for HiddenWrites<W> {

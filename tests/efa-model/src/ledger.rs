@@ -22,14 +22,14 @@ struct Shared {
     script: [AtomicU8; 1 << 20],
 }
 
-/// Any process may open it: before, during or after a run.
+/// The ledger of one network. Any process may open it: before, during or after a run.
 pub struct Ledger {
     path: PathBuf,
     mapping: Mapping,
 }
 
 impl Ledger {
-    /// Opens the ledger in `dir`, and creates both if this is their first user.
+    /// Opens the ledger in `dir`, and creates the folder and the file if they are missing.
     pub fn open(dir: &Path) -> io::Result<Self> {
         std::fs::create_dir_all(dir)?;
         let path = dir.canonicalize()?.join("ledger");
@@ -70,7 +70,7 @@ impl Ledger {
         self.shared().failed_calls.load(Relaxed)
     }
 
-    /// Runs `work` under a lock of the whole network, which a dying process gives up.
+    /// Runs `work` under a lock of the whole network. The lock is released if the process dies.
     pub fn exclusively<T>(&self, work: impl FnOnce() -> T) -> T {
         // If the folder is gone, the run is over and nobody can join.
         let Ok(file) = File::open(&self.path) else { return work() };

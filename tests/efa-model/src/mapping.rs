@@ -7,15 +7,15 @@ use std::path::Path;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-/// Dropping it unmaps the file.
+/// A shared mapping of a file. Dropping it unmaps the file.
 pub struct Mapping {
     start: *mut u8,
     len: usize,
 }
 
-// SAFETY: this only owns the address range. Its users order their own accesses.
+// SAFETY: a mapping only owns an address range, which belongs to no thread.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: a shared mapping gives out only a raw pointer, whose users order their own accesses.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
@@ -58,7 +58,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the range is ours, and nothing borrows from it any more.
+        // SAFETY: this value mapped the range, and nothing borrows from it any more.
         let _ = unsafe { munmap(self.start.cast(), self.len) };
     }
 }

@@ -6,7 +6,8 @@ pub const MTU: usize = 8928;
 pub const MAX_RMA: usize = 1 << 30;
 /// The largest send that is copied into its work request, in bytes.
 pub const INLINE: usize = 32;
-/// The same for a wide work request, which can hold a write too.
+/// The most bytes that are copied into a wide work request, which can hold a write as well as a
+/// send.
 pub const WIDE_INLINE: usize = 80;
 /// The most work requests that one doorbell may ring for, in units of 64 bytes.
 pub const MAX_BATCH: usize = 16;

@@ -26,7 +26,7 @@ struct Impairment {
     reports_refusals: bool,
 }
 
-/// The network as one process finds it, since each may have faults of its own.
+/// The state of the network as one process sees it. Each process may have faults of its own.
 #[derive(Default)]
 pub struct Paths {
     script: Script,
@@ -35,7 +35,8 @@ pub struct Paths {
 }
 
 impl Paths {
-    /// Applies the new faults, and says if there were any.
+    /// Applies the faults that have been injected since the last call, and returns whether there
+    /// were any.
     pub fn refresh(&mut self, ledger: &Ledger, config: &Config) -> bool {
         let changed = self.script.has_unread(ledger);
         if changed {
@@ -98,13 +99,13 @@ impl Paths {
         ends.map(hold).max().unwrap_or_default()
     }
 
-    /// Whether `nic` tells a write's target that the write has failed its key.
+    /// Whether `nic` tells a write's target that the write had a bad key.
     pub fn reports_refusals(&self, nic: NicId) -> bool {
         self.nics.get(&nic).is_some_and(|nic| nic.reports_refusals)
     }
 
-    /// Which byte of `piece`, if any, `nic` damages. The piece starts at `offset` in an operation of
-    /// `len` bytes, whose middle byte is the one that suffers.
+    /// Which byte of `piece`, if any, `nic` damages. The damaged byte is the middle one of an
+    /// operation of `len` bytes, in which the piece starts at `offset`.
     pub fn damaged_byte(
         &self,
         nic: NicId,
@@ -117,7 +118,7 @@ impl Paths {
     }
 }
 
-/// The messages that a faulty NIC makes up. An `H` is what a send has beside its bytes.
+/// The stray messages that a faulty NIC makes up. `H` is the header of a send.
 pub struct Strays<H> {
     /// The latest sends, which the NIC may receive again.
     heard: VecDeque<(H, Vec<u8>)>,

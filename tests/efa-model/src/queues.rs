@@ -51,7 +51,7 @@ pub mod completion {
     pub const UNSOLICITED: u8 = 1 << 7;
 }
 
-/// The bits of a local key. A remote one has 32.
+/// The mask of a local key, which has 24 bits. A remote key has 32.
 pub const LOCAL_KEY: u32 = 0x00ff_ffff;
 /// Marks the last descriptor of a receive, in [`ReceiveEntry::key_and_flags`].
 pub const LAST_OF_RECEIVE: u32 = 1 << 31;
@@ -59,7 +59,7 @@ pub const LAST_OF_RECEIVE: u32 = 1 << 31;
 pub const UNKNOWN_SENDER: u16 = 0xffff;
 
 layouts! {
-    /// A narrow entry lacks the last field.
+    /// An entry of a send queue. A narrow entry lacks the last field.
     SendEntry = 128 {
         id: u16,
         operation: u8,
@@ -91,7 +91,8 @@ layouts! {
         key_and_flags: u32,
     }
 
-    /// That of a send queue uses only the first four fields.
+    /// An entry of a completion queue. A completion of a send queue uses only the first four
+    /// fields.
     CompletionEntry = 32 {
         id: u16,
         status: u8,
@@ -116,7 +117,8 @@ impl SendEntry {
         (self.operation & send::INLINE != 0).then(|| &self.as_bytes()[start..][..len])
     }
 
-    /// Whether a queue whose entries have `entry_bytes` takes its inline bytes, if it has any.
+    /// Checks that the entry's inline bytes, if it has any, fit a queue whose entries have
+    /// `entry_bytes`.
     pub fn check_inline(&self, entry_bytes: usize) -> Result<(), Status> {
         let limit = match (self.operation & send::OPCODE, entry_bytes) {
             _ if self.operation & send::INLINE == 0 => return Ok(()),

@@ -15,9 +15,9 @@ pub const MAX_PAYLOAD: usize = 256 << 10;
 /// The part of a payload that lands in one go.
 #[derive(Clone, Copy, Default)]
 pub struct Piece {
-    /// Where it starts in the payload.
+    /// The piece's offset in the payload.
     pub offset: usize,
-    /// How many bytes it has.
+    /// The piece's length in bytes.
     pub len: usize,
     /// With this piece, every byte has been sent once.
     pub completes: bool,
@@ -35,17 +35,17 @@ pub enum Plan {
         len: usize,
         address: u64,
     },
-    /// The next piece is at the end.
+    /// The pieces in reverse order: the next piece is the last element.
     Scrambled(Vec<Piece>),
 }
 
 impl Plan {
-    /// `len` bytes for `address`, with no block cut in two.
+    /// A plan that sends `len` bytes to `address` in order, and never cuts a block in two.
     pub fn in_order(address: u64, len: usize) -> Self {
         Self::InOrder { next: 0, len, address }
     }
 
-    /// One packet, which has to hold `len` bytes.
+    /// A plan of one packet, which must be able to hold `len` bytes.
     pub fn whole(len: usize) -> Self {
         Self::in_order(0, len)
     }
@@ -63,7 +63,7 @@ impl Plan {
         }
     }
 
-    /// Goes on to the piece after it.
+    /// Goes on to the next piece.
     pub fn advance(&mut self) {
         let piece = self.peek();
         match self {
@@ -98,7 +98,8 @@ impl Scrambler {
         self.rng.random_ratio(1, count)
     }
 
-    /// Usually up to the jitter, and now and then twenty times that.
+    /// A random delay: usually up to the jitter, and once in 64 times up to twenty times the
+    /// jitter.
     pub fn delay(&mut self) -> Duration {
         let jitter = self.jitter;
         if jitter.is_zero() {
@@ -108,7 +109,8 @@ impl Scrambler {
         self.rng.random_range(Duration::from_nanos(1)..=limit)
     }
 
-    /// Cuts `len` bytes for `address` at random, and shuffles the pieces. Says if some go twice.
+    /// Cuts `len` bytes for `address` at random, and shuffles the pieces. Also returns whether a
+    /// piece is sent twice.
     pub fn plan(&mut self, address: u64, len: usize, replay: Replay) -> (Plan, bool) {
         if self.fast || len == 0 {
             return (Plan::in_order(address, len), false);

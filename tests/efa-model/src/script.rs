@@ -40,7 +40,7 @@ pub struct CallFaults {
 }
 
 impl CallFaults {
-    /// Those of the process `pid`.
+    /// The call faults of the process `pid`.
     pub fn new(pid: u32) -> Self {
         Self { pid, script: Script::default(), armed: false.into(), faults: Mutex::default() }
     }

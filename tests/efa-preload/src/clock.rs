@@ -1,5 +1,5 @@
-//! A monotonic clock that a benchmark can stop, so that no choice of a plugin's depends on how long
-//! something took.
+//! A monotonic clock that a benchmark can stop, so that none of a plugin's choices depends on how
+//! long something took.
 
 use std::ffi::{c_int, c_void};
 use std::mem;
@@ -31,16 +31,16 @@ fn real() -> Function {
 unsafe extern "C" fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_int {
     match STOPPED_AT.get() {
         Some(&stopped) if clock == CLOCK_MONOTONIC => {
-            // SAFETY: the caller vouches for the pointer.
+            // SAFETY: the caller passes a valid pointer to a `timespec`.
             unsafe { time.write(stopped) };
             0
         }
-        // SAFETY: as above.
+        // SAFETY: the C library's function has the same contract as this one.
         _ => unsafe { real()(clock, time) },
     }
 }
 
-/// Stops this process's monotonic clock for good. The device's own goes on.
+/// Stops this process's monotonic clock permanently. The device's clock keeps running.
 #[unsafe(no_mangle)]
 extern "C" fn efa_device_stop_clock() {
     let mut now = timespec { tv_sec: 0, tv_nsec: 0 };

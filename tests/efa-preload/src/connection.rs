@@ -1,4 +1,5 @@
-//! This process's connection to the device. Its end tells the device that the process has gone.
+//! This process's connection to the device. When the connection closes, the device knows that the
+//! process has gone.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::AtomicPtr;
@@ -27,12 +28,12 @@ struct Connection {
     socket: Mutex<Option<OwnedFd>>,
 }
 
-/// A forked child gets a connection of its own, whatever state its parent's was in.
+/// This process's connection. A forked child gets a new one, whatever state its parent's was in.
 fn connection() -> &'static Connection {
     static CURRENT: AtomicPtr<Connection> = AtomicPtr::new(ptr::null_mut());
     loop {
         let current = CURRENT.load(Acquire);
-        // SAFETY: it is null or was leaked below.
+        // SAFETY: the pointer is null, or came from `Box::leak` below.
         if let Some(ours) = unsafe { current.as_ref() }.filter(|it| it.pid == process::id()) {
             return ours;
         }
@@ -45,7 +46,7 @@ fn open_socket() -> io::Result<OwnedFd> {
     let path = env::var_os(SOCKET_VARIABLE).ok_or(io::ErrorKind::NotFound)?;
     let socket = protocol::socket()?;
     connect(&socket, &SocketAddrUnix::new(path)?)?;
-    // The device has another working folder.
+    // The path is made absolute, since the device has another working folder.
     let mut variables = variables();
     if let Some(dir) = variables.get_mut("DIR") {
         *dir = std::path::absolute(&*dir)?.to_string_lossy().into_owned();
@@ -98,7 +99,7 @@ pub fn ioctl(file: u64, argument: u64) -> io::Result<()> {
         Some(Question::EventFile) => {
             let events = eventfd(0, EventfdFlags::CLOEXEC)?;
             send(Some(Answer::EventFile(events.as_raw_fd())), &[])?;
-            // rdma-core has its number now, and will close it.
+            // rdma-core now owns the descriptor, and will close it.
             let _ = events.into_raw_fd();
         }
         Some(Question::Pin(range)) => {

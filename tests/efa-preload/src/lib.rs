@@ -1,7 +1,7 @@
 //! The library that `efa-device` preloads: it stands where the kernel would, between rdma-core and
 //! the emulated device. See `docs/contributing/device.md`.
 //!
-//! It starts no thread, and nothing in it runs while messages move.
+//! The library starts no thread, and none of its code runs while messages move.
 
 mod clock;
 mod connection;
@@ -28,14 +28,14 @@ extern "C" fn efa_device_settle() {
     let _ = connection::call(&Request::Settle, &[]);
 }
 
-/// Moves the NICs on by one step, of which a packet's trip takes `trip_steps`.
+/// Advances the NICs by one step. A packet's trip takes `trip_steps` steps.
 #[unsafe(no_mangle)]
 extern "C" fn efa_device_step(trip_steps: u32) {
-    // As above.
+    // If the device has gone, the next transfer shows it.
     let _ = connection::call(&Request::Step(trip_steps), &[]);
 }
 
-/// What has been rung since the last call. It is nothing if the device has gone.
+/// The work that has been rung since the last call, or zeros if the device has gone.
 #[unsafe(no_mangle)]
 extern "C" fn efa_device_rung() -> Rung {
     match connection::exchange(&Request::Rung, &[]) {

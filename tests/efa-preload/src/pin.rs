@@ -8,8 +8,8 @@ use efa_model::cuda::{DmaBufRange, Shared, stand_in};
 use efa_model::error::say;
 use rustix::mm::{Advice, madvise};
 
-/// Finds out what `range` is, and how the device can reach it. Like the efa driver, this takes memory
-/// for a GPU's only when it cannot be pinned as the host's.
+/// Finds out what `range` is, and how the device can reach it. Like the efa driver, this treats the
+/// range as GPU memory only if it cannot be pinned as host memory.
 pub fn pin(range: Range) -> io::Result<(Answer, Vec<OwnedFd>)> {
     let (address, len) = (locate(range)?, range.len);
     if populate(address, len, range.writable).is_ok() {
@@ -40,7 +40,7 @@ fn locate(Range { address, len, dmabuf, .. }: Range) -> io::Result<u64> {
     })
 }
 
-/// Makes host pages resident. It fails on a hole, and on pages that lack the right.
+/// Makes host pages resident. Fails on unmapped pages, and on pages that do not allow the access.
 fn populate(address: u64, len: u64, writable: bool) -> rustix::io::Result<()> {
     let skew = address % rustix::param::page_size() as u64;
     let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };

@@ -1,12 +1,12 @@
-//! Random numbers that a benchmark can make repeat, so that a plugin which picks its rails by them
-//! picks the same in every run.
+//! Random numbers that a benchmark can make repeatable, so that a plugin that picks its rails at
+//! random picks the same rails in every run.
 
 use std::ffi::{c_uint, c_void};
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 static IS_SEEDED: AtomicBool = AtomicBool::new(false);
-/// How many bytes have been given since then.
+/// How many random bytes have been given out since the seeding.
 static GIVEN: AtomicU64 = AtomicU64::new(0);
 
 /// # Safety

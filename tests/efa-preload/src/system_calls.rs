@@ -27,7 +27,7 @@ static INODES: [AtomicU64; MAX_NICS] = [const { AtomicU64::new(0) }; MAX_NICS];
 /// # Safety
 /// `path` is a C string or null.
 unsafe fn nic_at(path: *const c_char) -> Option<io::Result<u8>> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the pointer is not null, so the caller promises a C string.
     let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?;
     let number = path.to_str().ok()?.strip_prefix("/dev/infiniband/uverbs")?.parse::<u8>().ok();
     let nics = connection::config().into_iter().flat_map(|config| &config.nics);
@@ -35,7 +35,7 @@ unsafe fn nic_at(path: *const c_char) -> Option<io::Result<u8>> {
     Some(found.ok_or(io::Error::from_raw_os_error(libc::ENOENT)))
 }
 
-/// Gives an outcome as C does.
+/// Returns an outcome as C does: the value, or -1 with `errno` set.
 fn status(outcome: io::Result<c_int>) -> c_int {
     outcome.unwrap_or_else(|error| {
         // SAFETY: every thread has an `errno`.
@@ -62,9 +62,9 @@ fn describe_device(out: &mut Stat, nic: usize) {
 /// As for the C library's function.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
-    // SAFETY: the caller vouches for the path.
+    // SAFETY: the caller passes a C string.
     let Some(nic) = (unsafe { nic_at(path) }) else {
-        // SAFETY: as above.
+        // SAFETY: the system call gets the arguments that the caller gave `open`.
         return unsafe { syscall(libc::SYS_openat, AT_FDCWD, path, flags, mode) } as c_int;
     };
     status(nic.and_then(|nic| {
@@ -108,14 +108,15 @@ unsafe extern "C" fn fstat(fd: c_int, out: *mut Stat) -> c_int {
     }))
 }
 
-/// The other names of those three. Before glibc 2.33 the last two took a version first.
+/// Defines the other names of `open`, `stat` and `fstat`. Before glibc 2.33 the last two took a
+/// version as their first argument.
 macro_rules! aliases {
     ($($alias:ident($($version:ident)?) = $function:ident($($arg:ident: $type:ty),*);)*) => {$(
         /// # Safety
         /// As for the C library's function.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $alias($($version: c_int,)? $($arg: $type),*) -> c_int {
-            // SAFETY: both have one contract.
+            // SAFETY: the alias has the same contract as the function.
             unsafe { $function($($arg),*) }
         }
     )*};
@@ -142,7 +143,8 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: u64) -> c_int 
     status(real_status_of(fd).and_then(|file| connection::ioctl(file.st_ino, argument)).map(|()| 0))
 }
 
-/// libibverbs asks netlink for the devices, and reads sysfs only if that fails.
+/// Refuses RDMA netlink sockets. libibverbs asks netlink for the devices, and reads sysfs only if
+/// that fails.
 #[unsafe(no_mangle)]
 extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
     if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {

@@ -1,4 +1,5 @@
-//! The settings of this process, read once, and the variables of the provider that is played.
+//! The settings of this process, read once, and the variables of the real provider that the
+//! simulator imitates.
 
 use std::sync::LazyLock;
 

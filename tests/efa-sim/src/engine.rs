@@ -15,8 +15,8 @@ use crate::error::{ENOMEM, EOPBADSTATE, Result, say};
 use crate::network::{Bell, ProcessId, network};
 use crate::nic::{Nics, Time};
 
-/// The most turns that one poll gives in the fast mode: enough for work between the NICs of one
-/// process to complete, so that a count of instructions has no waiting in it.
+/// The most turns that one poll gives in the fast mode. That is enough for work between the NICs of
+/// one process to complete, so that a count of instructions includes no waiting.
 const FAST_TURNS: usize = 64;
 
 /// The simulator's mutable globals. A forked child starts afresh, whatever locks were held.
@@ -59,13 +59,13 @@ pub struct Engine {
 struct Core {
     nics: Mutex<Nics>,
     bell: &'static Bell,
-    /// The count of rings that the last turn answered.
+    /// How often the bell had been rung when the last turn began.
     heard: AtomicU32,
-    /// When the NICs next have work, if the bell stays silent.
+    /// When the NICs next have work, unless the bell rings first.
     due: AtomicU64,
-    /// When the thread means to wake.
+    /// When the thread is due to wake.
     alarm: AtomicU64,
-    /// Calls that wait for the lock. Turns give way to them, since the lock is not fair.
+    /// How many calls wait for the lock. Turns give way to them, since the lock is not fair.
     callers: AtomicUsize,
     stop: AtomicBool,
 }
@@ -127,7 +127,7 @@ impl Engine {
         result
     }
 
-    /// Closes an object, unless it is a parent's that a forked child has inherited.
+    /// Closes an object, unless this is a forked child that inherited the object from its parent.
     pub fn close(&self, work: impl FnOnce(&mut Nics)) {
         let _ = self.with(|nics| {
             work(nics);
@@ -135,7 +135,7 @@ impl Engine {
         });
     }
 
-    /// Gives the NICs a turn if they have work and nobody else is at it.
+    /// Gives the NICs a turn if they have work and no other thread holds or waits for their lock.
     pub fn poll(&self) {
         let core = &*self.core;
         if !core.has_work() || self.inherited() || core.callers.load(Relaxed) > 0 {
@@ -165,7 +165,7 @@ impl Drop for Engine {
     fn drop(&mut self) {
         let thread = self.thread.take();
         if self.inherited() {
-            // The fork may have caught the NICs halfway through a change.
+            // Leak the engine, since the fork may have caught the NICs halfway through a change.
             return std::mem::forget((thread, self.core.clone()));
         }
         self.core.stop.store(true, SeqCst);

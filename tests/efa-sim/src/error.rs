@@ -1,4 +1,5 @@
-//! What happens when a rule is broken, beside the errors and statuses that both rigs have.
+//! What happens when a caller breaks one of the simulator's rules. The errors and statuses that
+//! both rigs share are re-exported.
 
 use std::fmt::Display;
 
@@ -22,13 +23,13 @@ impl Rule {
         errno
     }
 
-    /// Ends the process for what would crash or corrupt on EFA.
+    /// Aborts the process, for a mistake that would crash or corrupt data on EFA.
     pub fn abort(self, what: impl Display) -> ! {
         self.note(what);
         std::process::abort()
     }
 
-    /// As [`Self::abort`], but only a note if `EFA_SIM_TOLERATE` lists the rule.
+    /// Like [`Self::abort`], but only prints a note if `EFA_SIM_TOLERATE` lists the rule.
     pub fn flag(self, what: impl Display) {
         if config().tolerated.contains(&self.0.into()) { self.note(what) } else { self.abort(what) }
     }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 pub(crate) const LIBRARY_VARIABLE: &str = "PLUGIN_TEST_LIBRARY";
 
-/// The plugin.
+/// The path of the plugin's library, which is built first unless `PLUGIN_TEST_LIBRARY` names one.
 pub fn library() -> &'static Path {
     static PATH: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os(LIBRARY_VARIABLE) {
         Some(path) => path.into(),
@@ -22,8 +22,8 @@ pub fn weft() -> &'static Path {
     &PATH
 }
 
-/// Runs `cargo build` with `arguments`, unless all has been built, and returns the path of `file` in
-/// the profile's folder.
+/// Runs `cargo build` with `arguments`, unless `PLUGIN_TEST_ALL_BUILT` is set, and returns the path
+/// of `file` in the profile's folder.
 pub fn build(arguments: &[&str], file: &str) -> PathBuf {
     // A test binary is TARGET/PROFILE/deps/NAME.
     let test = env::current_exe().unwrap();

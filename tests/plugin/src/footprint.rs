@@ -27,7 +27,8 @@ impl Footprint {
             let name = fs::read_to_string(path.join("comm")).ok()?;
             Some(format!("{}: {}", path.display(), name.trim()))
         });
-        // The descriptor that listed the folder is closed by now, and so drops out.
+        // The descriptor through which the folder was listed is closed by now, so it is not
+        // counted.
         let descriptors = entries("/proc/self/fd").into_iter().filter_map(|path| {
             let target = fs::read_link(&path).ok()?;
             Some(format!("{}: {}", path.display(), target.display()))
@@ -36,7 +37,7 @@ impl Footprint {
         Self { resources: threads.chain(descriptors).collect(), environment: variables.collect() }
     }
 
-    /// The threads and descriptors that have been added since.
+    /// The threads and descriptors that have been added since this footprint was taken.
     pub fn additions(&self) -> Vec<String> {
         let now = Self::take().resources;
         let mut added: Vec<_> = now.difference(&self.resources).cloned().collect();
@@ -46,7 +47,7 @@ impl Footprint {
         added
     }
 
-    /// Checks that no thread or descriptor has been added since.
+    /// Checks that no thread or descriptor has been added since this footprint was taken.
     #[track_caller]
     pub fn assert_nothing_left(&self) {
         // The kernel lists a thread for a moment after it was joined.
@@ -57,7 +58,7 @@ impl Footprint {
         assert_eq!(self.additions(), [""; 0], "left behind");
     }
 
-    /// Checks that no variable has been set, changed or removed since.
+    /// Checks that no variable has been set, changed or removed since this footprint was taken.
     #[track_caller]
     pub fn assert_same_environment(&self) {
         let now = Self::take().environment;
@@ -66,8 +67,9 @@ impl Footprint {
     }
 }
 
-/// The real provider opens every NIC as libfabric starts, and keeps three descriptors for each until
-/// the process exits. On the emulated device there is one socket too. Exactly those are taken out.
+/// Removes from `added` exactly the descriptors that libfabric's real EFA provider never closes.
+/// The provider opens every NIC as libfabric starts, and keeps three descriptors for each until the
+/// process exits. On the emulated device there is one socket too.
 fn drop_what_the_provider_keeps(added: &mut Vec<String>) {
     let Rig::Efa { profile, .. } = Rig::current() else { return };
     let opened = added.iter().filter(|resource| resource.contains(DEVICE_FILE)).count();

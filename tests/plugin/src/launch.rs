@@ -21,27 +21,28 @@ const TABLE_VARIABLE: &str = "PLUGIN_TEST_TABLE";
 const WRAPPER_VARIABLE: &str = "PLUGIN_TEST_WRAPPER";
 /// A rank's exit code on success. It is not 0, which a binary that ran no test would give.
 pub(crate) const PASSED: i32 = 42;
-/// It catches calls that block. A poll that goes nowhere fails sooner, and says where.
+/// How long the ranks may run. This catches calls that block. A poll that never succeeds fails
+/// sooner, and says where.
 const DEADLINE: Duration = Duration::from_secs(120);
 const SHOWN_LINES: usize = 40;
 
 thread_local! {
-    /// How many sets of ranks the test on this thread has come to. One test may launch several,
-    /// and a rank passes over those before its own.
+    /// How many sets of ranks the test on this thread has reached. One test may launch several
+    /// sets, and a rank skips the launches before its own.
     static LAUNCHES: Cell<usize> = const { Cell::new(0) };
 }
 
 /// How a test is to be run.
 #[must_use]
 pub struct Test {
-    /// By rank.
+    /// The variables of each rank.
     environments: Vec<Vec<(String, String)>>,
     tables: Vec<Version>,
     is_isolated: bool,
-    /// What it needs and this run lacks.
+    /// Something that the test needs and this run lacks.
     unmet_need: Option<&'static str>,
     deadline: Duration,
-    /// What it runs on, if not on the rig.
+    /// The machine that the test runs on, if it does not use the rig of the whole run.
     machine: Option<Machine>,
 }
 
@@ -50,7 +51,7 @@ impl Test {
     pub fn solo() -> Self {
         Self {
             environments: vec![Vec::new()],
-            // Those that can finalize come first, since the others leave the plugin running.
+            // Tables that have `finalize` come first, since the others leave the plugin running.
             tables: Version::ALL.into_iter().rev().collect(),
             is_isolated: false,
             unmet_need: None,
@@ -64,7 +65,7 @@ impl Test {
         Self::group(2)
     }
 
-    /// A test in that many processes. More than two talk by [`Rank::channel_to`] and
+    /// A test in `ranks` processes. More than two ranks talk through [`Rank::channel_to`] and
     /// [`Rank::gather`].
     pub fn group(ranks: usize) -> Self {
         Self { environments: vec![Vec::new(); ranks], ..Self::solo() }
@@ -88,7 +89,7 @@ impl Test {
         self
     }
 
-    /// Gives each table new processes. It costs a start of libfabric each.
+    /// Runs each table in new processes. That costs one start of libfabric for each table.
     pub fn isolated(mut self) -> Self {
         self.is_isolated = true;
         self
@@ -100,13 +101,13 @@ impl Test {
         self
     }
 
-    /// Skips the test unless `is_met`, and then says that it needs `what`.
+    /// Skips the test unless `is_met`. The notice of the skip says that the test needs `what`.
     pub fn needing(mut self, what: &'static str, is_met: bool) -> Self {
         self.unmet_need = self.unmet_need.or((!is_met).then_some(what));
         self
     }
 
-    /// Skips the test on every other rig.
+    /// Skips the test on every rig but `tcp`.
     pub fn only_on_tcp(self) -> Self {
         self.needing("the tcp rig", matches!(Rig::current(), Rig::Tcp))
     }
@@ -126,19 +127,21 @@ impl Test {
         self.needing("a libfabric that was built with CUDA", Rig::provider_has_cuda())
     }
 
-    /// Gives the rails threads, and skips the test where they can have none.
+    /// Gives the rails threads, and skips the test where rails cannot have threads.
     pub fn with_rail_threads(self) -> Self {
         self.only_on_tcp()
             .needing("libfabric 1.19", libfabric::version() >= (1, 19))
             .env("WEFT_RAIL_THREADS", "on")
     }
 
-    /// Runs on `profile` and the stand-in CUDA driver: on the emulated device under
-    /// `scripts/on-device`, and otherwise on the simulator. In the ranks, that is the current [`Rig`].
+    /// Runs the test on the machine `profile`, with the stand-in CUDA driver. That uses the
+    /// emulated device under `scripts/on-device`, and otherwise the simulator. In the ranks,
+    /// [`Rig::current`] returns that machine.
     pub fn on(mut self, profile: &str, buffers: MemoryKind) -> Self {
         let profile = Profile::named(profile).expect("the name of a profile");
         self.machine = Some(Machine { profile, buffers });
-        // Before that, `init` warns in every test that a provider with CUDA calls `cudaFree`.
+        // Before libfabric 2.0, `init` warns in every test that a provider with CUDA calls
+        // `cudaFree`.
         let is_new_enough = !Rig::provider_has_cuda() || libfabric::version() >= (2, 0);
         let test = self.needing("libfabric 2.0", is_new_enough);
         if buffers == MemoryKind::Cuda { test.with_gpudirect() } else { test }
@@ -182,7 +185,8 @@ impl Test {
         }
     }
 
-    /// A test that has none of the chosen tables keeps one of its own, so that it still runs.
+    /// Keeps only the tables that `PLUGIN_TEST_TABLE` chooses. A test that has none of those keeps
+    /// one of its own, so that it still runs.
     fn keep_chosen_tables(&mut self) {
         let Ok(list) = env::var(TABLE_VARIABLE) else { return };
         let chosen: Vec<Version> =
@@ -207,7 +211,8 @@ impl Test {
                 None => Rig::current().configure(&mut command, scratch.path()),
             }
             if Rig::has_real_provider() {
-                // On one host, all traffic would be a NIC's loopback or go by shared memory.
+                // Each rank gets a host of its own. On one host, all traffic would be a NIC's
+                // loopback or go by shared memory.
                 command.env("EFA_SIM_HOST", index.to_string());
             }
             command
@@ -240,7 +245,7 @@ impl Test {
 fn this_binary() -> Command {
     let wrapper = env::var(WRAPPER_VARIABLE).unwrap_or_default();
     let mut words = wrapper.split_whitespace();
-    // Unlike its path, this still leads to the binary after a rebuild has replaced it.
+    // Unlike the binary's path, `/proc` still leads to it after a rebuild has replaced the file.
     let Some(program) = words.next() else { return Command::new("/proc/self/exe") };
     let mut command = Command::new(program);
     command.args(words).arg(format!("/proc/{}/exe", process::id()));
@@ -249,7 +254,7 @@ fn this_binary() -> Command {
 
 /// Says that `name` is skipped, in the line that `scripts/test` collects.
 pub fn say_skipped(name: &str, need: &str) {
-    // Unlike `eprintln`, this is not captured.
+    // The test harness captures `eprintln!`, but not a direct write to stderr.
     let notice = format!("\nskipped: {name}, which needs {need}\n");
     io::stderr().write_all(notice.as_bytes()).unwrap();
 }
@@ -269,7 +274,7 @@ impl Drop for Running {
     }
 }
 
-/// Waits until all ranks have passed, or one has not.
+/// Waits until all ranks have passed, one has failed, or the deadline has come.
 fn supervise(mut ranks: Vec<Running>, deadline: Duration) -> Result<(), String> {
     let start = Instant::now();
     while start.elapsed() < deadline {
@@ -309,11 +314,12 @@ impl Role {
 
     fn play(&self, tables: &[Version], ranks: usize, body: &(impl Fn(&Rank) + Sync)) -> ! {
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
-        // Unwinding would call into a plugin that has just misbehaved, and might hang there.
+        // A panic exits at once. Unwinding would call into a plugin that has just misbehaved, and
+        // might hang there.
         let report = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             report(info);
-            // SAFETY: it takes no pointer, and runs no exit handler of any library.
+            // SAFETY: `_exit` takes no pointer, and runs no library's exit handler.
             unsafe { libc::_exit(101) }
         }));
         log::echo();
@@ -327,7 +333,8 @@ impl Role {
                 body(&rank);
                 assert_eq!(log::take_warnings(), [""; 0], "unexpected warnings");
             };
-            // Before v11 it is the thread that stands for a communicator.
+            // Each table gets a new thread, since before v11 the plugin tells communicators apart
+            // by their threads.
             let thread = thread::Builder::new().name(table.to_string());
             thread::scope(|scope| thread.spawn_scoped(scope, run).unwrap().join().unwrap());
         }

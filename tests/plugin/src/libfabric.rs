@@ -9,32 +9,34 @@ use std::{env, fs};
 use libloading::Library;
 
 static FI_VERSION: LazyLock<unsafe extern "C" fn() -> u32> = LazyLock::new(|| {
-    // In a rank whose calls are made to fail, the plugin is given a shim of that library.
+    // A rank whose calls are made to fail gives the plugin a shim in `WEFT_LIBFABRIC`. The first
+    // variable then names the real library.
     let named =
         env::var("FAILING_LIBFABRIC_REAL").or(env::var("WEFT_LIBFABRIC")).unwrap_or_default();
     let usual = ["libfabric.so.1", "/opt/amazon/efa/lib/libfabric.so.1"];
     let mut paths = [&named[..]].into_iter().filter(|path| !path.is_empty()).chain(usual);
-    // SAFETY: it is libfabric, that is the function's signature, and it is never unloaded.
+    // SAFETY: the library is libfabric, the static has the signature of `fi_version`, and the
+    // library is never unloaded.
     unsafe {
         let library = paths.find_map(|path| Library::new(path).ok()).expect("a libfabric");
         *ManuallyDrop::new(library).get(b"fi_version\0").unwrap()
     }
 });
 
-/// Its major and minor version.
+/// The major and minor version of libfabric.
 pub fn version() -> (u32, u32) {
-    // SAFETY: the function takes nothing.
+    // SAFETY: `fi_version` takes no argument, and its library stays loaded.
     let version = unsafe { FI_VERSION() };
     (version >> 16, version & 0xffff)
 }
 
-/// Whether it was built with CUDA, which shows in the names of the driver's functions in its file.
+/// Whether libfabric was built with CUDA, judging by whether its file names a driver function.
 pub fn has_cuda() -> bool {
     static HAS_CUDA: LazyLock<bool> = LazyLock::new(|| names("cuPointerGetAttribute"));
     *HAS_CUDA
 }
 
-/// Whether it was built with the NIC's counters, which GPU-driven GIN needs.
+/// Whether libfabric was built with support for the NIC's counters, which GPU-driven GIN needs.
 pub fn has_gda() -> bool {
     names("ibv_qp_attach_comp_cntr")
 }

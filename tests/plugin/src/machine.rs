@@ -25,7 +25,8 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// Writes the machine's files under `scratch`, and gives what puts a command on it.
+    /// Writes the machine's files under `scratch`. Returns a function that sets a command up to run
+    /// on the machine.
     pub fn set_up(&self, scratch: &Path) -> impl Fn(&mut Command) {
         let (sysfs, libraries) = (scratch.join("sys"), scratch.join("lib"));
         self.profile.write_sysfs(&sysfs).unwrap();

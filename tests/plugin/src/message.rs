@@ -9,17 +9,18 @@ use weft_host::{Result, SendComm};
 
 use crate::{KIB, MIB, Rig, finish, post, until};
 
-/// Guards are registered with their buffer, so that a stray write lands rather than being refused.
+/// The size of the guard on each side of a buffer. Guards are registered with their buffer, so that
+/// a stray write lands and is found rather than being refused.
 const GUARD_BYTES: usize = 4096;
 /// The most receives that NCCL has in flight on a comm.
 const MAX_RECEIVES: usize = 32;
-/// It has a send for each of their buffers.
+/// The most sends that NCCL has in flight on a comm: one for each buffer of those receives.
 const MAX_SENDS: usize = MAX_RECEIVES * weft_host::MAX_GROUP;
 
 /// What both ranks know about a message. Its contents follow from its `id`.
 #[derive(Clone, Copy, Debug)]
 pub struct Message {
-    /// Tells it from the other messages of its test.
+    /// Distinguishes the message from the others of its test.
     pub id: usize,
     /// The bytes sent.
     pub size: usize,
@@ -27,9 +28,9 @@ pub struct Message {
     pub capacity: usize,
     /// How far past a page boundary the sender's and the receiver's buffers start.
     pub offsets: [usize; 2],
-    /// Its tag.
+    /// The tag that the send and the receive carry.
     pub tag: i32,
-    /// Whether it is in host memory, whatever the rig.
+    /// Whether the message is in host memory even on a rig with GPU buffers.
     pub is_on_host: bool,
 }
 
@@ -50,22 +51,22 @@ impl Message {
         Self::series([0, 8, 8 * KIB, 20 * KIB, MIB + 1])
     }
 
-    /// The same with another capacity.
+    /// This message, with another capacity.
     pub fn into_capacity(self, capacity: usize) -> Self {
         Self { capacity, ..self }
     }
 
-    /// The same with another tag.
+    /// This message, with another tag.
     pub fn tagged(self, tag: i32) -> Self {
         Self { tag, ..self }
     }
 
-    /// The same in host memory.
+    /// This message, in host memory.
     pub fn on_host(self) -> Self {
         Self { is_on_host: true, ..self }
     }
 
-    /// Its contents.
+    /// The pattern that fills the message.
     pub fn pattern(&self) -> Pattern {
         Pattern::Seeded(self.id as u64)
     }
@@ -110,13 +111,14 @@ impl Slot {
         Self { message, registration: comm.register(&memory, all).unwrap(), memory, range }
     }
 
-    /// What to post.
+    /// The region to pass to `isend` or `irecv`.
     pub fn region(&self) -> Region<'_> {
         let region = self.registration.region(self.range.clone());
         region.tagged(self.message.tag)
     }
 
-    /// Checks that `size` is the message's, that the buffer holds it, and that nothing else changed.
+    /// Checks that `size` is the message's size, that the buffer holds the message, and that no
+    /// other byte has changed.
     #[track_caller]
     pub fn assert_received(&self, size: usize) {
         let (message, memory) = (self.message, &*self.memory);

@@ -20,7 +20,7 @@ pub fn until<T>(mut poll: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Repeats `check` for long enough that what must not happen would have.
+/// Repeats `check` for about 20 ms, to show that something does not happen.
 pub fn for_a_while(mut check: impl FnMut()) {
     for _ in 0..20 {
         check();

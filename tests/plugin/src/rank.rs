@@ -17,7 +17,7 @@ const CHILD_VARIABLE: &str = "PLUGIN_TEST_CHILD";
 
 /// One process of a test, on one table. It is also the main [`Channel`] to the other process.
 pub struct Rank {
-    /// Its place among the test's processes, from 0.
+    /// The rank's number among the test's processes, from 0.
     pub index: usize,
     /// How many processes the test has.
     pub ranks: usize,
@@ -40,7 +40,7 @@ impl Rank {
 
     /// Opens the plugin.
     pub fn load(&self) -> Plugin {
-        // SAFETY: it is the library under test.
+        // SAFETY: the library is the plugin under test.
         unsafe { Plugin::load(artifacts::library(), self.table) }.unwrap()
     }
 
@@ -50,18 +50,21 @@ impl Rank {
         self.load().init(1).unwrap()
     }
 
-    /// Another channel, for another thread. It meets the other rank's of the same name.
+    /// Another channel, for another thread. Its other end is the other rank's channel of the same
+    /// name.
     pub fn channel(&self, name: &str) -> Channel {
         Channel::new(&self.scratch, &format!("{}-{name}", self.table), self.index)
     }
 
-    /// The channel to `peer`, which asks for the one to this rank. Each may ask only once.
+    /// The channel to `peer`, which must ask for the channel to this rank. Each rank may ask only
+    /// once.
     pub fn channel_to(&self, peer: usize) -> Channel {
         let name = format!("between-{}-{}", self.index.min(peer), self.index.max(peer));
         Channel { peer, ..self.channel(&name) }
     }
 
-    /// Leaves this rank's one note on `topic`, for every rank to read.
+    /// Publishes a note on `topic` for every rank to read. A rank may publish only one on each
+    /// topic.
     pub fn announce(&self, topic: &str, note: &[u8]) {
         self.channel(topic).tell(note);
     }
@@ -71,7 +74,7 @@ impl Rank {
         fs::read(self.channel(topic).path(rank, 0)).ok()
     }
 
-    /// Announces `note`, and waits for that of every rank, without calling the plugin.
+    /// Announces `note`, and waits for every rank's note on `topic`, without calling the plugin.
     #[track_caller]
     pub fn gather(&self, topic: &str, note: &[u8]) -> Vec<Vec<u8>> {
         self.announce(topic, note);
@@ -89,8 +92,8 @@ impl Rank {
         std::array::from_fn(|nic| count(network.counts(host, nic)))
     }
 
-    /// Plays this rank again in a child process, which inherits the environment as it is now, with
-    /// `changes`. Gives the child's status unless it passed.
+    /// Runs this rank again in a child process, which inherits the current environment with
+    /// `changes`. Returns the child's status as an error unless the child passed.
     pub fn spawn_child(&self, changes: &[(&str, &str)]) -> Result<(), ExitStatus> {
         let mut command = Command::new("/proc/self/exe");
         command.args(env::args_os().skip(1)).env(CHILD_VARIABLE, "1");
@@ -120,8 +123,8 @@ impl Deref for Rank {
     }
 }
 
-/// A way for two ranks to talk, outside the plugin. It is made of files, so that it holds no
-/// descriptor and outlives the rank that wrote last.
+/// A way for two ranks to talk outside the plugin. Each note is a file, so the channel holds no
+/// descriptor, and a note can still be read after its writer has exited.
 pub struct Channel {
     prefix: String,
     rank: usize,
@@ -141,7 +144,7 @@ impl Channel {
         }
     }
 
-    /// Where the note of `rank` with that `number` lies.
+    /// The file of the note that `rank` sends with that `number`.
     fn path(&self, rank: usize, number: usize) -> String {
         format!("{}.{rank}.{number}", self.prefix)
     }
@@ -181,15 +184,15 @@ impl Channel {
         assert_eq!(self.hear(), [], "the ranks are out of step");
     }
 
-    /// Does `work` over and over until the other rank is in [`barrier`](Self::barrier), and only
-    /// then lets it go on.
+    /// Repeats `work` until the other rank is in [`barrier`](Self::barrier), and only then lets
+    /// that rank go on.
     #[track_caller]
     pub fn barrier_while(&self, work: impl FnMut()) {
         assert_eq!(self.hear_while(work), [], "the ranks are out of step");
         self.tell(&[]);
     }
 
-    /// Waits for the handle that the other rank tells.
+    /// Waits for the other rank's next note, which must be a handle.
     #[track_caller]
     pub fn hear_handle(&self) -> Handle {
         <[u8; Handle::BYTES]>::try_from(self.hear()).unwrap().into()

@@ -13,22 +13,23 @@ use crate::libfabric;
 
 pub(crate) const BUFFERS_VARIABLE: &str = "PLUGIN_TEST_BUFFERS";
 const PROVIDER_VARIABLE: &str = "PLUGIN_TEST_PROVIDER";
-/// Whatever the caller has set under these prefixes would change what the tests mean.
+/// Variables with these prefixes are removed, since the caller's values would change what the tests
+/// mean.
 const CLEARED_PREFIXES: [&str; 4] = ["WEFT_", "OFI_NCCL_", "NCCL_", "FI_"];
 const INHERITED: [&str; 3] = ["WEFT_LIBFABRIC", "FI_LOG_LEVEL", "FI_EFA_USE_DATA_PATH_DIRECT"];
 const THREADS_VARIABLE: &str = "PLUGIN_TEST_RAIL_THREADS";
 const SET_BY_THE_SCRIPTS: [&str; 2] = ["FI_PROVIDER_PATH", "WEFT_SYSFS_ROOT"];
 
-/// A fabric and a kind of buffer. Tests learn of them only from here, so that the whole suite can
+/// A fabric and a kind of buffer. Tests learn of both only from here, so that the whole suite can
 /// be run once per rig.
 pub enum Rig {
     /// libfabric's `tcp` provider on loopback, with host buffers.
     Tcp,
     /// The simulator under `scripts/on-sim`, or the emulated device under `scripts/on-device`.
     Efa {
-        /// The machine that it plays.
+        /// The machine that the rig emulates.
         profile: &'static Profile,
-        /// Where messages lie.
+        /// The kind of memory that holds the messages.
         buffers: MemoryKind,
     },
 }
@@ -94,7 +95,8 @@ impl Rig {
                 // Left to choose, the plugin would take a real NIC, and leave loopback.
                 let providers = if leaves_the_choice() { "^efa,verbs" } else { "tcp" };
                 command.env("FI_PROVIDER", providers).env("WEFT_SYSFS_ROOT", sysfs);
-                // Left to choose, it would go by the cores of this machine.
+                // Left to choose, the plugin would start threads or not by the cores of this
+                // machine.
                 let threads = env::var(THREADS_VARIABLE).unwrap_or_else(|_| "off".into());
                 command.env("WEFT_RAIL_THREADS", threads);
             }
@@ -127,7 +129,7 @@ fn leaves_the_choice() -> bool {
     }
 }
 
-/// Keeps the caller's settings from `command`, and `command` to loopback.
+/// Removes the caller's settings from the environment of `command`, and confines it to loopback.
 pub(crate) fn clear_settings(command: &mut Command) {
     for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
         let is_setting = CLEARED_PREFIXES.iter().any(|p| name.starts_with(p));

@@ -1,6 +1,6 @@
 //! The commands of Linux's user verbs, and the parts that the efa driver adds to them.
 
-/// An ioctl is a method of an object: the two numbers, in that order.
+/// An ioctl calls a method of an object. Each constant is the object's number and the method's.
 pub mod method {
     /// Wraps one of the older commands.
     pub const INVOKE_WRITE: (u16, u16) = (0, 0);
@@ -48,7 +48,7 @@ pub mod attribute {
     pub const ATTACH_COUNTER: u16 = 1;
     pub const ATTACH_OPERATIONS: u16 = 2;
 
-    /// The flag by which an output says that it has been written.
+    /// The flag that marks an output attribute as written.
     pub const VALID_OUTPUT: u16 = 2;
 }
 
@@ -77,7 +77,7 @@ pub mod access {
     pub const LOCAL_WRITE: u32 = 1;
     pub const REMOTE_WRITE: u32 = 2;
     pub const REMOTE_READ: u32 = 4;
-    /// Wishes that a driver may ignore, such as relaxed ordering.
+    /// Flags that a driver may ignore, such as relaxed ordering.
     pub const OPTIONAL: u32 = 0x3ff0_0000;
 }
 
@@ -102,7 +102,7 @@ pub mod counted {
     pub const ALL: u32 = SENDS | READS | WRITES | REMOTE_WRITES;
 }
 
-/// Which fields of [`ModifyQp`] count.
+/// The bits that say which fields of [`ModifyQp`] are valid.
 pub mod modify {
     pub const STATE: u32 = 1;
     pub const QKEY: u32 = 1 << 6;
@@ -134,7 +134,7 @@ efa_model::layouts! {
         kind: u32,
         fd: i32,
         _flags: [u32; 2],
-        /// In a DMA-BUF, the offset.
+        /// An address, or for a DMA-BUF an offset.
         address: u64,
         len: u64,
     }
@@ -164,7 +164,7 @@ efa_model::layouts! {
         _rest: u16,
     }
 
-    /// The plain query gets all but the last two fields.
+    /// The command's plain form gets all but the last two fields.
     DeviceResponse = 184 {
         _versions_and_guids: [u64; 3],
         max_mr_bytes: u64,
@@ -263,7 +263,7 @@ efa_model::layouts! {
         _reserved: u8,
     }
 
-    /// The plain command gets the first two fields.
+    /// The command's plain form gets only the first two fields.
     CqResponse = 16 {
         handle: u32,
         entries: u32,
@@ -311,7 +311,7 @@ efa_model::layouts! {
         _service_level: u16,
     }
 
-    /// The plain command gets all but the last two fields.
+    /// The command's plain form gets all but the last two fields.
     QpResponse = 40 {
         handle: u32,
         number: u32,

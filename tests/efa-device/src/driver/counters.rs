@@ -50,7 +50,8 @@ pub fn create(mut call: Call, ioctl: &Ioctl, objects: &mut Objects) -> Outcome {
     Ok(ioctl.output_handle(attribute::COUNTER_HANDLE, handle)?)
 }
 
-/// A queue pair takes counters only before it is ready, and one for each operation.
+/// Attaches a counter to a queue pair. That is allowed only before the queue pair is ready, and
+/// each operation can have only one counter.
 pub fn attach(call: &Call, ioctl: &Ioctl, objects: &Objects) -> Outcome {
     let Object::Qp(qp) = objects.get(&call.file, ioctl.handle(attribute::ATTACH_QP)?)? else {
         return Err(EINVAL.into());

@@ -19,7 +19,8 @@ pub fn capacity(config: &Config) -> QpCapacity {
     // rdma-core rounds each ring up to a power of two, so no other limit could be reached.
     let depth = |entries: usize| 1 << entries.ilog2();
     QpCapacity {
-        // It never rings for a whole send queue at once, and crashes on a queue of one entry.
+        // rdma-core never rings for a whole send queue at once, and crashes on a queue of one
+        // entry.
         send_depth: depth(config.tx_depth).max(2),
         // libfabric divides this by the buffers of a receive, and rounds down to a power of two.
         receive_depth: 4 * depth(config.rx_depth),

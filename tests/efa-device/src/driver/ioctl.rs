@@ -1,4 +1,4 @@
-//! One verbs ioctl, as it lies in its caller's memory.
+//! One verbs ioctl, read from its caller's memory.
 
 use std::rc::Rc;
 
@@ -12,7 +12,7 @@ use crate::process::Process;
 pub struct Ioctl {
     pub method: (u16, u16),
     process: Rc<Process>,
-    /// Where the attributes are, and a copy of them.
+    /// The address of the attributes in the caller's memory.
     address: u64,
     attributes: Vec<Attribute>,
 }
@@ -31,7 +31,8 @@ impl Ioctl {
         self.find(id).is_ok()
     }
 
-    /// An input. Older libraries pass shorter structs, whose missing fields are taken as zeros.
+    /// Reads an input. Older libraries pass shorter structs, whose missing fields are taken as
+    /// zeros.
     pub fn input<T: FromBytes>(&self, id: u16) -> Result<T> {
         self.input_after(id, 0)
     }

@@ -1,7 +1,7 @@
 //! The kernel's part: the commands that rdma-core sends through a device file.
 //!
-//! Few ioctl methods are needed. rdma-core answers the refusal of most by sending an older command,
-//! wrapped in the first method.
+//! Few ioctl methods are needed. When most methods are refused, rdma-core falls back to an older
+//! command, wrapped in `INVOKE_WRITE`.
 
 mod counters;
 mod describe;
@@ -31,10 +31,10 @@ pub struct Call {
     pub files: Vec<OwnedFd>,
 }
 
-/// Why a command has not been carried out.
+/// Why a command was not carried out.
 pub enum Refusal {
     Failed(Errno),
-    /// It can be, once the caller has answered this.
+    /// The command can be carried out once the caller has answered this question.
     Ask(Question),
 }
 

@@ -86,7 +86,7 @@ fn entry_bytes(request: &CreateQp) -> usize {
 }
 
 fn check_qp(call: &Call, request: &CreateQp, efa: &EfaCreateQp, unsolicited: bool) -> Outcome {
-    /// The transport of EFA's own. The device has no datagram queue pairs.
+    /// EFA's own transport. The emulated device has no datagram queue pairs.
     const SRD: u8 = 0xff;
     let config = &call.process.config;
     let lacks_unsolicited = describe::capabilities(config) & capability::UNSOLICITED_WRITES == 0;

@@ -31,15 +31,15 @@ pub struct Landing {
     pub bus: Bus,
     /// The completions that targets are owed for what has just landed.
     pub received: Vec<(Rc<QueuePair>, CompletionEntry)>,
-    /// The counts that have risen, and have yet to be shown.
+    /// The counts that have risen, and have yet to be stored in their process's memory.
     pub risen: Vec<Rc<Count>>,
-    /// By the id of the process that receives them.
+    /// The state of stray messages, by the id of the process that receives them.
     strays: BTreeMap<u32, Strays<Envelope>>,
     /// Holds a piece between its source and its target.
     payload: Vec<u8>,
 }
 
-/// The buffers of the oldest receive. The first has its id.
+/// Takes the buffers of the oldest posted receive. The first buffer carries the receive's id.
 pub fn take_receive(qp: &QueuePair) -> Option<ArrayVec<ReceiveEntry, 4>> {
     let mut buffers = ArrayVec::new();
     while let Some(buffer) = qp.receives.take() {
@@ -52,7 +52,8 @@ pub fn take_receive(qp: &QueuePair) -> Option<ArrayVec<ReceiveEntry, 4>> {
 }
 
 impl Landing {
-    /// Counts an operation that has ended, if `qp` has a counter for it. Returns whether it has.
+    /// Counts an operation that has ended, if `qp` has a counter for it. Returns whether `qp` has
+    /// one.
     pub fn count(&mut self, qp: &QueuePair, operation: u32, has_failed: bool) -> bool {
         let Some(counter) = qp.counter_of(operation) else { return false };
         let count = counter.count(has_failed);
@@ -62,7 +63,7 @@ impl Landing {
         }
         true
     }
-    /// Lands one piece. After [`Status::ReceiverNotReady`] it can be tried again.
+    /// Lands one piece. After [`Status::ReceiverNotReady`] the same piece can be tried again.
     pub fn land(
         &mut self,
         work: &Work,
@@ -106,7 +107,7 @@ impl Landing {
         let strays = self.strays.entry(process.pid).or_default();
         let stray = strays.beside(sent, target.pd.nic, &process.paths(), &mut process.scrambler());
         if let Some((envelope, bytes)) = stray {
-            // Nobody posted it, so nobody is told if it fails.
+            // Nobody posted the stray message, so nobody is told if it fails.
             let _ = self.receive(target, envelope, &bytes);
         }
         Ok(())
@@ -190,7 +191,8 @@ impl Landing {
         Ok(())
     }
 
-    /// Tells the target of a write with data that has failed its key, if a fault says so.
+    /// Gives the target an error completion for a write with an immediate that had a bad key, if a
+    /// fault asks for that.
     fn report_refusal(&mut self, work: &Work, target: &Rc<QueuePair>, status: Status) {
         if status == Status::BadRemoteAddress
             && work.entry.immediate().is_some()
@@ -201,7 +203,8 @@ impl Landing {
         }
     }
 
-    /// The caller has seen that there is a receive, if the target needs one.
+    /// Gives the target its completion for a write. The caller has checked that a receive is
+    /// posted, if the target needs one.
     fn tell_of_write(&mut self, work: &Work, target: &Rc<QueuePair>, status: Status) {
         let mut entry = receive_completion(target, work.envelope(), opcode::WRITE, work.len);
         entry.status = status as u8;
@@ -270,7 +273,8 @@ fn damage(work: &Work, receiver: &QueuePair, offset: usize, bytes: &mut [u8]) {
     }
 }
 
-/// What a target is told. The sender is named by the target's own address handle for it.
+/// The completion that a target gets. It names the sender by the target's own address handle for
+/// the sender.
 fn receive_completion(qp: &QueuePair, from: Envelope, opcode: u8, len: usize) -> CompletionEntry {
     let has_immediate = if from.immediate.is_some() { completion::HAS_IMMEDIATE } else { 0 };
     CompletionEntry {

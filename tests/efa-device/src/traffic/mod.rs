@@ -33,29 +33,30 @@ const LONGEST_TURN: Duration = Duration::from_millis(1);
 
 enum Event {
     Advance(Box<Work>),
-    /// The target of an operation gets its completion, unless it has been destroyed.
+    /// The target of an operation gets its completion, unless its queue pair has been destroyed.
     Complete(Weak<QueuePair>, CompletionEntry),
 }
 
-/// What becomes of work after a step.
+/// What happens to an operation after one stage.
 enum Next {
     After(Duration),
-    /// It goes on once a packet has made its trip, which by the clock takes this long.
+    /// The operation goes on after one trip of a packet. The duration applies unless the program is
+    /// stepping the NICs.
     Trip(Duration),
     Done(Status),
 }
 
 #[derive(Default)]
 pub struct Traffic {
-    /// By time, and then in the order in which they were made.
+    /// The pending events, by time and then in the order in which they were made.
     events: BTreeMap<(Time, u64), Event>,
     serial: u64,
     landing: Landing,
     /// Set while a program times the trips by steps of its own.
     steps: Option<Steps<Box<Work>>>,
-    /// The completions of this turn, which wait for the copies that they tell of.
+    /// The completions of this turn. They are held back until their data has been copied.
     completed: Vec<(Rc<QueuePair>, CompletionEntry)>,
-    /// Each NIC with the peers that have ever answered it.
+    /// The pairs of a NIC and a peer that has answered it at least once.
     responsive: BTreeSet<[NicId; 2]>,
 }
 
@@ -89,19 +90,20 @@ impl Traffic {
         self.show_counts();
     }
 
-    /// Stores the counts that have risen. The caller has waited for the data that they vouch for.
+    /// Stores the counts that have risen. The caller has waited for the data of the operations that
+    /// they count.
     fn show_counts(&mut self) {
         let Landing { risen, bus, .. } = &mut self.landing;
         if !risen.is_empty() {
             for count in risen.drain(..) {
-                // If the process has died meanwhile, nobody is left to see it.
+                // An error means that the process has died, and then nobody needs the count.
                 let _ = bus.write(&count.word, 0, &count.value.get().to_ne_bytes());
             }
             bus.finish(Time::default());
         }
     }
 
-    /// When there is next something to do, if no doorbell rings.
+    /// When the next event is due, unless a doorbell rings first.
     pub fn due(&self) -> Time {
         self.events
             .first_key_value()
@@ -128,7 +130,8 @@ impl Traffic {
         was_rung
     }
 
-    /// Makes due the work whose trip ends with this step. A trip now takes `trip_steps`.
+    /// Takes one step, and makes due the work whose trip ends with it. Later trips take
+    /// `trip_steps`.
     pub fn step(&mut self, trip_steps: u32) {
         for work in self.steps.get_or_insert_default().step(trip_steps) {
             self.after(Duration::ZERO, Event::Advance(work));
@@ -190,7 +193,7 @@ impl Traffic {
         }
     }
 
-    /// Takes work a stage on, and says whether it got anywhere.
+    /// Advances an operation by one stage. Returns false if the operation is only waiting.
     fn advance(&mut self, mut work: Box<Work>, objects: &Objects) -> bool {
         let next = self.next_stage(&mut work, objects);
         while let Some((qp, entry)) = self.landing.received.pop() {

@@ -1,10 +1,11 @@
-//! A wire on which time passes in steps that a program asks for, so that what it finds repeats.
+//! A wire on which time passes only in steps that a program asks for, so that the program's results
+//! are repeatable.
 
 use std::collections::VecDeque;
 
-/// What is on its way, oldest first.
+/// The packets that are in flight, oldest first.
 pub struct Steps<T> {
-    /// Each with the step that ends its trip.
+    /// Each packet, with the step that ends its trip.
     travelling: VecDeque<(u64, T)>,
     taken: u64,
     trip_steps: u32,
@@ -21,7 +22,7 @@ impl<T> Steps<T> {
         self.travelling.push_back((self.taken + u64::from(self.trip_steps), packet));
     }
 
-    /// Gives what arrives with this step. What starts from now on takes `trip_steps`.
+    /// Takes one step, and returns the packets that arrive with it. Later trips take `trip_steps`.
     pub fn step(&mut self, trip_steps: u32) -> Vec<T> {
         self.taken += 1;
         self.trip_steps = trip_steps;
@@ -33,7 +34,7 @@ impl<T> Steps<T> {
         self.travelling.retain(|(_, packet)| keeps(packet));
     }
 
-    /// Gives all that is still on its way.
+    /// Returns every packet that is still in flight.
     pub fn finish(self) -> impl Iterator<Item = T> {
         self.travelling.into_iter().map(|(_, packet)| packet)
     }

@@ -29,11 +29,11 @@ pub struct Work {
     /// The initiator's NIC and the target's.
     pub nics: [NicId; 2],
     pub stage: Stage,
-    /// Since when it has had no way through.
+    /// Since when the work's path has been broken.
     pub blocked_since: Option<Time>,
-    /// How often in a row the target has had no receive for it.
+    /// How often in a row the target has had no receive posted for this work.
     pub refusals: u32,
-    /// Its address handle, and how often that had aborted work before.
+    /// The work's address handle, and that handle's count of aborts when the work started.
     address: (Weak<AddressHandle>, u32),
 }
 
@@ -48,7 +48,7 @@ pub fn take_entry(qp: &QueuePair) -> Option<(SendEntry, Result<(), Status>)> {
     Some((entry, Err(Status::BrokenQueue)))
 }
 
-/// What an entry's operation is to a counter.
+/// The kind of operation that a counter sees in `entry`.
 pub fn counted_as(entry: &SendEntry) -> u32 {
     match entry.operation & send::OPCODE {
         opcode::READ => counted::READS,
@@ -57,7 +57,7 @@ pub fn counted_as(entry: &SendEntry) -> u32 {
     }
 }
 
-/// What the initiator is told.
+/// The completion that the initiator gets.
 pub fn send_completion(entry: &SendEntry, status: Status) -> CompletionEntry {
     let flags =
         completion::OF_SEND_QUEUE | (entry.operation & send::OPCODE) << completion::OPCODE_SHIFT;
@@ -65,7 +65,8 @@ pub fn send_completion(entry: &SendEntry, status: Status) -> CompletionEntry {
 }
 
 impl Work {
-    /// Checks an entry as its own NIC does. Gives the work, and how long it takes to reach its target.
+    /// Checks an entry as the initiator's NIC does. Returns the work, and how long it takes to
+    /// reach its target.
     pub fn start(
         qp: &Rc<QueuePair>,
         entry: SendEntry,
@@ -115,12 +116,12 @@ impl Work {
         Ok((work, delay))
     }
 
-    /// How long one packet of it takes, this time.
+    /// How long one packet of this work takes to travel. Each call draws a new delay.
     pub fn flight_time(&self) -> Duration {
         self.qp.process.config.wire_delay + self.qp.process.scrambler().delay()
     }
 
-    /// Whether its queue pair is its own target, so that it never leaves the NIC.
+    /// Whether the work targets its own queue pair, and so never leaves the NIC.
     pub fn is_loopback(&self) -> bool {
         self.nics[0] == self.nics[1] && self.entry.target_qp == self.qp.number
     }
@@ -138,13 +139,13 @@ impl Work {
         })
     }
 
-    /// Whether packets pass, as the faults of both ends have it.
+    /// Whether the faults of both ends let packets pass.
     pub fn has_path(&self, target: Option<&QueuePair>) -> bool {
         let ends = [&self.qp.process, &target.unwrap_or(&self.qp).process];
         ends.iter().all(|end| end.paths().is_open(&end.ledger, self.nics, ends.map(|end| end.pid)))
     }
 
-    /// Whether it is tried again, now that its target has had no receive.
+    /// Whether the work is tried again after its target had no receive posted.
     pub fn may_retry(&self) -> bool {
         self.qp.attributes.get().rnr_retries.is_none_or(|retries| self.refusals < retries)
     }

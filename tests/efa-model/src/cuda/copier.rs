@@ -11,14 +11,15 @@ const FLAG: usize = 8;
 /// The allocation that was registered has been freed.
 pub struct Stale;
 
-/// Bytes that go on from the pinned buffer when their batch has finished.
+/// Bytes that are copied on from the pinned buffer to their destination when the batch has
+/// finished.
 struct Download {
     staged: usize,
     out: usize,
     len: usize,
 }
 
-/// A batch of copies. A process has one, since they share the pinned buffers.
+/// A batch of copies. A process has only one, since all copies share the pinned buffers.
 #[derive(Default)]
 pub struct Copier {
     channel: Option<Channel>,
@@ -46,7 +47,8 @@ impl Copier {
         let Channel { driver, stream, .. } = memory.channel;
         let (from, len) = (memory.start + offset as u64, out.len());
         let staged = self.enqueue(memory, len, |staged| {
-            // SAFETY: `len` pinned bytes are ours, and the driver checks the other side.
+            // SAFETY: `enqueue` has reserved `len` pinned bytes, and the driver checks the GPU's
+            // address.
             unsafe { call!(driver, cuMemcpyDtoHAsync_v2(staged, from, len, stream)) }
         })?;
         self.downloads.extend(staged.map(|staged| Download {
@@ -57,7 +59,7 @@ impl Copier {
         Ok(())
     }
 
-    /// Starts to place `bytes`.
+    /// Starts to copy `bytes` into `memory` at `offset`.
     pub fn write(
         &mut self,
         memory: &DeviceMemory,
@@ -65,17 +67,17 @@ impl Copier {
         bytes: &[u8],
     ) -> Result<(), Stale> {
         let upload = |staged: usize| {
-            // SAFETY: that many pinned bytes are ours.
+            // SAFETY: `enqueue` has reserved that many pinned bytes.
             unsafe { (staged as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
             memory.upload(offset, staged, bytes.len())
         };
         self.enqueue(memory, bytes.len(), upload).map(drop)
     }
 
-    /// Waits for the batch, and so for this stream alone.
+    /// Waits for the batch, and for no other work on the GPU.
     pub fn finish(&mut self) {
         let Some(Channel { driver, context, stream, .. }) = self.channel.take() else { return };
-        // SAFETY: the stream is ours.
+        // SAFETY: the channel's stream is never destroyed.
         let wait = || unsafe { call!(driver, cuStreamSynchronize(stream)) };
         if unless_exiting(driver.within(context, wait)).is_some() {
             for &Download { staged, out, len } in &self.downloads {
@@ -87,8 +89,8 @@ impl Copier {
         self.used = 0;
     }
 
-    /// Calls `copy`, in the memory's context, with the address of `len` free pinned bytes.
-    /// Gives that address, unless the process is exiting.
+    /// Calls `copy`, in the memory's context, with the address of `len` free pinned bytes. Returns
+    /// that address, or `None` if the process is exiting.
     fn enqueue(
         &mut self,
         memory: &DeviceMemory,
@@ -126,7 +128,8 @@ impl DeviceMemory {
         unless_exiting(driver.within(context, copy));
     }
 
-    /// Where the profile promises it, the end of each aligned block lands after the rest of it.
+    /// Queues the copy of staged bytes to the GPU. Where the profile promises order, the end of
+    /// each aligned block lands after the rest of that block.
     fn upload(&self, offset: usize, staged: usize, len: usize) -> Outcome {
         let (Channel { driver, stream, .. }, to) = (self.channel, self.start + offset as u64);
         let copy = |at: usize, len: usize| match len {

@@ -1,4 +1,5 @@
-//! Which memory a DMA-BUF stands for. A real one cannot be mapped, so the rigs go by its address.
+//! Which memory a DMA-BUF stands for. A real DMA-BUF cannot be mapped, so the rigs reach the memory
+//! by its address.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -10,7 +11,7 @@ use crate::error::{EBADF, EINVAL, Errno};
 const DMA_BUF_MAGIC: u32 = 0x444d_4142;
 
 entry_points! {
-    /// What only `tests/shareable-cuda` has.
+    /// The entry point that only `tests/shareable-cuda` has.
     Exports, exports {
         shareableCudaExportedFrom(i32, &mut u64);
     }
@@ -25,7 +26,7 @@ pub struct DmaBufRange {
     pub base: u64,
     /// Where the range starts in the DMA-BUF.
     pub offset: u64,
-    /// How many bytes it has.
+    /// The length in bytes.
     pub len: u64,
 }
 
@@ -39,7 +40,7 @@ impl DmaBufRange {
         Self { fd, base, offset, len }
     }
     /// The address of the range in this process, or the error that the kernel would give, and why.
-    /// With `any_file`, a descriptor that is not known as a DMA-BUF passes for one.
+    /// With `any_file`, a descriptor is accepted even if it is not recognised as a DMA-BUF.
     pub fn address(self, any_file: bool) -> Result<u64, (Errno, String)> {
         let Self { fd, base, offset, len } = self;
         // SAFETY: this only asks whether the number is an open descriptor.

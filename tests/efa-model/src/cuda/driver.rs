@@ -1,6 +1,6 @@
 //! The few entry points of the CUDA driver that the rigs use.
 //!
-//! They load these themselves, so that they share no code with the plugin that they judge.
+//! The rigs load these themselves, so that they share no code with the plugin under test.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
@@ -73,7 +73,7 @@ pub fn library() -> Option<ManuallyDrop<Library>> {
 }
 
 entry_points! {
-    /// What both the real driver and the stand-in have.
+    /// The entry points that both the real driver and the stand-in have.
     Driver, driver {
         cuPointerGetAttribute(*mut c_void, c_uint, u64);
         cuDevicePrimaryCtxRetain(&mut usize, c_int);
@@ -90,7 +90,8 @@ entry_points! {
 }
 
 entry_points! {
-    /// The stand-in lacks this, and has no need: nothing there can watch a copy happen.
+    /// The stand-in driver lacks this entry point and does not need it, since no kernel there can
+    /// watch a copy happen.
     RowCopies, row_copies {
         cuMemcpy2DAsync_v2(&Copy2d, usize);
     }

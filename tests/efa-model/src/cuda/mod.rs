@@ -52,7 +52,8 @@ impl Channel {
     fn of(driver: &'static Driver, context: usize) -> Outcome<Self> {
         static CHANNELS: Mutex<Vec<Channel>> = Mutex::new(Vec::new());
         let mut channels = CHANNELS.lock().unwrap();
-        // A context that took the address of a destroyed one does not know the old buffer.
+        // Forget the channel of a destroyed context that had the same address. The driver no longer
+        // knows that channel's pinned buffer.
         channels.retain(|it| it.context != context || is_on_device(it.staging as u64).is_some());
         if let Some(&channel) = channels.iter().find(|channel| channel.context == context) {
             return Ok(channel);
@@ -82,7 +83,7 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
-    /// The range, if it is GPU memory that a NIC can pin.
+    /// Pins the range. Returns `None` unless it is GPU memory that a NIC can pin.
     pub fn pin(start: u64, len: usize, config: &Config) -> Option<Self> {
         let (driver, anchor) = (driver()?, find_anchor(start, len as u64)?);
         if !is_on_device(anchor)? || driver.attribute(IS_MANAGED, anchor) == Ok(1) {

@@ -31,7 +31,7 @@ pub(super) struct Access {
 }
 
 entry_points! {
-    /// What only the real driver has.
+    /// The entry points that only the real driver has.
     Sharing, sharing {
         cuInit(c_uint);
         cuMemGetAddressRange_v2(&mut u64, &mut usize, u64);
@@ -54,7 +54,7 @@ entry_points! {
 #[derive(Serialize, Deserialize)]
 pub struct Shared {
     device: c_int,
-    /// Where the range starts, from the start of what is shared. It may be a little before that.
+    /// The offset of the range from the start of what is shared. It may be slightly negative.
     offset: i64,
     parts: Parts,
 }
@@ -62,7 +62,8 @@ pub struct Shared {
 #[derive(Serialize, Deserialize)]
 enum Parts {
     Allocation(IpcHandle),
-    /// The size of each mapping, in order. Their descriptors travel beside this.
+    /// The size of each mapping, in order. The mappings' descriptors are sent with the same
+    /// message.
     Mappings(Vec<usize>),
 }
 
@@ -126,7 +127,7 @@ impl Sharing {
         Ok((base, size))
     }
 
-    /// `None` if the range is not VMM memory.
+    /// Exports each VMM mapping of the range. Returns `None` if the range is not VMM memory.
     fn export_mappings(&self, start: u64, end: u64) -> Outcome<Option<Mappings>> {
         let (mut first, mut sizes, mut files, mut next) = (None, Vec::new(), Vec::new(), start);
         while next < end {
@@ -158,7 +159,7 @@ pub struct Imported {
     _opened: Opened,
 }
 
-/// What has to be undone, however far the opening got.
+/// What has to be undone on drop, even if opening failed halfway.
 struct Opened {
     context: usize,
     base: u64,
@@ -201,7 +202,7 @@ impl Opened {
 impl Drop for Opened {
     fn drop(&mut self) {
         let Some((driver, sharing)) = drivers().ok().filter(|_| self.base != 0) else { return };
-        // SAFETY: the range is ours, and its owner has waited for every copy.
+        // SAFETY: this value mapped the range, and its owner has waited for every copy.
         let close = || unsafe {
             if self.reserved == 0 {
                 return call!(sharing, cuIpcCloseMemHandle(self.base));

@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 use super::driver::entry_points;
 
 entry_points! {
-    /// What only the stand-in has.
+    /// The entry points that only the stand-in has.
     StandIn, stand_in {
         fakeCudaMapRest(u64, &mut u64, &mut u64);
         fakeCudaUnmapPage(u64);
     }
 }
 
-/// Bytes that follow each other at a CPU's addresses.
+/// A contiguous run of bytes at addresses that the CPU can reach.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Run {
     /// The first address.
@@ -26,8 +26,8 @@ pub fn is_loaded() -> bool {
     stand_in().is_some()
 }
 
-/// Where a range of GPU memory really is. It stays the same memory, even if it is freed, until
-/// [`unpin`]. `None` if a NIC could not reach all of it.
+/// Pins a range of GPU memory, and returns where its bytes really are. They stay valid until
+/// [`unpin`], even if the memory is freed. Returns `None` if a NIC could not reach the whole range.
 pub fn pin(start: u64, len: u64) -> Option<Vec<Run>> {
     let (driver, mut runs, mut done) = (stand_in()?, Vec::new(), 0);
     while done < len {

@@ -92,7 +92,8 @@ impl Network {
         self.ledger.counters(nic)
     }
 
-    /// Takes one of a NIC's limited objects, if living processes have left one.
+    /// Takes one of a NIC's limited objects, if one is free once dead processes have been cleared
+    /// away.
     pub(crate) fn acquire(&self, id: ProcessId, nic: NicId, resource: Resource) -> bool {
         let (counters, limit) = (self.counters(nic), config().limit(resource));
         let acquired = counters.acquire(resource, limit) || {

@@ -13,7 +13,8 @@ use super::{MAX_NICS, Network, NicId, Resource, Ring};
 
 pub const MAX_PROCESSES: usize = 256;
 
-/// One stay of a process in the network: a serial number above its slot in the table. Never zero.
+/// Identifies one attachment of a process to the network. The low bits are its slot in the table,
+/// and the high bits a serial number. It is never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ProcessId(pub u32);
 
@@ -40,7 +41,7 @@ pub struct Process {
     bell: Bell,
     id: AtomicU32,
     pid: AtomicU32,
-    /// Tells the process from a later one with the same pid.
+    /// Distinguishes the process from a later one with the same pid.
     start_time: AtomicU64,
     host: AtomicU32,
     has_offers: AtomicBool,
@@ -128,7 +129,7 @@ impl Network {
         });
     }
 
-    /// Clears up after `gone`, as seen from `me`.
+    /// Frees what the dead process `gone` held, and the ring from `me` to it.
     pub(crate) fn retire(&self, me: ProcessId, gone: ProcessId) {
         self.detach(gone);
         let _ = std::fs::remove_file(self.ring_path(me, gone));

@@ -1,4 +1,5 @@
-//! A queue of packets from one process to another. Either may die at any point without harm.
+//! A queue of packets from one process to another. Either process may die at any point without
+//! harming the other.
 
 use std::io;
 use std::marker::PhantomData;
@@ -10,7 +11,7 @@ use super::Mapping;
 
 const CAPACITY: usize = 2 << 20;
 const LINE: usize = 64;
-/// Room that large packets leave, so that acknowledgements and probes get through.
+/// Space that large packets must leave free, so that acknowledgements and probes get through.
 const RESERVE: usize = 128 << 10;
 /// In place of a payload's length: the next packet is at the start of the ring.
 const WRAP: usize = usize::MAX;
@@ -37,7 +38,7 @@ struct Record<H> {
 /// One end of a ring whose packets have a header of type `H`, which holds no pointers.
 pub struct Ring<H> {
     mapping: Mapping,
-    /// The writer's last sight of the reader's cursor.
+    /// The reader's cursor as the writer last saw it.
     read: usize,
     /// The end of what the writer has appended, published or not.
     written: usize,
@@ -53,7 +54,7 @@ impl<H: Copy> Ring<H> {
         Mapping::create(path, Self::FILE_LEN).map(Self::new)
     }
 
-    /// Opens the reading end, after which the file needs no name.
+    /// Opens the reading end, and then removes the file, whose name is no longer needed.
     pub(super) fn adopt(path: &Path) -> io::Result<Self> {
         let mapping = Mapping::open(path, Self::FILE_LEN)?;
         let _ = std::fs::remove_file(path);
@@ -61,7 +62,8 @@ impl<H: Copy> Ring<H> {
     }
 
     fn new(mapping: Mapping) -> Self {
-        // Touches every page now, lest the ring look like a leak in the program under test.
+        // Touch every page now, so that the ring's growth does not look like a leak in the program
+        // under test.
         for offset in (0..Self::FILE_LEN).step_by(4096) {
             // SAFETY: the byte is in the mapping, and its value is not used.
             unsafe { mapping.start().add(offset).read_volatile() };
@@ -69,8 +71,8 @@ impl<H: Copy> Ring<H> {
         Self { mapping, read: 0, written: 0, header: PhantomData }
     }
 
-    /// Appends a packet of `len` bytes that `fill` provides, unless there is no room.
-    /// Its bytes stay the writer's until [`Self::publish`].
+    /// Appends a packet of `len` bytes that `fill` provides, unless there is no room. The reader
+    /// does not see the packet until [`Self::publish`].
     pub fn push(&mut self, header: H, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let written = self.written;
         let size = Self::RECORD_LEN + len.next_multiple_of(LINE);
@@ -103,7 +105,8 @@ impl<H: Copy> Ring<H> {
         end - self.read <= CAPACITY
     }
 
-    /// Hands the oldest packet, if there is one, to `consume`. If that gives `None`, it stays.
+    /// Hands the oldest packet, if there is one, to `consume`. If `consume` returns `None`, the
+    /// packet stays in the ring.
     pub fn pop<T>(&mut self, consume: impl FnOnce(H, &[u8]) -> Option<T>) -> Option<T> {
         let mut start = self.cursors().reader.bytes.load(Relaxed);
         if start == self.cursors().writer.bytes.load(SeqCst) {

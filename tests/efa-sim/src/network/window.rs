@@ -1,4 +1,4 @@
-//! Host memory that the fast mode's initiators write for themselves.
+//! Host memory to which, in the fast mode, an initiator writes directly.
 //!
 //! That mode has no thread, yet a program may watch a mailbox without reading any CQ. So a process
 //! lists its writable regions, and a small write without CQ data is placed by its initiator.

@@ -77,8 +77,9 @@ impl Nics {
         own.has_gid(gid) || self.avs.values().any(|av| av.domain == own.domain && av.has_gid(gid))
     }
 
-    /// The last entry of a GID takes its address handle with it, which fails the work that uses it.
-    /// Before 2.2 each AV counts its entries by itself.
+    /// Removes an address. Removing the last entry with a GID destroys that GID's address handle,
+    /// which fails the work that uses the handle. Before libfabric 2.2 each AV counts only its own
+    /// entries.
     pub fn remove_address(&mut self, id: Id, index: fi_addr_t) -> Result<()> {
         let absent = || Rule(23).refuse(EINVAL, format_args!("address {index} is not in the AV"));
         let gid = self.av(id).remove(index).ok_or_else(absent)?.gid;

@@ -13,7 +13,7 @@ use crate::network::{NicId, Resource, network};
 pub struct Counter {
     nic: NicId,
     successes: u64,
-    /// The word in which the NIC shows those.
+    /// The word in which the NIC stores `successes`.
     word: Buffer,
     pub errors: u64,
 }
@@ -48,7 +48,8 @@ impl Nics {
         self.counters.get_mut(&id).expect("an open counter")
     }
 
-    /// The new value takes the way of the NIC's earlier writes, and so shows after them.
+    /// Adds to a counter. The new value follows the same path as the NIC's earlier writes, and so
+    /// becomes visible after them.
     pub fn add_to_counter(&mut self, id: Id, amount: u64) {
         let counter = self.counters.get_mut(&id).expect("an open counter");
         counter.successes = counter.successes.wrapping_add(amount) & MAX_COUNT;

@@ -28,7 +28,7 @@ pub struct Contexts(BTreeMap<usize, (Id, u64)>);
 type Context2 = [u64; 8];
 
 impl Contexts {
-    /// Fills a context, as even a post that fails does.
+    /// Fills a context with a pattern. Even a post that fails does this.
     pub fn stamp(&self, context: Context, serial: u64) {
         if !context.borrowed {
             return;
@@ -53,7 +53,7 @@ impl Contexts {
         let Some((_, serial)) = context.borrowed.then(|| self.0.remove(&pointer)).flatten() else {
             return;
         };
-        // SAFETY: the loan lasts until the entry is read, which is now.
+        // SAFETY: the caller lends the context until its entry is read, which is now.
         if unsafe { (pointer as *const Context2).read_unaligned() } != Self::pattern(serial) {
             Rule(4).abort(format_args!("the context at {pointer:#x} changed while in flight"));
         }
@@ -68,7 +68,7 @@ impl Contexts {
     }
 }
 
-/// The queue of its endpoint in which an entry holds a slot until it is read.
+/// The queue of its endpoint in which an entry takes up a slot until the entry is read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Slot {
     Transmit,
@@ -86,7 +86,8 @@ pub struct Entry {
     pub tag: u64,
     pub source: Option<Address>,
     pub status: Status,
-    /// The caller cannot know that the NIC has left this buffer until it reads the entry.
+    /// The operation's buffer. It counts as in use until the entry is read, since the caller cannot
+    /// know sooner that the NIC is done with it.
     pub buffer: Buffer,
 }
 

@@ -38,7 +38,8 @@ impl Nics {
         let stray =
             |nic| self.strays.beside((header, payload), nic, &self.paths, &mut self.scrambler);
         let Some((like, bytes)) = header.target.nic().and_then(stray) else { return };
-        // It is not the last packet of anything, so nobody is answered.
+        // The stray is not marked as the last packet of an operation, so no acknowledgement is
+        // sent.
         let stray = Header { target: header.target, len: bytes.len(), last: false, ..like };
         let _ = self.match_receive(id, from, stray, &bytes);
     }

@@ -1,4 +1,4 @@
-//! Enabled endpoints: what they were set up with, their queues, and their end.
+//! Enabled endpoints: their setup, their queues, and how they close.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::{Address, Buffer, Counted, Event, Header, Id, Kind, Nics};
 use crate::error::{ENOMEM, Result, Rule, Status};
 use crate::network::{NicId, ProcessId, network};
 
-/// How many errors an EQ holds. They are all alike.
+/// The number of errors in an EQ. A count is enough, since the errors are all alike.
 pub type EventQueue = Arc<AtomicUsize>;
 
 /// The largest operations that an endpoint takes, in bytes.
@@ -103,7 +103,7 @@ pub struct Endpoint {
     pub held_ops: Vec<u64>,
     pub held_receives: Vec<Receive>,
     pub receives: VecDeque<Receive>,
-    /// What has come and found no receive.
+    /// Packets that have arrived and found no receive.
     pub unmatched: VecDeque<Parcel>,
     /// When the latest ordered send leaves.
     pub last_send: super::Time,
@@ -119,10 +119,10 @@ pub struct Software {
     pub landing: BTreeMap<(ProcessId, u64), Receive>,
     /// Peers whose handshake has come.
     pub known: BTreeSet<Address>,
-    /// Peers that have been sent one.
+    /// Peers that have been sent a handshake.
     pub greeted: BTreeSet<Address>,
-    /// The context of the last operation that completed. From 1.21 the provider uses its record
-    /// again for an emulated write, and does not clear that field.
+    /// The context of the last operation that completed. From libfabric 1.21 the provider reuses
+    /// that operation's record for an emulated write, and does not clear the context.
     pub stale_context: usize,
 }
 
@@ -178,7 +178,7 @@ impl Nics {
         self.bus.flush(setup.nic);
     }
 
-    /// Takes back a posted receive, which only the `efa` fabric can.
+    /// Cancels a posted receive, which only the `efa` fabric can do.
     pub fn cancel(&mut self, id: Id, context: usize) {
         let receives = &mut self.endpoint(id).receives;
         let index = receives.iter().position(|receive| receive.context.pointer == context);

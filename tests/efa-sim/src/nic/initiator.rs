@@ -18,14 +18,14 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Posted,
-    /// It waits for the target's software to say go.
+    /// The operation waits for the target's software to say go.
     Requested,
     Sending,
-    /// Its last packet is in the ring.
+    /// The operation's last packet is in the ring.
     Sent,
-    /// Its outcome is on the way to the CQ.
+    /// The operation's outcome is on the way to the CQ.
     Answered,
-    /// It will never be answered.
+    /// The operation will never be answered.
     Lost,
 }
 
@@ -34,13 +34,13 @@ pub struct Op {
     pub header: Header,
     pub buffer: Buffer,
     pub stage: Stage,
-    /// When it was placed without its target, in the fast mode.
+    /// When the initiator placed the write itself, which happens only in the fast mode.
     pub placed: Option<Time>,
     context: Context,
     /// What the NIC finds wrong with the work request.
     flaw: Option<Status>,
     peer: Option<ProcessId>,
-    /// Since when it has been seen to have no way through.
+    /// Since when the operation's path has been seen to be broken.
     blocked_since: Option<Time>,
 }
 
@@ -57,7 +57,8 @@ impl Op {
         Self { endpoint, header, buffer, stage, placed, context, flaw, peer, blocked_since }
     }
 
-    /// Whether a NIC would acknowledge it with no help from its process.
+    /// Whether the target's NIC would acknowledge the operation with no help from the target's
+    /// process.
     fn needs_only_the_nic(&self) -> bool {
         let header = &self.header;
         match header.verb {
@@ -152,7 +153,8 @@ impl Nics {
         self.after(delay, Event::Send(transfer));
     }
 
-    /// The target has answered. The news takes a while, so that either side may complete first.
+    /// Records that the target has answered. The answer arrives after a delay, so that either side
+    /// may complete first.
     pub(super) fn answered(&mut self, header: Header, status: Status) {
         let Some(op) = self.ops.get_mut(&header.op) else { return };
         if status == Status::Unresponsive {
@@ -185,7 +187,8 @@ impl Nics {
         }
     }
 
-    /// Fails an operation here, and withdraws whatever of it waits at the target.
+    /// Fails an operation at its initiator, and withdraws any of its packets that wait at the
+    /// target.
     pub(super) fn give_up(&mut self, id: u64, status: Status) {
         if let Some(&Op { peer: Some(peer), header, .. }) = self.ops.get(&id)
             && self.links.contains_key(&peer)
@@ -249,7 +252,7 @@ impl Nics {
             let orphaned = health == Health::Gone && op.stage != Stage::Answered;
             if open && !orphaned && op.stage != Stage::Lost {
                 op.blocked_since = None;
-                // The target of a write that placed itself has no reason ever to poll again.
+                // If the initiator placed a write itself, the target may never poll again.
                 let patience = WATCH_INTERVAL + 2 * config().wire_delay;
                 let is_ignored = op.placed.is_some_and(|placed| now.since(placed) >= patience);
                 let is_absent = health == Health::Stopped || is_ignored;

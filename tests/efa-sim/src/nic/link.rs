@@ -35,7 +35,7 @@ impl Transfer {
         Self { header: header.with(Kind::Fetched), peer, plan, fetched: Some(source) }
     }
 
-    /// Whether this is a write that has to land though its target may never poll.
+    /// Whether this is a write that its initiator places directly, since the target may never poll.
     pub fn places_itself(&self) -> bool {
         let Header { kind, verb, data, key, address, len, .. } = self.header;
         config().fast
@@ -56,7 +56,7 @@ pub struct Link {
     outbox: Option<Ring<Header>>,
     /// Packets with no payload, which faults do not stop.
     signals: VecDeque<Header>,
-    /// These take turns, a packet each.
+    /// The transfers take turns, sending one packet each.
     transfers: VecDeque<Transfer>,
 }
 
@@ -73,7 +73,7 @@ impl Nics {
 
     pub(super) fn queue(&mut self, transfer: Transfer) {
         if transfer.places_itself() && self.place(&transfer) {
-            // The packet has only to be counted and acknowledged.
+            // The data has been placed, so the packet has only to be counted and acknowledged.
             return self.signal(transfer.peer, transfer.header);
         }
         self.links.entry(transfer.peer).or_default().transfers.push_back(transfer);
@@ -87,7 +87,7 @@ impl Nics {
             return false;
         };
         let bytes = &mut [0; MAILBOX_LIMIT][..header.len];
-        // SAFETY: the bus is finished with at once.
+        // SAFETY: `bytes` is not used until `finish`, on the next line, has made the bus idle.
         unsafe { self.bus.read(&op.buffer, 0, bytes, true) };
         self.bus.finish();
         let placed = network().write_window(peer, header.address, bytes);
@@ -177,7 +177,8 @@ impl Nics {
         self.bus.finish();
     }
 
-    /// Says whether any packet went.
+    /// Sends packets to `peer` until the ring is full or the turn's budget is spent. Returns
+    /// whether any packet went.
     fn fill(&mut self, peer: ProcessId, outbox: &mut Ring<Header>) -> bool {
         let mut spent = 0;
         let mut waiting = Vec::new();
@@ -256,7 +257,7 @@ impl Nics {
         let piece = transfer.plan.peek();
         let packet =
             Header { offset: piece.offset, completes: piece.completes, last: piece.last, ..header };
-        // SAFETY: the ring outlives the bus's work, and publishes nothing until that is over.
+        // SAFETY: the ring outlives the read, and publishes nothing until the bus is idle.
         let read = |out: &mut [u8]| unsafe {
             self.bus.read(source, piece.offset, out, !header.bypasses_nic)
         };

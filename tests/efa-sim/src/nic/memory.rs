@@ -19,7 +19,7 @@ pub fn is_readable(address: u64) -> bool {
     let mut byte = 0u8;
     let local = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
     let remote = libc::iovec { iov_base: address as *mut _, iov_len: 1 };
-    // SAFETY: the kernel checks the remote side, and the local one is a byte of ours.
+    // SAFETY: the kernel checks the remote address, and the local one is that of `byte`.
     let read = unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
     let faulted = std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT);
     // A sandbox may forbid the call, and the kernel cannot follow every mapping of the driver's.
@@ -35,7 +35,7 @@ pub enum Backing {
 pub struct Region {
     pub domain: Id,
     pub nic: NicId,
-    /// The address by which its first byte is named, locally and remotely.
+    /// The address by which the region's first byte is named, locally and remotely.
     pub start: u64,
     pub len: usize,
     /// libfabric's access flags.
@@ -58,7 +58,7 @@ impl Region {
         matches!(self.backing, Backing::Device(_))
     }
 
-    /// Whether peers may write it, and name it by its host address.
+    /// Whether peers may write to the region, and name it by its host address.
     pub fn is_plain_target(&self) -> bool {
         self.writable_by_nic()
             && matches!(self.backing, Backing::Host(start) if start as u64 == self.start)
@@ -69,12 +69,14 @@ impl Region {
         self.access & (FI_RECV | reads | FI_REMOTE_WRITE) != 0 || self.writable_by_nic()
     }
 
-    /// Before 2.5 the provider gives every region all the rights that the NIC has.
+    /// Whether the NIC lets a peer write to the region. Before libfabric 2.5 the provider gives
+    /// every region all the rights that the NIC has.
     pub fn writable_by_nic(&self) -> bool {
         config().nic_writes() && (self.access & FI_REMOTE_WRITE != 0 || !config().since(2, 5))
     }
 
-    /// What the NIC lets a peer read, which is more than was asked for.
+    /// Whether the NIC lets a peer read the region. The provider grants that more often than it is
+    /// asked for.
     pub fn readable_by_nic(&self) -> bool {
         let emulated_writes = if config().nic_writes() { 0 } else { FI_WRITE };
         self.access & (FI_REMOTE_READ | FI_SEND | emulated_writes) != 0 || !config().since(2, 5)
@@ -184,7 +186,8 @@ struct Hidden {
 }
 
 impl Hidden {
-    /// If the memory has been freed meanwhile, nobody is left to see it.
+    /// Makes the write visible. An error means that the memory has been freed, and then nobody
+    /// needs the write.
     fn land(&self, copier: &mut Copier) {
         if let Backing::Device(memory) = &self.region.backing {
             let _ = copier.write(memory, self.offset, &self.bytes);
@@ -192,10 +195,11 @@ impl Hidden {
     }
 }
 
-/// PCIe. Where a flush is needed, it holds a NIC's writes to a GPU until that NIC reads from one.
+/// The PCIe bus. Where a flush is needed, it holds a NIC's writes to a GPU until that NIC reads
+/// from a GPU.
 ///
-/// An access to GPU memory is over only after [`Self::finish`], which `transmit` calls before
-/// anything that depends on one can be seen.
+/// An access to GPU memory is complete only after [`Self::finish`]. `transmit` calls that before
+/// anything that depends on the access can be seen.
 #[derive(Default)]
 pub struct Bus {
     hidden: HiddenWrites<Hidden>,
@@ -220,7 +224,8 @@ impl Bus {
         }
     }
 
-    /// A read `through_nic` pushes that NIC's earlier writes ahead of it.
+    /// Reads from `buffer` into `out`. A read `through_nic` first flushes that NIC's earlier
+    /// writes.
     ///
     /// # Safety
     /// `out` stays valid, and unused, until the bus is idle.
@@ -245,7 +250,7 @@ impl Bus {
                     if through_nic {
                         self.flush(region.nic);
                     }
-                    // SAFETY: the caller keeps `out`.
+                    // SAFETY: the caller keeps `out` valid until the bus is idle.
                     insist(region, unsafe { self.copier.read(memory, offset, out) });
                 }
             }
@@ -264,7 +269,8 @@ impl Bus {
         self.hidden.flush(nic).for_each(|write| write.land(&mut self.copier));
     }
 
-    /// Lands what has waited long enough: a kernel that polls a flag sees it in the end.
+    /// Lands the hidden writes that have waited long enough, since a kernel that polls a flag does
+    /// see it eventually.
     pub fn settle(&mut self, now: Time) {
         while let Some(write) = self.hidden.take_due(now) {
             write.land(&mut self.copier);
@@ -276,7 +282,7 @@ impl Bus {
     }
 }
 
-/// A real NIC would reach the old pages, and nobody would know.
+/// Aborts if the access found the GPU memory freed. A real NIC would silently reach the old pages.
 fn insist(region: &Region, access: Result<(), Stale>) {
     if access.is_err() {
         let start = region.start;
@@ -284,7 +290,8 @@ fn insist(region: &Region, access: Result<(), Stale>) {
     }
 }
 
-/// Where the profile promises it, keeps each aligned block in order, which `memcpy` does not.
+/// Copies `bytes` to host memory. Where the profile promises it, each aligned block is written in
+/// order, which `memcpy` does not guarantee.
 ///
 /// # Safety
 /// `to` must be valid for writes of `bytes.len()` bytes.

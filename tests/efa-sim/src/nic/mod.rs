@@ -61,7 +61,8 @@ pub struct Nics {
     endpoints: BTreeMap<Id, endpoint::Endpoint>,
     by_address: BTreeMap<Address, Id>,
     counters: BTreeMap<Id, counter::Counter>,
-    /// By endpoint, those that are rung with no call. The NICs look more often soon after a doorbell.
+    /// The send queues that their owner rings with no call to the provider, by endpoint. The NICs
+    /// look at the doorbells more often soon after one was rung.
     send_queues: BTreeMap<Id, rung::SendQueue>,
     last_rung: Time,
     next_look: Time,
@@ -78,7 +79,7 @@ pub struct Nics {
     parked: Vec<Event>,
     /// When operations are next checked for dead peers and broken paths.
     next_watch: Time,
-    /// When the rings next need a turn: at once if one stopped short to let calls in.
+    /// When the rings next need a turn. That is at once if a turn stopped early to let calls in.
     next_packet: Time,
     paths: Paths,
     strays: Strays<Header>,

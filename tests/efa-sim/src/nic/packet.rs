@@ -6,7 +6,7 @@ use super::{Time, Verb};
 use crate::error::Status;
 use crate::network::NicId;
 
-/// An endpoint's name. It may be one that no NIC has.
+/// An endpoint's name. It may name a NIC that does not exist.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address {
     pub gid: [u8; 16],
@@ -80,7 +80,7 @@ pub enum Route {
     Long,
 }
 
-/// Every packet describes its whole operation, so that a target keeps little state.
+/// The header of a packet. It describes the whole operation, so that a target keeps little state.
 #[derive(Clone, Copy)]
 pub struct Header {
     pub kind: Kind,

@@ -22,7 +22,7 @@ use crate::network::network;
 const EAGER_LIMIT: usize = MTU - 136;
 /// With this many retries, a NIC waits for a receive without limit.
 const RNR_FOR_EVER: usize = 7;
-/// The top of every descriptor. It makes a pointer that no CPU can follow.
+/// The high bits of every descriptor. They make it a pointer that faults if it is dereferenced.
 const DESCRIPTOR_MARK: usize = 0x00de_5c00 << 32;
 
 pub fn descriptor(key: u32) -> *mut c_void {
@@ -58,7 +58,8 @@ impl Post<'_> {
         Context { pointer, reported, borrowed: reported && setup.direct }
     }
 
-    /// Real providers only assert these limits, so a release build hands the NIC bad work.
+    /// Aborts if the post exceeds the endpoint's limits. The real provider only asserts them, so
+    /// its release build hands the NIC bad work.
     fn check_size(&self, setup: &Setup, verb: Verb) {
         let limits = setup.options.limits;
         let (max_len, max_iovs) =
@@ -78,7 +79,7 @@ impl Post<'_> {
 }
 
 impl Nics {
-    /// Whether a post is to meet a full queue, whatever room there is.
+    /// Whether to refuse a post as if the queue were full, as `EFA_SIM_EAGAIN` asks.
     fn refuses(&mut self) -> bool {
         config().eagain > 0 && self.scrambler.one_in(config().eagain)
     }
@@ -220,7 +221,8 @@ impl Nics {
         }
     }
 
-    /// The posted buffer, or else the call's error, or else the status with which the NIC fails it.
+    /// The posted buffer. The outer error is one that the call returns, and the inner one is a
+    /// status with which the NIC fails the work later.
     pub(super) fn gather(
         &self,
         setup: &Setup,
@@ -283,7 +285,7 @@ impl Nics {
             op,
             initiator: endpoint.address,
             target,
-            // The work request has room for no more of either.
+            // A work request holds only 32 bits of the key and of the data.
             key: (post.key as u32).into(),
             data: (post.has(FI_REMOTE_CQ_DATA) && verb != Verb::Read).then_some(post.data as u32),
             address: post.address,

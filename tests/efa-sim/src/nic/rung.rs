@@ -1,7 +1,8 @@
 //! Send queues that their owner fills and rings by itself, as a GPU does, with no call to the provider.
 //!
-//! A doorbell is a plain store, so the NICs look at it from time to time. Such work gets its room
-//! back by a counter alone, and its completions are dropped, as on a NIC whose queue nobody reads.
+//! A doorbell is a plain store, so the NICs look at it from time to time. The owner learns only
+//! from a counter that entries are free again. Completions are dropped, as on a NIC whose queue
+//! nobody reads.
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU32;
@@ -25,7 +26,7 @@ use crate::network::NicId;
 
 /// The shortest and the longest time between two looks at the doorbells.
 const INTERVALS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
-/// rdma-core gives no send queue fewer entries.
+/// The fewest entries that rdma-core gives a send queue.
 const LEAST_DEPTH: usize = 32;
 /// As on a real NIC, a doorbell does not start its page.
 const DOORBELL_OFFSET: usize = 64;
@@ -36,7 +37,7 @@ pub struct SendQueue {
     entry_bytes: usize,
     depth: usize,
     taken: u32,
-    /// How many of those have not ended.
+    /// How many of the entries that were taken have not finished.
     unfinished: usize,
 }
 
@@ -133,7 +134,8 @@ impl Nics {
         self.next_look = if self.send_queues.is_empty() { Time::NEVER } else { now + interval };
     }
 
-    /// Returns whether the work that has ended on this endpoint came from its own send queue.
+    /// Frees an entry of the endpoint's exposed send queue. Returns false if the endpoint has no
+    /// such queue.
     pub(super) fn end_entry(&mut self, id: Id) -> bool {
         self.send_queues.get_mut(&id).map(|queue| queue.unfinished -= 1).is_some()
     }

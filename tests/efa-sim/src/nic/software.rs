@@ -1,7 +1,8 @@
 //! The `efa` fabric's own protocol, which moves only when the application polls.
 //!
-//! Its hazards are kept: the first RMA to a peer and every long transfer wait for both sides to
-//! poll, an emulated write completes before it lands, and only the target hears of a bad key.
+//! The real protocol's hazards are kept: the first RMA to a peer and every long transfer wait for
+//! both sides to poll, an emulated write completes before it lands, and only the target hears of a
+//! bad key.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -89,7 +90,8 @@ impl Nics {
         }
     }
 
-    /// Places a piece of a long transfer. If it is refused, so will the last piece be.
+    /// Places a piece of a long transfer. A refusal is ignored here, since the last piece will be
+    /// refused too.
     fn place_piece(&mut self, id: Id, from: ProcessId, header: Header, payload: &[u8]) {
         if header.verb == Verb::Write {
             _ = self.access(id, from, header, payload);

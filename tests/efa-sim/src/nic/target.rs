@@ -67,7 +67,8 @@ impl Nics {
             .inspect_err(|&status| self.report_refusal(id, &header, status))
     }
 
-    /// Tells the target of a write with data that has failed its key, if a fault says so.
+    /// Gives the target an error entry for a write with data that had a bad key, if a fault asks
+    /// for that.
     fn report_refusal(&mut self, id: Id, header: &Header, status: Status) {
         let is_told = status == Status::BadRemoteAddress
             && header.route == Route::Direct
@@ -93,7 +94,8 @@ impl Nics {
         if !implied && !self.has_handle(endpoint.setup.av, header.initiator.gid) {
             return Err(Status::UnknownPeer);
         }
-        // The `efa` fabric emulates around a disagreement.
+        // On the `efa` fabric a disagreement does no harm, since the provider then emulates the
+        // write.
         let disagree = header.unsolicited != endpoint.setup.options.unsolicited;
         if disagree && header.data.is_some() && header.route == Route::Direct {
             return Err(Status::FeatureMismatch);
@@ -240,7 +242,8 @@ impl Nics {
         self.complete(Entry { len, tag, source, ..entry });
     }
 
-    /// Forgets one operation of a process, or all of them. What has been acknowledged stays.
+    /// Forgets one operation of a process, or all of them. Packets that have been acknowledged
+    /// stay.
     pub(super) fn withdraw(&mut self, from: ProcessId, header: Option<&Header>) {
         let op = header.map(|header| header.op);
         let named = |process, number| process == from && op.is_none_or(|op| op == number);

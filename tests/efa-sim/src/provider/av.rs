@@ -20,7 +20,7 @@ pub struct Av {
     pub domain: Arc<Domain>,
     /// The CQs that look up sources here without a lock.
     pub readers: Mutex<Vec<Weak<Lookups>>>,
-    /// Whether an endpoint has ever been bound to it.
+    /// Whether an endpoint has ever been bound to this AV.
     pub bound: AtomicBool,
 }
 

@@ -24,7 +24,7 @@ pub struct Cq {
     pub domain: Arc<Domain>,
     pub lane: Option<Arc<Lane>>,
     pub lookups: Arc<Lookups>,
-    /// Every format is a prefix of the tagged one.
+    /// The size of an entry in the CQ's format. Every format is a prefix of the tagged one.
     entry_len: usize,
     attention: Arc<AtomicBool>,
     /// What the latest error entry's `err_data` points to.

@@ -23,7 +23,8 @@ pub struct Domain {
     pub fabric: Arc<Fabric>,
     pub hmem: bool,
     pub needs_descriptors: bool,
-    /// The least size of the NIC's queue beneath a CQ of the `efa` fabric, which has work of its own.
+    /// The least size of the NIC's queue beneath a CQ. The `efa` fabric needs room there for work
+    /// of its own.
     pub least_cq_size: usize,
     threading: fi_threading,
     lane: Arc<Lane>,

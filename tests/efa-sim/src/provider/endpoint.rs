@@ -36,7 +36,7 @@ pub struct Draft {
     pub options: Options,
     av: Option<Arc<Av>>,
     eq: Option<Arc<Eq>>,
-    /// Keeps open those that `counted` names.
+    /// Keeps open the counters that `counted` names.
     counters: Vec<Arc<Counter>>,
     counted: Counted,
     tx: Side,
@@ -247,7 +247,7 @@ unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_
         if let Ok(cq) = cq {
             return endpoint.bind_cq(cq, flags);
         }
-        // SAFETY: as above.
+        // SAFETY: the caller passes an open object as `other`.
         if let Ok(counter) = unsafe { state(other) } {
             return endpoint.bind_counter(counter, flags);
         }

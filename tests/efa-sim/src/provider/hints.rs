@@ -71,7 +71,8 @@ pub fn has_hmem(direct: bool, api: u32) -> bool {
     usable && config.cuda && efa_model::cuda::has_driver()
 }
 
-/// The most entries of a send queue. A wide one, which holds more than the usual bytes, has half.
+/// The most entries of a send queue. A queue of wide entries, which hold more inline bytes, has
+/// half as many.
 pub fn tx_depth(direct: bool, inline_bytes: usize) -> usize {
     (config().tx_depth >> u8::from(direct && inline_bytes > INLINE)).max(1)
 }

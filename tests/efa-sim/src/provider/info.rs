@@ -111,7 +111,7 @@ fn describe(address: Address, nic: &Nic) -> *mut fid_nic {
 
 fn new_nic(device: fi_device_attr, bus: fi_bus_attr, link: fi_link_attr) -> *mut fid_nic {
     static OPS: fi_ops = fi_ops {
-        // libfabric takes a null one to mean that it should describe the NIC itself.
+        // With a null `tostr`, libfabric describes the NIC itself.
         tostr: None,
         ..table!(fi_ops { close: close_nic, control: control_nic } refuse bind ops_open ops_set tostr)
     };

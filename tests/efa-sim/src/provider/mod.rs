@@ -64,7 +64,7 @@ extern "C" fn refuse() -> isize {
 /// Runs the call `name`, unless a fault is due for it, and gives C its count or its error.
 fn counted(name: &str, work: impl FnOnce() -> Result<usize>) -> isize {
     let fault = process().check_call(name);
-    // Nobody can mend a failed close, so it takes effect all the same.
+    // A caller cannot recover from a failed close, so the close takes effect despite the fault.
     let result = if name == "fi_close" {
         work().and(fault.map(|()| 0))
     } else {
@@ -73,7 +73,7 @@ fn counted(name: &str, work: impl FnOnce() -> Result<usize>) -> isize {
     result.map_or_else(|errno| -errno.0 as isize, |count| count as isize)
 }
 
-/// As [`counted`], for a call that gives zero on success.
+/// Like [`counted`], for a call that returns zero on success.
 fn call(name: &str, work: impl FnOnce() -> Result<()>) -> i32 {
     counted(name, || work().map(|()| 0)) as i32
 }
@@ -81,14 +81,14 @@ fn call(name: &str, work: impl FnOnce() -> Result<()>) -> i32 {
 /// # Safety
 /// `text` is null, or a C string that outlives `'a`.
 unsafe fn text<'a>(text: *const c_char) -> Option<&'a str> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the pointer is not null, so the caller promises a C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_str().unwrap_or_default())
 }
 
 /// # Safety
 /// `start` is null, or points to `count` items that outlive `'a`.
 unsafe fn items<'a, T>(start: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller vouches for them.
+    // SAFETY: the pointer is not null, so the caller promises `count` items.
     if start.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
 }
 

@@ -1,7 +1,7 @@
 //! Joins a libfabric `fid_*` struct to the Rust state behind it.
 //!
-//! An object that another one uses, such as a CQ bound to an endpoint, is held by an `Arc`. That
-//! count is what makes `fi_close` answer `-FI_EBUSY`.
+//! An object that another one uses, such as a CQ bound to an endpoint, is held by an `Arc`.
+//! `fi_close` answers `-FI_EBUSY` while that `Arc` has other references.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -35,7 +35,8 @@ pub fn header<T: Kind>(ops: &'static fi_ops, context: *mut c_void) -> fid {
     fid { fclass: T::CLASS as usize, context, ops: pointer(ops) }
 }
 
-/// libfabric declares its tables mutable, and never writes to them.
+/// A mutable pointer to a static table. libfabric declares its tables mutable, but never writes to
+/// them.
 pub fn pointer<T>(table: &'static T) -> *mut T {
     std::ptr::from_ref(table).cast_mut()
 }

@@ -68,7 +68,8 @@ fn device_limits(direct: bool) -> Limits {
 pub fn defaults(direct: bool, api: u32, mode: u64) -> Options {
     let config = config();
     let declined = direct && config.since(2, 4) && mode & FI_RX_CQ_DATA != 0;
-    // The variable came with 2.0. `fi_getinfo` does not heed it, so it offers RMA as if no receive were taken.
+    // The variable came with libfabric 2.0. `fi_getinfo` ignores it, and so offers RMA as if a
+    // write took no receive.
     let allowed =
         !config.since(2, 0) || provider_switch("FI_EFA_USE_UNSOLICITED_WRITE_RECV").unwrap_or(true);
     Options {

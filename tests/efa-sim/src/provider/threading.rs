@@ -30,7 +30,8 @@ impl Drop for InLane<'_> {
     }
 }
 
-/// Who is at work on the source lookups of one CQ, which `efa-direct` does without a lock.
+/// The threads that are reading or changing the source lookups of one CQ. `efa-direct` does those
+/// lookups without a lock.
 #[derive(Default)]
 pub struct Lookups {
     readers: AtomicU32,

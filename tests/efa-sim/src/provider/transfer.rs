@@ -138,7 +138,7 @@ impl Call {
     unsafe fn rma_message(verb: Option<Verb>, msg: &fi_msg_rma, flags: u64) -> Self {
         let &fi_msg_rma { msg_iov, desc, iov_count, addr, rma_iov, rma_iov_count, context, data } =
             msg;
-        // SAFETY: the caller vouches for them.
+        // SAFETY: the caller promises that the remote iovs are valid.
         let remote = unsafe { items(rma_iov, rma_iov_count) };
         Self {
             remote: remote.first().copied().unwrap_or_default(),

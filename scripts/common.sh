@@ -31,7 +31,7 @@ die() {
 
 have() { command -v "$1" >/dev/null; }
 
-# is_on VARIABLE
+# is_on VARIABLE: whether the variable is set to 1, yes, on or true.
 is_on() {
   local value=${!1:-0}
   case ${value,,} in
@@ -41,10 +41,10 @@ is_on() {
   esac
 }
 
-# workspace_says KEY
+# workspace_says KEY: prints the value of that key in the workspace's Cargo.toml.
 workspace_says() { sed -n "s/^$1 = \"\(.*\)\"/\1/p" Cargo.toml; }
 
-# check COMMAND...: runs it, and keeps a failure for report_checks, so that one run shows them all.
+# check COMMAND...: runs the command, and keeps a failure for report_checks, so that one run shows all.
 failed=()
 check() {
   say "$*"
@@ -105,7 +105,7 @@ need_cargo() {
   cargo "$1" --version &>/dev/null || rustup component add "$2" || die "this needs $2"
 }
 
-# Whether the loader finds a library whose name starts so.
+# have_library PREFIX: whether the loader finds a library whose name starts with PREFIX.
 have_library() {
   local folders folder
   IFS=: read -ra folders <<<"${LD_LIBRARY_PATH:-}"
@@ -130,7 +130,7 @@ need_libfabric() {
   fi
 }
 
-# Prints the root of a system that holds just $glibc.
+# Prints the path of a sysroot that holds only the oldest supported glibc.
 old_system() {
   local machine prefix
   machine=$(uname -m)
@@ -143,7 +143,7 @@ old_system() {
 need_venv() {
   local folder=$1
   shift
-  # A virtual environment stops working when it is moved, so the stamp holds its place too.
+  # A virtual environment stops working when it is moved, so the stamp records its path too.
   [[ $(cat "$folder/installed" 2>/dev/null) != "$folder $*" ]] || return 0
   python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv ca-certificates
   say "installing $* in $folder"

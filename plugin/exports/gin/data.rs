@@ -82,7 +82,6 @@ pub unsafe extern "C" fn iflush(
 ) -> ncclResult_t {
     guard("GIN iflush", || {
         // SAFETY: NCCL passes null or a valid out-parameter, and a comm that is still open.
-
         unsafe { out("request", request, null_mut()).and(handles::group(comm)) }?.check()
     })
 }

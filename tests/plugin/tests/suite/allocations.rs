@@ -1,8 +1,8 @@
 //! The steady path allocates nothing.
 //!
-//! The example `counting_malloc` is preloaded, and counts what the plugin's own code asks for. What
-//! libfabric and its providers allocate is theirs. One thread drives both ends, so that it decides
-//! which way each message takes.
+//! The example `counting_malloc` is preloaded, and counts the allocations of the plugin's own code.
+//! Those of libfabric and its providers are not counted. One thread drives both ends, so that the
+//! test decides which path each message takes.
 
 use std::ffi::c_void;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ use weft_tests::{
     KIB, MIB, Message, Rank, Slot, Test, artifacts, connect_locally, flush, post, until,
 };
 
-/// Each way is taken this often to warm up, and then this often while it is counted.
+/// Each path is taken this often to warm up, and then this often while allocations are counted.
 const REPEATS: usize = 40;
 const WINDOW: usize = 8;
 
@@ -30,7 +30,7 @@ static COUNTER: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os("PLUGIN_T
 fn counted() -> Test {
     let folder = COUNTER.parent().unwrap().to_str().unwrap();
     let test = Test::solo().tables(&[Version::V11]).env("PLUGIN_TEST_EXAMPLES", folder);
-    // The emulated device has a library there already.
+    // Keep the library that the emulated device preloads.
     let others = env::var("LD_PRELOAD").unwrap_or_default();
     test.env("LD_PRELOAD", &format!("{}:{others}", COUNTER.display()))
 }
@@ -57,7 +57,7 @@ struct Route {
     receiver: RecvComm,
 }
 
-/// A request, until it is done.
+/// A request and its comm. The request becomes `None` when it is done.
 type Pending<'a> = (&'a Comm, Option<Request>);
 
 impl Route {
@@ -112,16 +112,16 @@ fn finish(pending: &mut [Pending]) {
     until(|| poll(pending).then_some(()));
 }
 
-/// Counts what each way takes, once it is warm.
+/// Counts the allocations of each path, once the path is warm.
 struct Meter<W> {
     writes: W,
-    /// The first time that a thread has to wait for a lock, which the background thread may hold
-    /// at any moment, it is given a place to sleep. So one stretch in a test may be done again.
+    /// Whether one counted stretch may still be repeated. A thread allocates the first time that it
+    /// has to wait for a lock, and the background thread may hold a lock at any moment.
     has_excuse: bool,
 }
 
 impl<W: Fn() -> Option<u64>> Meter<W> {
-    /// Gives the RDMA writes of one `way`.
+    /// Checks that `way` allocates nothing, and returns the RDMA writes of one call of it.
     #[track_caller]
     fn assert_steady(&mut self, name: &str, mut way: impl FnMut()) -> Option<usize> {
         let mut stretch = || (0..REPEATS).for_each(|_| way());

@@ -34,7 +34,7 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// Runs `abuse` for each table, and checks that the connection is none the worse.
+    /// Runs `abuse` for each table, and checks that the connection still works.
     fn survives(abuse: impl Fn(&Self, &Table) + Sync) {
         Test::solo().run(|rank| {
             let context = rank.init();
@@ -174,7 +174,7 @@ fn null_and_bad_counts_are_refused_by_the_calls_that_receive() {
 #[test]
 fn null_is_accepted_by_the_calls_that_clean_up() {
     Fixture::survives(|it, table| {
-        // SAFETY: the contract has NCCL make each of these calls.
+        // SAFETY: NCCL itself makes each of these calls, so the plugin must accept them.
         unsafe {
             table.close_send(NULL).unwrap();
             table.close_recv(NULL).unwrap();
@@ -314,7 +314,7 @@ fn assert_oversize_fails_both_ends(size: usize, is_receive_first: bool) {
             rank.barrier();
         }
         if size <= 8 * KIB && result.is_ok() {
-            // It went eagerly, so the sender hears of it on a later call.
+            // The message went eagerly, so the sender learns of the failure on a later call.
             result = until(|| match comm.isend(later.region()) {
                 Ok(None) => None,
                 Ok(Some(request)) => Some(outcome(&comm, request).map(drop)),
@@ -379,7 +379,7 @@ fn an_oversized_send_fails_the_receives_behind_it_and_no_other_comm() {
             slot.assert_blank();
         }
         assert_carries(&it.sender, &it.receiver);
-        // Deregistering what was granted may close the communicator, so it is put off for good.
+        // Deregistering a granted buffer may close the communicator, so these are leaked.
         std::mem::forget((from, slots, sender, receiver));
         log::take();
     });

@@ -212,7 +212,7 @@ fn a_closed_listener_refuses_the_sender() {
         let _standing = context.listen(0).unwrap();
         let mut pending = Pending::new(&context);
         pending.listener.take().unwrap().close().unwrap();
-        // It may take the closed one's place, and must not take its sender.
+        // The new listener may reuse the closed one's slot, and must not accept that one's sender.
         let successor = Pending::new(&context);
         let result = until(|| context.connect(0, &mut pending.handle).transpose());
         assert_fails(Code::RemoteError, result);

@@ -1,6 +1,6 @@
 //! `weft bench instructions`, `trips` and `nccl`, and the script that they run a peer under.
 
-/// These set up their own rigs, so like the other tests of the command they are run once.
+/// These tests set up their own rigs, so like the other tests of the command they are run once.
 mod command {
     use std::fs;
     use std::process::{Command, Output};

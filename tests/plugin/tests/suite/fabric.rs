@@ -20,7 +20,7 @@ pub fn nics() -> Vec<NicInfo> {
 
 /// A rail with a megabyte of memory, and a record of what it has reported.
 pub struct End {
-    /// First, so that it closes before the memory goes.
+    /// The rail is the first field, so that it closes before its memory is freed.
     pub rail: Rail<()>,
     pub bytes: Chunk,
     pub region: RegionId,
@@ -50,7 +50,8 @@ impl End {
         register(&mut self.rail, &self.bytes)
     }
 
-    /// A write of the first `len` bytes to the same place in `far`, which comes to know this end.
+    /// Describes a write of the first `len` bytes to the same place in `far`, and gives each end
+    /// the other's address.
     pub fn write_to(&mut self, far: &mut Self, len: usize, data: Option<u32>) -> Write {
         far.rail.insert(self.rail.data_address()).unwrap();
         let (descriptor, address) = (self.rail.descriptor(self.region), self.bytes.as_ptr() as u64);
@@ -78,7 +79,7 @@ impl End {
                 Completion::Trouble(trouble) => self.troubles.push(*trouble),
                 Completion::Packet(packet) => {
                     self.packets += 1;
-                    // SAFETY: it came from this rail.
+                    // SAFETY: the packet came from this rail.
                     unsafe { self.rail.recycle(packet) };
                 }
             }
@@ -187,7 +188,8 @@ fn the_packet_pools_grow_with_the_peers_and_take_no_room_from_writes() {
         far.rail.expect_peers(usize::MAX);
         assert_eq!([constants(&near), constants(&far)], [before; 2]);
 
-        // More go at once than could at first, and on a NIC each finds a receive without a poll.
+        // More packets are sent at once than the pool held at first. On a NIC each finds a receive
+        // without a poll.
         near.drive(&mut far, |near, _| near.finished == 1);
         let to = near.rail.insert(far.rail.control_address()).unwrap();
         for _ in 0..PACKETS {

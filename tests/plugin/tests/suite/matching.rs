@@ -268,7 +268,7 @@ fn a_flush_leaves_the_data_alone_and_is_nothing_on_host_memory() {
     );
 }
 
-/// NCCL does so when it runs its bootstrap over the plugin.
+/// NCCL passes no place for the sizes when it runs its bootstrap over the plugin.
 #[test]
 fn test_may_be_given_no_place_for_sizes() {
     let message = Message::new(0, 20 * KIB);

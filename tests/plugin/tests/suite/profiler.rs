@@ -13,7 +13,7 @@ use weft_tests::{
 use crate::assert_fails;
 
 const PROFILED: [Version; 2] = [Version::V11, Version::V12];
-/// It is too large to go before its receive is posted.
+/// A message of this size is too large to be sent before its receive is posted.
 const LARGE: usize = 64 * KIB;
 
 /// The events from one moment on.
@@ -82,7 +82,8 @@ fn each_buffer_has_one_event_from_its_posting_until_it_is_reported_done() {
     });
 }
 
-/// No NCCL is loaded here, so one that takes v10 may be 2.27, whose callback would crash.
+/// No NCCL is loaded here, so the plugin must assume that a caller of v10 may be 2.27, whose
+/// callback would crash.
 #[test]
 fn an_nccl_that_may_crash_at_an_event_gets_none_unless_the_user_asks() {
     for (disabled, stops) in [("none", &[][..]), ("profiler-crash", &[(1, 1), (2, 1)])] {

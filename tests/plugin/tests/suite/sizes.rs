@@ -77,7 +77,7 @@ fn on_eight_rails_with_the_smallest_stripes() {
     assert_all_arrive(test.tables(&crate::NEW_AND_OLD), &Message::series(sizes.chain([MIB + 1])));
 }
 
-/// v8 takes the size as an `int`, so it has the least room for this one.
+/// v8 takes the size as an `int`, so it is the table most likely to overflow on this size.
 #[test]
 fn one_gibibyte() {
     let test = with_rails("4", "4").tables(&[Version::V8]);

@@ -10,7 +10,8 @@ use weft_tests::{receive_all, send_all};
 
 use crate::{WITH_FINALIZE, assert_fails};
 
-/// More than the kernel buffers for a connection, so that it stays in flight while one end rests.
+/// More bytes than the kernel buffers for a connection, so that the message stays in flight while
+/// one end makes no call.
 const LARGE: usize = 24 * MIB;
 
 /// This rank's end of a connection from rank 0 to rank 1.
@@ -59,11 +60,11 @@ fn finalize_collects_listeners_and_half_made_connections() {
         for attempts in [1, 1000] {
             let (listener, handle) = context.listen(0).unwrap();
             let mut handle = Handle::from(handle.bytes());
-            // If the sender gets its comm, it is the other end that stays half made.
+            // If the sender gets its comm, the receiver's end is the one that stays half made.
             drop((0..attempts).find_map(|_| context.connect(0, &mut handle).unwrap()));
             listener.abandon();
         }
-        // This one is accepted, but its sender never comes back for the comm.
+        // This connection is accepted, but its sender never comes back for the comm.
         let (listener, mut handle) = context.listen(0).unwrap();
         assert!(context.connect(0, &mut handle).unwrap().is_none());
         drop(post(|| listener.accept()));
@@ -186,14 +187,14 @@ enum Abort {
     Close,
 }
 
-/// Whether a message cannot be seen to have begun. The device lands a write in one burst, and
-/// where a flush is needed nothing shows.
+/// Whether the receiver must rely on the sender to say that a message has begun. The emulated
+/// device lands a write in one burst, and where a flush is needed no byte is visible yet.
 fn goes_by_the_senders_word() -> bool {
     Rig::has_real_provider() || Rig::current().needs_flush()
 }
 
-/// Posts receives of `message` until one is caught with its data on the way. For each that ends too
-/// soon, it asks the sender for another.
+/// Posts receives of `message` until one is caught with its data in flight. Whenever a receive
+/// finishes too soon, the sender is asked for another message.
 fn catch_in_flight(rank: &Rank, comm: &RecvComm, message: Message) -> Slot {
     if Rig::has_real_provider() {
         // Otherwise the device is often done before this process has its next turn on a core.
@@ -236,7 +237,7 @@ fn abort_a_receive(abort: Abort) {
             }
             finish(&comm, request);
         };
-        // It may have left before the abort. What matters is that it ends.
+        // The message may have left before the abort. What matters is that the send ends.
         let code = outcome(&comm, request).err().map(|error| error.code());
         assert!(matches!(code, None | Some(Some(Code::RemoteError))), "{code:?}");
         rank.barrier();

@@ -18,7 +18,7 @@ fn rail_threads() -> Vec<PathBuf> {
     tasks.filter(|task| name(task) == "weft-rail\n").collect()
 }
 
-/// How often those threads have left a core, for whatever reason, and whether all are asleep.
+/// How many context switches the rail threads have made, and whether all of them are asleep.
 fn activity() -> (u64, bool) {
     let status = |task: PathBuf| fs::read_to_string(task.join("status")).unwrap();
     let statuses: Vec<_> = rail_threads().into_iter().map(status).collect();

@@ -31,11 +31,13 @@ fn settle(rank: &Rank) {
     thread::sleep(Duration::from_millis(200));
 }
 
-/// Removing one is safe only on `efa-direct` from libfabric 2.6. Elsewhere it must stay.
+/// Removing an address is safe only on `efa-direct` from libfabric 2.6. Elsewhere the address must
+/// stay.
 #[test]
 fn an_address_is_removed_no_sooner_than_the_last_connection_to_its_peer() {
     for profile in PROFILES {
-        // On the simulator a removal fails, and shows by its warning. The device counts addresses.
+        // On the simulator a removal is made to fail, and so shows as a warning. On the emulated
+        // device the count of address handles shows it.
         let faults = if Rig::has_real_provider() { "" } else { "call fi_av_remove 1+" };
         pair(profile, Cuda, &[("EFA_SIM_FAULTS", faults)]).run(|rank| {
             let context = rank.init();
@@ -72,7 +74,8 @@ fn a_peer_can_be_reached_again_after_its_last_connection_has_closed() {
     for profile in PROFILES {
         pair(profile, Cuda, &[]).run(|rank| {
             let context = rank.init();
-            // At once, while the goodbyes are on their way; and after they are over.
+            // Most rounds reconnect while the `Close` frames are in flight. The last waits until
+            // they have arrived.
             for round in 0..10 {
                 connection(rank, &context)();
                 if round == 8 {

@@ -90,7 +90,7 @@ fn a_network_error_aborts_the_process_when_the_user_asks_for_that() {
     });
 }
 
-/// NCCL then stages the buffer.
+/// NCCL recovers from a refused registration by staging the buffer.
 #[test]
 fn a_registration_that_is_refused_does_not_abort_the_process() {
     solo("g5", Host, &[("WEFT_ABORT_ON_ERROR", "1")]).run(|rank| {

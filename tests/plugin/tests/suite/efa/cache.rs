@@ -103,14 +103,16 @@ fn with_the_cache_off_nothing_is_shared() {
     });
 }
 
-/// Registers all of `buffer` with a handle that lasts as long as `comm`, and does not hold it.
+/// Registers all of `buffer` with a handle that lasts as long as `comm`, and does not keep the
+/// buffer alive.
 fn leak_a_handle(comm: &Comm, buffer: &Buffer) {
     let (table, data, mut mhandle) = (comm.table(), buffer.as_ptr(), null_mut());
     // SAFETY: the memory is live, and no transfer will name the handle.
     unsafe { table.reg_mr(comm.raw(), data, buffer.size(), NCCL_PTR_CUDA, &mut mhandle) }.unwrap();
 }
 
-/// Has `replace` put other memory at the address of one that is still registered.
+/// Has `replace` put other memory at the address of a buffer that is still registered, and checks
+/// that the new memory gets a region of its own.
 fn assert_sees_the_change(new: fn() -> Buffer, replace: fn(Buffer) -> Buffer) {
     for disables_dmabuf in ["0", "1"] {
         solo("p6-b200", Cuda, &[("WEFT_DISABLE_DMABUF", disables_dmabuf)]).run(|rank| {

@@ -66,7 +66,7 @@ fn cycles_of_init_and_finalize_publish_the_same_arrays_again() {
         static environ: *const *const std::ffi::c_char;
     }
     solo("g5", Host, &[]).run(|rank| {
-        // SAFETY: only this thread's calls change it.
+        // SAFETY: only this thread's calls change `environ`.
         let array = || unsafe { (&raw const environ).read_volatile() };
         let cycle = || {
             let (context, during) = (rank.init(), array());
@@ -105,7 +105,7 @@ fn switching_dmabuf_off_switches_off_libfabrics_too_unless_the_user_has_chosen()
     }
 }
 
-/// EFA aborts when it is asked for both.
+/// The EFA provider aborts when it is asked for both.
 #[test]
 fn fork_safety_is_not_asked_for_along_with_huge_pages() {
     for (huge_pages, is_on) in [("1", true), ("Yes", true), ("0", false), ("off", false)] {
@@ -169,7 +169,7 @@ fn the_topology_file_names_every_gpu_and_device_and_goes_with_the_last_finalize(
             for address in nics.chain(profile.gpus().iter().map(ToString::to_string)) {
                 assert_contains(&xml, &format!("busid=\"{address}\""));
             }
-            // NCCL reads it for each communicator.
+            // NCCL reads the file for each communicator.
             rank.init().finalize().unwrap();
             assert_eq!(topology(), xml);
             context.finalize().unwrap();

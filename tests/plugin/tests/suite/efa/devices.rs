@@ -36,7 +36,8 @@ fn host_bridge_of(function: PciAddress) -> String {
     names.find(|name| name.starts_with("pci0000:")).unwrap().to_owned()
 }
 
-/// Checks that every device works, and gives the NICs that each wrote through. No two share one.
+/// Checks that every device works and that no two share a NIC. Returns the NICs that each device
+/// wrote through.
 fn nics_by_device(rank: &Rank, start: &Start) -> Vec<Vec<usize>> {
     // On the first generation, the real provider makes writes out of sends and reads.
     let is_emulated = Rig::has_real_provider()
@@ -136,7 +137,7 @@ fn assert_works_as(profile: &str, instance_type: &str, warning: &str, rails: &[u
     });
 }
 
-/// p4d's tree shows no switch, and only for p4d are they restored.
+/// p4d's PCI tree shows no switch, and Weft restores the switches only if the instance type is p4d.
 #[test]
 fn a_flat_tree_gives_working_devices_and_one_warning() {
     assert_works_as("p4d", "p6-b200.48xlarge", "NCCL_NET_GDR_LEVEL", &[1; 4]);

@@ -9,8 +9,8 @@ use super::{Start, pair, since, solo, transfer};
 /// Longer than any test, so that only a flush shows a write.
 const HIDDEN: (&str, &str) = ("EFA_SIM_HIDE_MS", "1000000");
 
-/// Receives `message` and does not flush. It comes from host memory, since a NIC that reads a
-/// source in GPU memory flushes by the way.
+/// Receives `message` and does not flush. The source is in host memory, since a NIC that reads a
+/// source in GPU memory flushes as a side effect.
 fn receive_hidden((sender, receiver): &(SendComm, RecvComm), message: Message) -> Slot {
     let (from, to) = (Slot::outgoing(sender, message.on_host()), Slot::incoming(receiver, message));
     transfer(sender, from.region(), receiver, to.region());

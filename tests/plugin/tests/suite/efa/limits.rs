@@ -16,13 +16,14 @@ const SHARE: [u64; 2] = [256 / 8, 512 / 8];
 fn a_hundred_communicators_keep_to_their_processs_share_of_a_nic() {
     Test::solo().on("p5", Host).tables(&NEW_AND_OLD).run(|rank| {
         let plugin = rank.load();
-        // Before v11 it is the thread that stands for a communicator.
+        // Before v11 the plugin tells communicators apart by their threads.
         let start = |comm_id| {
             let context = plugin.init(comm_id).unwrap();
             thread::spawn(move || connect_locally(&context, 0)).join().unwrap()
         };
         let mut connections: Vec<_> = (0..100).map(start).collect();
-        // Those that opened the endpoints go first, and the others must not miss them.
+        // The communicators that opened the endpoints close first, and the others must keep
+        // working.
         connections.drain(..20);
         connections.iter().for_each(|(sender, receiver)| assert_carries(sender, receiver));
         drop(connections);
@@ -37,7 +38,7 @@ fn a_hundred_communicators_keep_to_their_processs_share_of_a_nic() {
 
 #[test]
 fn communicators_share_endpoints_when_the_nic_has_no_more() {
-    // On the first rail, and when three are open already.
+    // The endpoints run out on the first rail, or when some rails are open already.
     for fault in ["call fi_enable 1+ ENOMEM", "call fi_enable 5+ ENOMEM"] {
         solo("p5", Cuda, &[]).only_on_simulator().run(|rank| {
             let first = Start::quiet(rank);

@@ -1,4 +1,5 @@
-//! Signals and staged copies that must not wait in the CUDA driver, and what is said where they have to.
+//! Signals and staged copies that must not wait in the CUDA driver, and the warning that is given
+//! where they have to.
 
 use std::process;
 use std::time::Duration;

@@ -48,8 +48,8 @@ fn with(test: Test, variables: Variables) -> Test {
     test.tables(&[Version::V11])
 }
 
-/// Sets a variable. The device has no part in what libfabric does, so there a variable that plays
-/// libfabric gives way to the real thing, or skips the test.
+/// Sets a variable. The emulated device runs the real libfabric, so there a variable that makes the
+/// simulator imitate libfabric is replaced by the real equivalent, or skips the test.
 fn set(test: Test, name: &str, value: &str) -> Test {
     let (major, minor) = libfabric::version();
     match name {
@@ -88,7 +88,7 @@ impl Start {
         Self { context, line: init_line(&log).to_owned(), warnings }
     }
 
-    /// The same, where there must be no warning.
+    /// Like [`Self::new`], and checks that there is no warning.
     #[track_caller]
     fn quiet(rank: &Rank) -> Self {
         let start = Self::new(rank);
@@ -96,7 +96,7 @@ impl Start {
         start
     }
 
-    /// The same, where there must be one warning, which has all of `parts`.
+    /// Like [`Self::new`], and checks that there is one warning, which has all of `parts`.
     #[track_caller]
     fn warning_of(rank: &Rank, parts: &[&str]) -> Self {
         let start = Self::new(rank);

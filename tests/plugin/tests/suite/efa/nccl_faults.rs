@@ -87,7 +87,7 @@ fn the_user_may_allow_pat_but_only_on_all_ranks() {
 #[test]
 fn pat_is_turned_off_where_nccl_takes_another_tuner_or_none() {
     let (other, ours) = (NCCL.to_str().unwrap(), artifacts::library().to_str().unwrap());
-    // NCCL comes back to the network's library if a name leads nowhere.
+    // NCCL falls back to the network plugin's library if the name leads nowhere.
     for (tuner, published) in
         [(other, Some("0")), ("none", Some("0")), (ours, None), ("nonesuch", None)]
     {
@@ -163,7 +163,7 @@ fn an_nccl_that_forgets_the_plugins_name_finds_it_by_the_default_one() {
             first.finalize().unwrap();
             assert_eq!(default_table(), None);
             second.finalize().unwrap();
-            // SAFETY: it is the library under test, which stays loaded.
+            // SAFETY: the library is the plugin under test, which stays loaded.
             let ours = unsafe {
                 *Library::new(artifacts::library()).unwrap().get(b"ncclNetPlugin_v11").unwrap()
             };

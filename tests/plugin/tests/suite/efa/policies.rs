@@ -96,7 +96,7 @@ fn a_message_joins_the_grants_in_the_low_latency_class_only_up_to_the_size_that_
             let to = Vec::from_iter(messages.iter().map(|&it| Slot::incoming(&receiver, it)));
             let receive = |index: usize| post(|| receiver.irecv(&[to[index].region()]));
             let send = |index: usize| finish(&sender, post(|| sender.isend(from[index].region())));
-            // The first is too large to be eager, so the grants have come once it has gone.
+            // The first message is too large to be eager, so the grants have come once it has gone.
             let mut receives = Vec::from_iter((0..=ROUNDS).map(receive));
             send(0);
             let writes = || rank.counts::<4>(0, |it| it.writes).iter().sum::<u64>();
@@ -112,7 +112,8 @@ fn a_message_joins_the_grants_in_the_low_latency_class_only_up_to_the_size_that_
     }
 }
 
-/// Each of these needs a grant, and there are more than the receives that a rail posts for packets.
+/// Each of these messages needs a grant, and there are more grants than the receives that a rail
+/// posts for packets.
 #[test]
 fn receives_are_posted_again_in_batches_of_any_size() {
     let messages = Message::series([8, 9 * KIB].repeat(400));
@@ -139,7 +140,7 @@ fn a_gin_get_is_an_rdma_read_unless_that_is_off() {
             let from = member.window(MIB, Pattern::Seeded(member.rank as u64));
             let (to, peer) = (member.window(MIB, Pattern::Blank), member.next());
             let read = || (0..4).map(|nic| network.counts(0, nic).read_bytes).sum::<u64>();
-            // The first get from a rank is always asked for.
+            // The first get from a rank is never a read: the other rank is asked to write the data.
             member.proxy.get(0, Transfer::new(to.at(0), peer, from.at(0), 8)).unwrap();
             member.drain();
             let before = read();

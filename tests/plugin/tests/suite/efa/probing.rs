@@ -114,7 +114,8 @@ fn the_probe_leaves_nothing_open_on_the_nic() {
         let (_start, registered) =
             (Start::quiet(rank), rank.counts(0, |it| it.dmabuf_registrations));
         match Rig::has_real_provider() {
-            // It lists the NICs in an order of its own, and has a probe too.
+            // The real provider lists the NICs in an order of its own, and makes a probe of its
+            // own.
             true => assert_eq!(registered.iter().sum::<u64>(), 2),
             false => assert_eq!(registered, [1, 0, 0, 0, 0, 0, 0, 0]),
         }

@@ -45,7 +45,7 @@ fn on_tcp(variables: Variables) -> Test {
     with(Test::solo().only_on_tcp(), variables)
 }
 
-/// That takes in p5en, which refuses to promise the order.
+/// That includes p5en, whose NIC keeps the order but refuses to promise it.
 #[test]
 fn ll_and_ll128_are_allowed_on_every_profile_but_p4d_and_g5() {
     for profile in Profile::ALL {
@@ -121,7 +121,8 @@ fn the_tuner_abstains_when_the_network_is_not_wefts() {
     solo("p4d", Host, &[]).run(|_| assert_tuners_strike(&[]));
 }
 
-/// Its ranks may share only NVLink with those of other hosts, and so never compare their settings.
+/// The host's ranks may share only NVLink with those of other hosts, and so never compare their
+/// settings.
 #[test]
 fn a_host_of_an_nvlink_domain_that_has_lost_efa_keeps_the_others_buffers_and_protocols() {
     solo("p6e-gb200", Host, &[("FI_PROVIDER", "tcp")]).run(|rank| {
@@ -149,7 +150,7 @@ fn a_host_of_an_nvlink_domain_that_has_lost_efa_keeps_the_others_buffers_and_pro
     }
 }
 
-/// Its peer may be of an instance type that has other defaults, or none.
+/// The host's peer may be of an instance type that has other defaults, or none.
 #[test]
 fn any_other_host_on_tcp_leaves_the_buffers_to_nccl() {
     solo("p5", Host, &[("FI_PROVIDER", "tcp")]).run(|rank| {

@@ -12,7 +12,7 @@ use weft_tests::artifacts;
 /// NCCL's costs, by algorithm and protocol.
 pub type Costs = [[f32; 3]; 7];
 
-/// It favours LL and the first algorithm, and has one that is ruled out already.
+/// Costs that favour LL and the first algorithm, and in which NVLS is ruled out already.
 pub const COSTS: Costs = {
     let mut costs = [[1.0, 2.0, 3.0]; 7];
     costs[NCCL_ALGO_NVLS as usize] = [NCCL_ALGO_PROTO_IGNORE; 3];
@@ -76,7 +76,7 @@ impl Tuner {
     }
 
     pub fn start_as(id: u64, version: u32, nodes: usize, ranks: usize) -> Result<Self> {
-        // SAFETY: it is the library under test.
+        // SAFETY: the library is the plugin under test.
         let library = unsafe { Library::new(artifacts::library()) }.unwrap();
         let mut tuner = Self { library, version, ctx: null_mut() };
         let (ctx, logger) = (&raw mut tuner.ctx, Some(log::logger()));

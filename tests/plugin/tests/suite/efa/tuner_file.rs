@@ -137,7 +137,7 @@ fn ranks_connect_only_if_their_rules_are_the_same_however_they_are_written() {
     assert_delivers(with(path(&same)), &[Message::new(0, 8)]);
 }
 
-/// They make no connection at which to compare them.
+/// Such ranks make no connection at which they could compare their rules.
 #[test]
 fn ranks_of_one_node_with_different_rules_get_an_error() {
     let ours = file("allreduce,0,100,tree,simple,-1,-1,-1");

@@ -20,8 +20,8 @@ fn assert_refused<T>(result: Result<T>) {
     assert_fails(Code::InvalidArgument, result);
 }
 
-/// Lets rank 0 `misuse` a source of [`SIZE`] bytes and a blank window, which has that size there
-/// and half of it on rank 1.
+/// Lets rank 0 `misuse` a source of [`SIZE`] bytes and a blank window, and checks that no harm is
+/// done. The window has [`SIZE`] bytes on rank 0, and half as many on rank 1.
 fn assert_harmless(member: &mut Member, misuse: impl Fn(&mut Member, &Window, &Window)) {
     let from = member.window(SIZE, Pattern::Seeded(1));
     let memory = member.memory(2 * SIZE, Pattern::Blank);
@@ -89,7 +89,7 @@ fn a_bad_rank_or_handle_is_refused() {
                         Transfer { remote: place, ..good },
                     ]);
                     assert_refused(member.proxy.signal(0, 1, Signal::inc(place)));
-                    // SAFETY: as above.
+                    // SAFETY: the plugin looks the handle up, and so refuses it.
                     let result =
                         unsafe { member.comm.table().dereg_mr_sym(member.comm.raw(), handle) };
                     // NCCL cleans up after a failed registration with a null handle.
@@ -222,7 +222,7 @@ fn what_a_peer_sends_for_a_deregistered_window_is_written_nowhere() {
                 let (from, memory) =
                     (member.window(SIZE, Pattern::Seeded(1)), member.memory(SIZE, Pattern::Blank));
                 let stale = Some(member.register(&memory)).filter(|_| member.rank == 0);
-                // This one might take the place of the other in rank 1's tables.
+                // This window might take the place of the deregistered one in rank 1's tables.
                 let successor = member.window(SIZE, Pattern::Blank);
                 member.meet();
                 if let Some(stale) = &stale {

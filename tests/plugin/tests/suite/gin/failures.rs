@@ -77,13 +77,14 @@ fn registering_fails_on_every_rank_when_one_is_killed() {
         pair(),
         |listener, handles| {
             let comm = listener.connect(handles, SURVIVORS).unwrap();
-            // Once this has ended here, every rank has connected.
+            // Once this registration has returned, every rank has connected.
             std::mem::forget(register(&comm).unwrap());
             Some(comm)
         },
         |listener, handles, rank| {
             let comm = listener.connect(handles, rank).unwrap();
-            // The death may overtake the victim's last word of the first registration.
+            // The victim's death may be noticed before its last frame of the first registration
+            // arrives.
             let error = register(&comm).and_then(|_first| register(&comm)).err().unwrap();
             assert_eq!(error.code(), Some(Code::RemoteError));
             let proxy = Proxy::new(&comm, 1);

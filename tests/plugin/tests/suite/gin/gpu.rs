@@ -137,7 +137,8 @@ fn a_window_comes_as_a_dma_buf_whose_descriptor_is_closed_at_once() {
     });
 }
 
-/// Runs some traffic, and returns the line that each of the two ranks logged about its ways.
+/// Runs some traffic, and returns the line in which each of the two ranks logged how data and
+/// signals reach its GPU.
 fn logged_ways() -> String {
     team(2).run(|member| (0..2).for_each(|_| member.assert_all_to_all()));
     let (lines, warnings): (Vec<_>, _) =
@@ -260,7 +261,8 @@ fn the_gin_thread_sleeps_when_idle_and_is_gone_after_close() {
                 let lines = status.lines().filter(|l| l.starts_with("State") || l.contains("ctxt"));
                 lines.collect::<Vec<_>>().join("\n")
             };
-            // It must stay asleep, without one switch, while the proxy goes on polling.
+            // The thread must stay asleep, without one context switch, while the proxy goes on
+            // polling.
             until(|| {
                 let before = activity();
                 (0..10).for_each(|_| for_a_while(|| member.proxy.turn().unwrap()));

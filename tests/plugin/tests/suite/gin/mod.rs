@@ -49,7 +49,7 @@ pub struct Controls {
 
 impl Controls {
     fn of(library: impl AsRef<OsStr>, prefix: &'static str) -> Self {
-        // SAFETY: it is one of our stand-ins.
+        // SAFETY: the library is one of the tests' own stand-ins.
         Self { library: unsafe { Library::new(library) }.unwrap(), prefix }
     }
 
@@ -59,13 +59,13 @@ impl Controls {
 
     pub fn set(&self, knob: &CStr, value: &CStr) {
         type Set = unsafe extern "C" fn(*const c_char, *const c_char) -> c_int;
-        // SAFETY: this is its signature, and both are C strings.
+        // SAFETY: `Set` is the function's signature, and both arguments are C strings.
         assert_eq!(unsafe { self.function::<Set>("Set")(knob.as_ptr(), value.as_ptr()) }, 0);
     }
 
     pub fn count(&self, what: &CStr) -> u64 {
         type Count = unsafe extern "C" fn(*const c_char) -> u64;
-        // SAFETY: this is its signature, and it is a C string.
+        // SAFETY: `Count` is the function's signature, and the argument is a C string.
         unsafe { self.function::<Count>("Count")(what.as_ptr()) }
     }
 

@@ -12,7 +12,8 @@ use super::team::{Member, STREAMS, Team, WORD, assert_holds, on_both_kinds, on_t
 
 const WITH_GET: [Version; 3] = [Version::Gin13, Version::Rma14, Version::Rma15];
 const STRIPE: usize = 128 * KIB;
-/// Blank bytes between two transfers. It is odd, so that they start at every alignment.
+/// The number of blank bytes between two transfers. It is odd, so that transfers start at every
+/// alignment.
 const GAP: usize = 13;
 
 /// Sizes on both sides of a packet, a stripe and two stripes, laid out with gaps.
@@ -248,7 +249,7 @@ fn assert_puts_over_a_gibibyte(test: Test) {
     test.run(|_| {
         Team::new(Version::Gin11, MemoryKind::Host, 2).run(|member| {
             let memory: Arc<dyn Memory> = Arc::new(HostMemory::new(SIZE).unwrap());
-            // SAFETY: it is only advice. Huge pages save most of this test's time.
+            // SAFETY: the advice changes no byte. Huge pages save most of this test's time.
             unsafe { libc::madvise(memory.address().cast(), SIZE, libc::MADV_HUGEPAGE) };
             [Pattern::Seeded(1), Pattern::Blank][member.rank].fill(&*memory, 0..SIZE);
             let (window, signals) = (member.keep(member.register(&memory)), member.signals(1));
@@ -256,7 +257,8 @@ fn assert_puts_over_a_gibibyte(test: Test) {
                 let put = Transfer::new(window.at(0), 1, window.at(0), SIZE);
                 member.proxy.put_signal(0, put, Signal::inc(signals.at(0))).unwrap();
             }
-            // All of it may take longer than one wait allows.
+            // The whole put may take longer than one wait allows, so each eighth gets a wait of its
+            // own.
             for end in (1..=8).map(|eighths| SIZE / 8 * eighths) {
                 member.turn_until(|_| Pattern::Blank.check(&*memory, end - 1..end).is_err());
                 let have_all_come = member.arrive();

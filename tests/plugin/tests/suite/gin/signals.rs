@@ -9,7 +9,7 @@ use weft_tests::{GpuMemory, KIB, Test, for_a_while, gpu};
 use super::solo;
 use super::team::{KINDS, Member, STREAMS, Team, WORD, in_threads, on_both_kinds, on_tables};
 
-/// Adding it changes both halves of a word, so a torn value is no multiple of it.
+/// Adding this value changes both halves of a word, so a torn value is no multiple of it.
 const STEP: u64 = u32::MAX as u64;
 
 #[test]

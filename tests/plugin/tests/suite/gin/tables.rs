@@ -21,7 +21,7 @@ fn every_table_has_the_net_tables_name_and_devices() {
         let _running = rank.init();
         for table in Version::ALL {
             let (gin, layout) = (load(table).init(1).unwrap(), table.properties_layout());
-            // SAFETY: it is the library under test.
+            // SAFETY: the library is the plugin under test.
             let net = unsafe { weft_host::Plugin::load(weft_tests::artifacts::library(), layout) };
             let net = net.unwrap().init(1).unwrap();
             assert_eq!(gin.table().name(), net.table().name());
@@ -31,7 +31,7 @@ fn every_table_has_the_net_tables_name_and_devices() {
                 let expected = Properties { net_device_type, ..net.properties(device).unwrap() };
                 let found = gin.properties(device).unwrap();
                 assert_eq!((&found, &found.unwritten[..]), (&expected, &[][..]), "{table}");
-                // It sizes NCCL's rings.
+                // `max_recvs` sizes NCCL's rings, which need a power of two.
                 assert!(u32::try_from(found.max_recvs).unwrap().is_power_of_two());
             }
         }

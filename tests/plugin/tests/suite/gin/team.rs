@@ -23,7 +23,7 @@ pub static CUDA: LazyLock<Cuda> = LazyLock::new(|| Cuda::load(None).unwrap());
 pub type Gpu = weft_test_gpu::Context;
 
 pub fn load(table: Version) -> Plugin {
-    // SAFETY: it is the library under test.
+    // SAFETY: the library is the plugin under test.
     unsafe { Plugin::load(artifacts::library(), table) }.unwrap()
 }
 
@@ -72,7 +72,7 @@ impl Team {
         self.run_connecting(|listener, handles, rank| listener.connect(handles, rank), body);
     }
 
-    /// The same, with a way of its own to `connect`.
+    /// Like [`Self::run_and_leave`], but each rank connects by calling `connect`.
     pub fn run_connecting(
         &self,
         connect: impl Fn(Listener, &[[u8; Handle::BYTES]], usize) -> Result<CollComm> + Sync,
@@ -131,7 +131,7 @@ pub struct Member {
     pub kind: MemoryKind,
     pub gpu: Option<Gpu>,
     pub proxy: Proxy,
-    /// Those that stay registered until the end.
+    /// The windows that stay registered until the end.
     windows: Vec<Arc<Window>>,
     pub comm: CollComm,
     arrivals: Arc<AtomicUsize>,
@@ -224,7 +224,7 @@ impl Member {
         until(|| have_all_come().then_some(()));
     }
 
-    /// Counts this rank in, and gives the way to ask whether all are.
+    /// Marks this rank as having arrived, and returns a function that tells whether all ranks have.
     pub fn arrive(&mut self) -> impl Fn() -> bool + use<> {
         self.meetings += 1;
         self.arrivals.fetch_add(1, Ordering::SeqCst);

@@ -177,7 +177,7 @@ fn closing_and_freeing_with_operations_in_flight_is_safe() {
         run_rough(rank, |mut member| {
             let window = start_traffic(&mut member);
             if member.rank == 1 {
-                // It goes on for a moment against a rank that is gone.
+                // Rank 1 goes on for a moment against a rank that is gone.
                 (0..5).for_each(|_| for_a_while(|| drop(member.proxy.turn())));
             }
             // This frees the memory too, so that a late access faults.

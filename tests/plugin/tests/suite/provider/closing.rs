@@ -50,8 +50,8 @@ fn finalizing_a_communicator_spares_the_transfers_of_another_to_the_same_host() 
     }
 }
 
-/// From libfabric 2.3 the provider's poll is then still open. Without data path direct, closing
-/// the endpoint would wait for ever for the lock that the poll holds.
+/// From libfabric 2.3 the provider leaves its poll open when it meets the error. Without data path
+/// direct, closing the endpoint would wait for ever for the lock that the poll holds.
 #[test]
 fn a_rail_closes_with_an_error_waiting_behind_the_last_completion() {
     for data_path_direct in ["0", "1"] {
@@ -78,7 +78,7 @@ fn a_rail_closes_with_an_error_waiting_behind_the_last_completion() {
             until(|| (total(|it| it.remote_writes) == 1).then_some(()));
             for_a_while(|| {});
             let bad = Remote { key: good.key ^ 0x5555, ..good };
-            // SAFETY: as above. The NIC refuses the key.
+            // SAFETY: the route and the region stay. The NIC refuses the bad key.
             unsafe { rail.write(Write { to: itself, from, at: bad, data: None }, ()) }.unwrap();
             until(|| (total(|it| it.errors) == 1).then_some(()));
             for_a_while(|| {});

@@ -11,7 +11,8 @@ use crate::assert_contains;
 use crate::fabric::{End, nics};
 use crate::faults::stream::Stream;
 
-/// Each has a thread, so they open, insert, register, carry and close at the same time.
+/// Each communicator has a thread, so they open, insert, register, carry and close at the same
+/// time.
 #[test]
 fn many_communicators_use_as_many_address_handles_as_one() {
     const MORE: usize = 4;

@@ -14,7 +14,7 @@ use crate::{assert_contains, assert_fails};
 /// Weft's own hint. The text of some versions of libfabric speaks of security groups too.
 const SECURITY_GROUP: &str = "the security group must allow";
 
-/// Before libfabric 1.22 only the NIC's status shows that.
+/// Before libfabric 1.22 only the NIC's status shows that the error is remote.
 #[test]
 fn a_killed_peer_is_a_remote_error() {
     for profile in ["p4d", "p5"] {
@@ -111,7 +111,7 @@ fn cut_off_one_of_two_peers(rank: &Rank, survivor_sends: bool) {
     log::take();
 }
 
-/// On g5 a write is many packets. Before libfabric 2.3.1 each reports its failure.
+/// On g5 a write is many packets. Before libfabric 2.3.1 each packet reports its own failure.
 #[test]
 fn a_failed_write_to_one_peer_never_leaves_the_others_waiting() {
     pair("g5").run(|rank| cut_off_one_of_two_peers(rank, true));

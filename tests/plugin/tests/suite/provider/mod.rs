@@ -23,7 +23,8 @@ fn pair(profile: &str) -> Test {
     on_device(Test::pair(), profile)
 }
 
-/// Whether libfabric has CUDA is nothing to these tests, so it draws no warning.
+/// These tests do not depend on whether libfabric has CUDA, so the warning about GPUDirect is
+/// turned off.
 fn on_device(test: Test, profile: &str) -> Test {
     let test = test.only_on_device().on(profile, MemoryKind::Host).tables(&[Version::V12]);
     test.env("WEFT_DISABLE_GDR_REQUIRED_CHECK", "1")

@@ -82,7 +82,7 @@ fn init_names_the_faults_of_this_version() {
     });
 }
 
-/// There, opening a domain allocates GPU memory.
+/// Before libfabric 2.0, opening a domain allocates GPU memory.
 #[test]
 fn a_port_opens_in_relaxed_capture_mode_before_libfabric_2() {
     solo("p4d").env("WEFT_CUDA_TRACE", "1").run(|rank| {

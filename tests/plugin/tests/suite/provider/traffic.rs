@@ -77,8 +77,8 @@ impl Ring {
     }
 }
 
-/// The `efa` fabric gives a write the context of some earlier receive. To post that receive again
-/// loses a grant sooner or later, when grants and writes arrive together.
+/// The `efa` fabric gives a write the context of some earlier receive. Posting that receive again
+/// would lose a grant sooner or later, when grants and writes arrive together.
 #[test]
 fn a_hundred_thousand_messages_go_both_ways_at_once_on_p4d() {
     const EACH_WAY: usize = 100_000;

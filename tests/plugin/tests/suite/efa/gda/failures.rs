@@ -19,8 +19,8 @@ use crate::gin::team::in_threads;
 use crate::status::{json, prepare};
 use crate::{assert_contains, assert_fails};
 
-/// Has two ranks make contexts and a window between `arm` and `disarm`. Both must fare alike, and their comm
-/// must work afterwards. Returns whether anything failed.
+/// Has two ranks make contexts and a window between `arm` and `disarm`. Both ranks must get the
+/// same outcome, and their comm must work afterwards. Returns whether anything failed.
 fn set_up_under(table: &Table, arm: impl Fn() + Sync, disarm: impl Fn() + Sync) -> bool {
     let shape = Shape { contexts: 2, signals: 1, counters: 0, queue_depth: 32, backend: 1 };
     let outcomes = Mutex::new(Vec::new());
@@ -124,7 +124,7 @@ fn a_failed_write_frees_its_kernel_and_shows_on_every_rank_and_in_the_status() {
                 );
                 assert_eq!(status["findings"].as_array().unwrap().len(), 0, "{status:#}");
                 contexts.kernel(1).put(1, (&window, 1 << 30), (&window, 0), 8, Action::signal(0));
-                // Nothing here asks the plugin, so it is the background thread that ends this wait.
+                // Nothing here calls the plugin, so only its background thread can end this wait.
                 contexts.kernel(1).flush();
                 assert!(contexts.has_error());
             }
@@ -169,7 +169,7 @@ fn work_that_is_under_way_at_teardown_arrives_or_its_target_gets_an_error() {
     }
 }
 
-/// Asks as seldom as an application does.
+/// Polls `is_done` as seldom as an application does.
 #[track_caller]
 fn while_waiting(mut is_done: impl FnMut() -> bool) {
     until(|| {
@@ -178,7 +178,8 @@ fn while_waiting(mut is_done: impl FnMut() -> bool) {
     });
 }
 
-/// Ranks 0 and 1 are threads of the first process. Rank 0 writes to the dead one, and rank 1 only waits.
+/// Ranks 0 and 1 are threads of the first process. Rank 0 writes to the dead rank, and rank 1 only
+/// waits.
 #[test]
 fn a_killed_rank_is_named_on_every_rank_within_seconds() {
     for_gda(Test::pair(), "p5en", &[]).run(|rank| {

@@ -1,5 +1,6 @@
-//! One thread of a kernel, played by the CPU. It knows only an address on the GPU, and finds all else by
-//! the offsets in NCCL's headers. They are spelled out again here, so that the plugin's are no part of it.
+//! One thread of a GPU kernel, played by the CPU. It knows only an address on the GPU, and finds
+//! everything else by the offsets in NCCL's headers. The offsets are spelled out again here, so
+//! that the test does not depend on the plugin's copy of them.
 
 use std::ffi::c_int;
 use std::sync::LazyLock;
@@ -10,7 +11,7 @@ use weft_tests::until;
 
 use super::Window;
 
-// SAFETY: it is the stand-in driver, which is loaded already.
+// SAFETY: the library is the stand-in driver, which is loaded already.
 static DRIVER: LazyLock<Library> =
     LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.unwrap());
 
@@ -29,9 +30,9 @@ type At<'a> = (&'a Window<'a>, usize);
 /// What goes with a put.
 #[derive(Clone, Copy, Default)]
 pub struct Action {
-    /// The target's signal that it raises.
+    /// The target's signal that the put raises.
     pub signal: Option<u64>,
-    /// The counter that it raises here when it has ended.
+    /// The local counter that the put raises when it has finished.
     pub counter: Option<u64>,
 }
 
@@ -178,7 +179,7 @@ impl Kernel {
         Buffer { address: load(part, 8) + offset as u64, key: load(part + 8, 4) as u32 }
     }
 
-    /// Gives the number of the next work request.
+    /// Waits until the send queue has room, and returns the number of the next work request.
     fn await_room(&self, endpoint: u64) -> u64 {
         until(|| (unfinished(endpoint) < load(endpoint + 64, 4)).then_some(()));
         load(load(endpoint, 8) + 40, 4)
@@ -237,7 +238,8 @@ impl Kernel {
         let slot = load(queue + 48, 8) + (number & load(queue + 16, 4)) * entry_bytes;
         store(queue + 40, number + 1, 4);
         store(endpoint + 56, load(endpoint + 56, 8) + 1, 8);
-        // SAFETY: both lie in the NIC's pages, and the doorbell is an aligned word.
+        // SAFETY: the slot and the doorbell lie in the NIC's pages, and the doorbell is an aligned
+        // word.
         unsafe {
             mapped(slot).copy_from(entry.as_ptr(), entry_bytes as usize);
             AtomicU32::from_ptr(mapped(load(queue + 56, 8)).cast())
@@ -268,15 +270,16 @@ fn store(address: u64, value: u64, bytes: usize) {
 
 fn copy(to: u64, from: u64, bytes: usize) {
     type Copy = unsafe extern "C" fn(u64, u64, usize) -> c_int;
-    // SAFETY: that is the signature. One side is a local of 8 bytes, and the stand-in checks the other.
+    // SAFETY: `Copy` is the function's signature. One side is a local of 8 bytes, and the stand-in
+    // checks the other.
     assert_eq!(unsafe { DRIVER.get::<Copy>(b"cuMemcpy").unwrap()(to, from, bytes) }, 0);
 }
 
-/// The CPU's way to an `address` that must have been mapped for the GPU.
+/// The CPU's pointer for an `address` that must have been mapped for the GPU.
 fn mapped(address: u64) -> *mut u8 {
     type Find = unsafe extern "C" fn(*mut u64, u64, u32) -> c_int;
     let mut on_gpu = 0;
-    // SAFETY: that is the signature, and the pointer is to a local.
+    // SAFETY: `Find` is the function's signature, and the pointer is to a local.
     let code = unsafe {
         DRIVER.get::<Find>(b"cuMemHostGetDevicePointer_v2").unwrap()(&mut on_gpu, address, 0)
     };

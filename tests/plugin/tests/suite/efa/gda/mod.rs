@@ -47,8 +47,9 @@ fn in_ranks(table: &Table, ranks: usize, body: impl Fn(&Comm, &Barrier) + Sync) 
     });
 }
 
-/// Pinned buffers are pooled for good. This has two ranks hold one each at the same time, which is as many as
-/// they ever need.
+/// Fills the pool of pinned buffers, which never shrinks, so that later checks for leaks do not
+/// count them. Two ranks hold one buffer each at the same time, which is the most that they ever
+/// need.
 fn fill_the_pool(table: &Table) {
     let driver = Controls::of_cuda();
     driver.set(c"FAKE_CUDA_WAIT_US", c"100000");

@@ -58,7 +58,7 @@ fn assert_lacks(test: Test, expected: &[&str]) {
         let lacks = warnings
             .iter()
             .filter_map(|it| it.split_once("EFA-GDA is off, for want of ")?.1.split_once(':'));
-        // What the system's rdma-core has is not the test's to say.
+        // The test cannot control what the system's rdma-core supports, so that lack is ignored.
         let lacks: Vec<_> =
             lacks.map(|(what, _)| what).filter(|what| *what != "rdma-core").collect();
         assert_eq!(lacks, expected, "{warnings:#?}");

@@ -1,4 +1,5 @@
-//! What it takes of the NICs, the GPU and the process, and that it gives all of that back.
+//! What GPU-driven GIN takes of the NICs, the GPU and the process, and that it gives all of that
+//! back.
 
 use std::time::Duration;
 use std::{env, mem};

@@ -25,7 +25,7 @@ macro_rules! call {
 /// One communicator's use of a table. Pointers are kept as numbers, so that threads can share them.
 pub struct Table {
     pub v15: &'static ncclGin_v15_t,
-    /// If this is there, it is the table in use, and `v15` is the same memory.
+    /// The table in use, if that is v14. `v15` then points to the same memory.
     pub v14: Option<&'static ncclGin_v14_t>,
     ctx: usize,
 }
@@ -36,7 +36,8 @@ unsafe impl Sync for Table {}
 impl Table {
     pub fn init(version: u8) -> Self {
         gpu().make_current().unwrap();
-        // SAFETY: it is the library under test, which is never unloaded, and both tables have one size.
+        // SAFETY: the library is the plugin under test, which is never unloaded, and both tables
+        // have one size.
         let (v15, v14) = unsafe {
             let library = ManuallyDrop::new(Library::new(artifacts::library()).unwrap());
             let name = format!("ncclGinPlugin_v{version}");
@@ -217,7 +218,7 @@ impl Drop for Contexts<'_> {
 pub struct Window<'a> {
     comm: &'a Comm<'a>,
     raw: usize,
-    /// What a kernel is given for it.
+    /// The address by which a kernel names the window.
     pub address: u64,
     pub memory: Arc<dyn Memory>,
 }

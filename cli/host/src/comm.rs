@@ -11,16 +11,13 @@ use nccl_sys::NCCL_NET_OPTIONAL_RECV_COMPLETION;
 use parking_lot::Mutex;
 
 use crate::error::require;
-use crate::plugin::Token;
+use crate::opaque::{Opaque, Owned, STALE, STALE_INT, Token};
 use crate::profiler::UNWATCHED;
-use crate::raw::{self, Opaque, STALE, Table};
+use crate::raw::{self, Table};
 use crate::{Context, Memory, Result, Version};
 
 /// The most buffers that NCCL puts in one receive.
 pub const MAX_GROUP: usize = 8;
-
-/// What `test`'s integers hold before the call.
-pub(crate) const STALE_INT: c_int = -0x5A1E;
 
 /// The bytes that a finished request moved: one entry for a send, one per buffer for a receive,
 /// none for a flush.
@@ -33,8 +30,7 @@ pub type Sizes = ArrayVec<usize, MAX_GROUP>;
 pub struct Comm(Arc<Connection>);
 
 struct Connection {
-    /// `None` once closed.
-    raw: Option<Token>,
+    raw: Owned,
     close: unsafe fn(&Table, Opaque) -> Result<()>,
     /// Memory that the plugin may use until the comm is closed.
     abandoned: Mutex<Vec<Arc<dyn Memory>>>,
@@ -42,9 +38,9 @@ struct Connection {
 }
 
 impl Comm {
-    fn new(context: &Context, raw: Token, close: unsafe fn(&Table, Opaque) -> Result<()>) -> Self {
+    fn new(context: &Context, raw: Owned, close: unsafe fn(&Table, Opaque) -> Result<()>) -> Self {
         Self(Arc::new(Connection {
-            raw: Some(raw),
+            raw,
             close,
             abandoned: Mutex::default(),
             context: context.clone(),
@@ -63,10 +59,10 @@ impl Comm {
 
     /// What `connect` or `accept` gave.
     pub fn raw(&self) -> Opaque {
-        self.0.raw.map_or(null_mut(), |token| token.0)
+        self.0.raw.raw()
     }
 
-    /// Registers `range` of `memory`, and keeps the memory alive for as long.
+    /// Registers `range` of `memory`, and keeps the memory alive while it is registered.
     pub fn register(&self, memory: &Arc<dyn Memory>, range: Range<usize>) -> Result<Registration> {
         self.register_by(memory, range, |data, size, kind, mhandle| {
             // SAFETY: the range is live memory of that kind, and `mhandle` is a local.
@@ -74,7 +70,8 @@ impl Comm {
         })
     }
 
-    /// The same through a DMA-BUF that starts where `range` does. Like NCCL, it closes `fd` at once.
+    /// Like [`Self::register`], through a DMA-BUF that starts where `range` does. As NCCL does, it
+    /// closes `fd` at once.
     pub fn register_dma_buf(
         &self,
         memory: &Arc<dyn Memory>,
@@ -98,7 +95,7 @@ impl Comm {
         call(address(&**memory, &range), range.len(), memory.kind().raw(), &mut mhandle)?;
         Ok(Registration {
             comm: Self(Arc::clone(&self.0)),
-            raw: Some(Token(mhandle)),
+            raw: Owned::new(mhandle),
             memory: Arc::clone(memory),
         })
     }
@@ -149,7 +146,7 @@ impl Comm {
         Ok(Some(sizes.iter().map(|&size| size as usize).collect()))
     }
 
-    /// Makes a call that posts, with `*request` holding `before`.
+    /// Makes a call that posts a request. Its out-parameter holds `before`, which it must replace.
     fn post(
         &self,
         call: &'static str,
@@ -176,11 +173,8 @@ impl Comm {
 
 impl Connection {
     fn release(&mut self) -> Result<()> {
-        match self.raw.take() {
-            // SAFETY: `close` is the one for this kind of comm, and this runs once.
-            Some(raw) => unsafe { (self.close)(self.context.table(), raw.0) },
-            None => Ok(()),
-        }
+        // SAFETY: `close` is the one for this kind of comm, and this runs once.
+        self.raw.release(|raw| unsafe { (self.close)(self.context.table(), raw) })
     }
 }
 
@@ -194,7 +188,7 @@ impl Drop for Connection {
 pub struct SendComm(Comm);
 
 impl SendComm {
-    pub(crate) fn new(context: &Context, raw: Token) -> Self {
+    pub(crate) fn new(context: &Context, raw: Owned) -> Self {
         Self(Comm::new(context, raw, Table::close_send))
     }
 
@@ -227,7 +221,7 @@ impl SendComm {
 pub struct RecvComm(Comm);
 
 impl RecvComm {
-    pub(crate) fn new(context: &Context, raw: Token) -> Self {
+    pub(crate) fn new(context: &Context, raw: Owned) -> Self {
         Self(Comm::new(context, raw, Table::close_recv))
     }
 
@@ -291,8 +285,7 @@ impl Deref for RecvComm {
 
 /// Memory that is registered on a comm. Dropping it deregisters.
 pub struct Registration {
-    /// `None` once deregistered or abandoned.
-    raw: Option<Token>,
+    raw: Owned,
     memory: Arc<dyn Memory>,
     comm: Comm,
 }
@@ -300,7 +293,7 @@ pub struct Registration {
 impl Registration {
     /// What `regMr` gave.
     pub fn raw(&self) -> Opaque {
-        self.raw.map_or(null_mut(), |token| token.0)
+        self.raw.raw()
     }
 
     /// The comm that it is on.
@@ -308,12 +301,12 @@ impl Registration {
         &self.comm
     }
 
-    /// All of the memory, of which a part may be registered.
+    /// The whole memory, even if only a part of it is registered.
     pub fn memory(&self) -> &dyn Memory {
         &*self.memory
     }
 
-    /// `range` of the memory, with tag 0. Whether it is registered is left to the plugin to check.
+    /// `range` of the memory, with tag 0. The plugin is left to check that the range is registered.
     pub fn region(&self, range: Range<usize>) -> Region<'_> {
         Region {
             data: address(self.memory(), &range),
@@ -331,16 +324,13 @@ impl Registration {
 
     /// Never deregisters. The memory then lives until the comm is closed.
     pub fn abandon(mut self) {
-        self.raw = None;
+        self.raw.abandon();
         self.comm.0.abandoned.lock().push(Arc::clone(&self.memory));
     }
 
     fn release(&mut self) -> Result<()> {
-        match self.raw.take() {
-            // SAFETY: the handle came from this comm, and this runs once.
-            Some(raw) => unsafe { self.comm.table().dereg_mr(self.comm.raw(), raw.0) },
-            None => Ok(()),
-        }
+        // SAFETY: the handle came from this comm, and this runs once.
+        self.raw.release(|raw| unsafe { self.comm.table().dereg_mr(self.comm.raw(), raw) })
     }
 }
 

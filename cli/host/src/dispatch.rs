@@ -1,9 +1,9 @@
 //! Finds a table, and reaches a member of it whatever its version.
 //!
-//! The macros are for a struct whose `members` is an enum `Members` of pointers, one per version.
-//! Its module defines `in_every_version!`.
+//! A module that uses these macros defines an enum `Version` and the macro `in_every_version!`, and
+//! then invokes `table!`.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
@@ -56,4 +56,85 @@ macro_rules! call {
     };
 }
 
-pub(crate) use {call, member};
+/// Defines `Table` from the C struct of each version, with what net and GIN tables have in common.
+macro_rules! table {
+    ($($version:ident: $struct:ty),+ $(,)?) => {
+        /// The table in the library's memory. It is read at each call, as NCCL reads it.
+        #[derive(Clone, Copy)]
+        enum Members {
+            $($version(*const $struct)),+
+        }
+
+        /// An open library and one of its tables. Dropping it calls `dlclose`.
+        pub struct Table {
+            members: Members,
+            version: Version,
+            _library: libloading::os::unix::Library,
+        }
+
+        // SAFETY: the table is only read, and NCCL too calls its members from many threads.
+        unsafe impl Send for Table {}
+        // SAFETY: as for `Send`.
+        unsafe impl Sync for Table {}
+
+        impl Table {
+            /// Opens the library at `path` with NCCL's flags, and finds the table.
+            ///
+            /// # Safety
+            /// The library is sound to load, and its table is what its name says.
+            pub unsafe fn load(path: &std::path::Path, version: Version) -> Result<Self> {
+                // SAFETY: the caller vouches for the library.
+                let (library, address) = unsafe { $crate::dispatch::open(path, version.symbol()) }?;
+                let members = match version {
+                    $(Version::$version => Members::$version(address.cast())),+
+                };
+                Ok(Self { members, version, _library: library })
+            }
+
+            /// Which table this is.
+            pub fn version(&self) -> Version {
+                self.version
+            }
+
+            /// The table's name, with which NCCL compares `NCCL_NET`.
+            pub fn name(&self) -> Option<String> {
+                let name = member!(self.name, |name| name);
+                // SAFETY: a table's name is a C string.
+                unsafe { $crate::dispatch::string(name) }
+            }
+
+            /// `devices`.
+            pub unsafe fn devices(&self, count: *mut c_int) -> Result<()> {
+                call!(self.devices(count))
+            }
+
+            /// `getProperties`, into the struct that this version of the table fills.
+            pub unsafe fn get_properties(&self, device: c_int, properties: *mut c_void) -> Result<()> {
+                call!(self.getProperties(device, properties.cast()))
+            }
+
+            /// `closeListen`.
+            pub unsafe fn close_listen(&self, listener: Opaque) -> Result<()> {
+                call!(self.closeListen(listener))
+            }
+
+            /// Calls `devices`, and checks that it gave a count.
+            pub(crate) fn count_devices(&self) -> Result<c_int> {
+                let mut count = -1;
+                // SAFETY: the pointer is to a local.
+                unsafe { self.devices(&mut count) }?;
+                $crate::error::require(count >= 0, "devices", "gave no count").map(|()| count)
+            }
+        }
+    };
+}
+
+pub(crate) use {call, member, table};
+
+/// # Safety
+/// `text` is null or a C string.
+pub(crate) unsafe fn string(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller vouches for it once it is not null.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?;
+    Some(text.to_string_lossy().into_owned())
+}

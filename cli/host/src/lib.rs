@@ -3,10 +3,10 @@
 //! [`Plugin::load`] opens the library and [`Plugin::init`] gives a [`Context`], which is one NCCL
 //! communicator. It listens and connects; the resulting [`SendComm`] and [`RecvComm`] register
 //! [`Memory`] and move it. Each object keeps alive what it came from, so whatever order they are
-//! dropped in, the plugin sees NCCL's: deregister, close, finalize, unload.
+//! dropped in, the plugin sees NCCL's order: deregister, close, finalize, unload.
 //!
 //! The host is as unhelpful as NCCL may be. Out-parameters hold stale values, properties are
-//! poisoned and handles are unaligned; a plugin that slips gets [`Error::Contract`].
+//! poisoned and handles are unaligned. A plugin that breaks a rule gets [`Error::Contract`].
 //! [`raw::Table`] makes the same calls with no checks, for passing arguments that NCCL never would.
 //!
 //! [`gin`] does the same for the tables of GPU-initiated networking.
@@ -15,8 +15,10 @@ mod comm;
 mod dispatch;
 mod error;
 pub mod gin;
+mod handle;
 pub mod log;
 mod memory;
+mod opaque;
 mod pattern;
 mod plugin;
 pub mod profiler;
@@ -25,8 +27,9 @@ pub mod raw;
 
 pub use comm::{Comm, MAX_GROUP, RecvComm, Region, Registration, Request, SendComm, Sizes};
 pub use error::{Code, Error, Result};
+pub use handle::Handle;
 pub use memory::{HostMemory, Memory, MemoryKind};
 pub use pattern::{Mismatch, Pattern};
-pub use plugin::{Context, Handle, Listener, Plugin};
+pub use plugin::{Context, Listener, Plugin};
 pub use properties::Properties;
 pub use raw::Version;

@@ -115,7 +115,7 @@ unsafe extern "C" fn start_arguments() {
     )
 }
 
-/// The same for AAPCS64, whose appendix on variable argument lists has the layout.
+/// The version for aarch64. The list's layout is in AAPCS64's appendix on variable argument lists.
 #[cfg(target_arch = "aarch64")]
 #[unsafe(naked)]
 unsafe extern "C" fn start_arguments() {

@@ -27,7 +27,7 @@ fn mix(value: u64) -> u64 {
 /// What a range of memory should hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pattern {
-    /// One byte, repeated, that no other pattern contains: for guards, and for buffers that are
+    /// One byte, repeated, that no other pattern contains. It fills guards, and buffers that are
     /// about to receive.
     Blank,
     /// Noise that depends on the seed and on the distance from the start of the range.

@@ -1,25 +1,17 @@
 //! The plugin, its communicators, and the making of connections.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use nccl_sys::{NCCL_NET_ATTR_UNDEF, NCCL_NET_HANDLE_MAXSIZE, ncclNetAttr_v11_t};
+use nccl_sys::{NCCL_NET_ATTR_UNDEF, ncclNetAttr_v11_t};
 use parking_lot::Mutex;
 
 use crate::error::require;
-use crate::raw::{self, Opaque, Table};
-use crate::{Properties, RecvComm, Result, SendComm, Version, log};
-
-/// An opaque pointer that may cross threads, as it does in NCCL.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Token(pub Opaque);
-
-// SAFETY: the host never follows the pointer, and plugins must take it from any thread.
-unsafe impl Send for Token {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Token {}
+use crate::opaque::{Opaque, Owned};
+use crate::raw::{self, Table};
+use crate::{Handle, Properties, RecvComm, Result, SendComm, Version, log};
 
 /// A loaded plugin. The library is closed once this and all that came from it are gone.
 #[derive(Clone)]
@@ -27,7 +19,7 @@ pub struct Plugin(Arc<Loaded>);
 
 struct Loaded {
     table: Table,
-    /// How many communicators live. The lock also serialises `init` and `finalize`, as NCCL does.
+    /// How many communicators are alive. The lock also serialises `init` and `finalize`, as NCCL does.
     contexts: Mutex<usize>,
 }
 
@@ -44,12 +36,12 @@ impl Plugin {
         })))
     }
 
-    /// The table itself.
+    /// The table, for calls with no checks.
     pub fn table(&self) -> &Table {
         &self.0.table
     }
 
-    /// Starts a communicator. Before v11, `init` is called only if no other one lives.
+    /// Starts a communicator. Before v11, `init` is called only if no other communicator is alive.
     pub fn init(&self, comm_id: u64) -> Result<Context> {
         let mut contexts = self.0.contexts.lock();
         let mut raw = null_mut();
@@ -61,7 +53,7 @@ impl Plugin {
         *contexts += 1;
         Ok(Context(Arc::new(Communicator {
             plugin: self.clone(),
-            raw: Some(Token(raw)),
+            raw: Owned::new(raw),
             takes_hints: self.table().optional_members().contains(&"setNetAttr"),
         })))
     }
@@ -73,8 +65,7 @@ pub struct Context(Arc<Communicator>);
 
 struct Communicator {
     plugin: Plugin,
-    /// `None` once finalized.
-    raw: Option<Token>,
+    raw: Owned,
     takes_hints: bool,
 }
 
@@ -86,16 +77,12 @@ impl Context {
 
     /// What `init` gave; null before v11.
     pub fn raw(&self) -> Opaque {
-        self.0.raw.map_or(null_mut(), |token| token.0)
+        self.0.raw.raw()
     }
 
     /// The number of devices.
     pub fn devices(&self) -> Result<c_int> {
-        let mut count = -1;
-        // SAFETY: the pointer is to a local.
-        unsafe { self.table().devices(&mut count) }?;
-        require(count >= 0, "devices", "gave no count")?;
-        Ok(count)
+        self.table().count_devices()
     }
 
     /// The properties of `device`.
@@ -109,11 +96,11 @@ impl Context {
     /// Starts to listen on `device`. The handle is for the sender.
     pub fn listen(&self, device: c_int) -> Result<(Listener, Handle)> {
         let mut handle = Handle::poisoned();
-        let mut raw = null_mut();
         // SAFETY: the handle has NCCL's size, and the other pointer is to a local.
-        unsafe { (self.table()).listen(self.raw(), device, handle.as_mut_ptr(), &mut raw) }?;
-        require(!raw.is_null(), "listen", "gave no listener")?;
-        let listener = Listener { context: self.clone(), raw: Some(Token(raw)) };
+        let raw = Owned::create("listen", "gave no listener", |raw| unsafe {
+            self.table().listen(self.raw(), device, handle.as_mut_ptr(), raw)
+        })?;
+        let listener = Listener { context: self.clone(), raw };
         handle.check_bounds("listen")?;
         Ok((listener, handle))
     }
@@ -138,12 +125,13 @@ impl Context {
         last.expect("the communicator is still in use").finalize()
     }
 
-    /// What `connect` and `accept` share: NCCL hints first, and closes any comm that it is left.
+    /// One try of `connect` or `accept`. Like NCCL, it calls `setNetAttr` first. A call that fails
+    /// must leave no comm, since NCCL would close it.
     fn attempt(
         &self,
         call: &'static str,
         attempt: impl FnOnce(&mut Opaque) -> Result<()>,
-    ) -> Result<Option<Token>> {
+    ) -> Result<Option<Owned>> {
         if self.0.takes_hints {
             let mut unset = [NCCL_NET_ATTR_UNDEF; size_of::<ncclNetAttr_v11_t>() / 4];
             // SAFETY: the struct is all 4-byte integers. NCCL ignores the result too.
@@ -153,19 +141,18 @@ impl Context {
         let result = attempt(&mut comm);
         let is_clean = result.is_ok() || comm.is_null();
         require(is_clean, call, "failed and yet gave a comm")?;
-        result.map(|()| (!comm.is_null()).then_some(Token(comm)))
+        result.map(|()| (!comm.is_null()).then(|| Owned::new(comm)))
     }
 }
 
 impl Communicator {
     fn finalize(&mut self) -> Result<()> {
-        let Some(raw) = self.raw.take() else {
-            return Ok(());
-        };
-        let mut contexts = self.plugin.0.contexts.lock();
-        *contexts -= 1;
-        // SAFETY: the context came from `init`, nothing uses it any more, and this runs once.
-        unsafe { self.plugin.table().finalize(raw.0) }
+        self.raw.release(|raw| {
+            let mut contexts = self.plugin.0.contexts.lock();
+            *contexts -= 1;
+            // SAFETY: the context came from `init`, nothing uses it any more, and this runs once.
+            unsafe { self.plugin.table().finalize(raw) }
+        })
     }
 }
 
@@ -175,60 +162,16 @@ impl Drop for Communicator {
     }
 }
 
-/// The bytes that lead a sender to a listener. They lie at an odd address that never changes,
-/// between guards.
-pub struct Handle(Box<Guarded>);
-
-#[repr(C, align(8))]
-struct Guarded {
-    before: [u8; 33],
-    bytes: [u8; Handle::BYTES],
-    after: [u8; 95],
-}
-
-impl Handle {
-    /// The size of every handle.
-    pub const BYTES: usize = NCCL_NET_HANDLE_MAXSIZE;
-    const POISON: u8 = 0xCD;
-
-    /// A copy to pass to the sender.
-    pub fn bytes(&self) -> [u8; Self::BYTES] {
-        self.0.bytes
-    }
-
-    /// The address for a [raw](crate::raw) call.
-    pub fn as_mut_ptr(&mut self) -> *mut c_void {
-        (&raw mut self.0.bytes).cast()
-    }
-
-    pub(crate) fn poisoned() -> Self {
-        Self::from([Self::POISON; Self::BYTES])
-    }
-
-    pub(crate) fn check_bounds(&self, call: &'static str) -> Result<()> {
-        let mut guards = self.0.before.iter().chain(&self.0.after);
-        let intact = guards.all(|&byte| byte == Self::POISON);
-        require(intact, call, "wrote outside the handle")
-    }
-}
-
-impl From<[u8; Handle::BYTES]> for Handle {
-    fn from(bytes: [u8; Handle::BYTES]) -> Self {
-        Self(Box::new(Guarded { before: [Self::POISON; 33], bytes, after: [Self::POISON; 95] }))
-    }
-}
-
 /// Waits for one sender. Dropping it closes it.
 pub struct Listener {
     context: Context,
-    /// `None` once closed or abandoned.
-    raw: Option<Token>,
+    raw: Owned,
 }
 
 impl Listener {
     /// What `listen` gave.
     pub fn raw(&self) -> Opaque {
-        self.raw.map_or(null_mut(), |token| token.0)
+        self.raw.raw()
     }
 
     /// One attempt to accept. Retry until there is a comm.
@@ -247,15 +190,12 @@ impl Listener {
 
     /// Forgets the listener without closing it, as NCCL does when it aborts.
     pub fn abandon(mut self) {
-        self.raw = None;
+        self.raw.abandon();
     }
 
     fn release(&mut self) -> Result<()> {
-        match self.raw.take() {
-            // SAFETY: the listener came from `listen`, and this runs once.
-            Some(raw) => unsafe { self.context.table().close_listen(raw.0) },
-            None => Ok(()),
-        }
+        // SAFETY: the listener came from `listen`, and this runs once.
+        self.raw.release(|raw| unsafe { self.context.table().close_listen(raw) })
     }
 }
 

@@ -7,7 +7,7 @@ use std::ptr::without_provenance_mut;
 use nccl_sys::*;
 use parking_lot::Mutex;
 
-use crate::raw::Opaque;
+use crate::opaque::Opaque;
 
 /// NCCL's proxy passes a handle even where no profiler wants an event.
 pub(crate) const UNWATCHED: Opaque = without_provenance_mut(usize::MAX);
@@ -30,7 +30,7 @@ pub fn events() -> Vec<Event> {
     EVENTS.lock().clone()
 }
 
-/// It ends the process where NCCL or a profiler might crash.
+/// The callback itself. It aborts on a call that might crash NCCL or a real profiler.
 ///
 /// # Safety
 /// `event` is valid, and a start's `data` is what its `id` says.

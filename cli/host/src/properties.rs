@@ -6,12 +6,12 @@ use std::mem::offset_of;
 use nccl_sys::*;
 
 use crate::error::require;
-use crate::{Result, Version, raw};
+use crate::{Result, Version, dispatch};
 
-/// Every byte holds this before the call. No field has a sensible value made of it alone.
+/// Every byte holds this before the call. No sensible value of a field consists of only this byte.
 const POISON: u8 = 0xCD;
 
-/// Room for twice the largest version.
+/// Twice the size of the largest version's struct, so that a write past the end is seen.
 #[repr(C, align(8))]
 struct Poisoned([u8; 2 * size_of::<ncclNetProperties_v12_t>()]);
 
@@ -126,5 +126,5 @@ fn string(field: *mut c_char) -> Option<String> {
         return None;
     }
     // SAFETY: the plugin wrote the field, so it is null or a C string.
-    unsafe { raw::string(field) }
+    unsafe { dispatch::string(field) }
 }

@@ -1,4 +1,4 @@
-//! A plugin's table, whatever its version, behind the signatures of the newest.
+//! A plugin's net table of any version, called with the signatures of the newest version.
 //!
 //! Arguments that a version lacks are dropped and sizes are narrowed to fit; nothing else is
 //! checked. The methods are NCCL's members in snake case.
@@ -9,23 +9,16 @@
 
 #![expect(clippy::missing_safety_doc, reason = "the module states it once")]
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::fmt;
-use std::path::Path;
 use std::ptr::null_mut;
 use std::str::FromStr;
 
-use libloading::os::unix::Library;
 use nccl_sys::*;
 
-use crate::dispatch::{self, call, member};
+use crate::dispatch::{call, member, table};
+pub use crate::opaque::{Opaque, STALE};
 use crate::{Error, MAX_GROUP, Result, profiler};
-
-/// An opaque pointer of the plugin's: a context, comm, memory handle or request.
-pub type Opaque = *mut c_void;
-
-/// What out-parameters hold before a call. It is no valid address.
-pub const STALE: Opaque = std::ptr::without_provenance_mut(0xDEAD_5A1E_DEAD_5A1E);
 
 /// The version of a net table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,30 +68,6 @@ impl FromStr for Version {
     }
 }
 
-/// The table in the library's memory. It is read at each call, as NCCL reads it.
-#[derive(Clone, Copy)]
-enum Members {
-    V6(*const ncclNet_v6_t),
-    V7(*const ncclNet_v7_t),
-    V8(*const ncclNet_v8_t),
-    V9(*const ncclNet_v9_t),
-    V10(*const ncclNet_v10_t),
-    V11(*const ncclNet_v11_t),
-    V12(*const ncclNet_v12_t),
-}
-
-/// An open library and one of its tables. Dropping it calls `dlclose`.
-pub struct Table {
-    members: Members,
-    version: Version,
-    _library: Library,
-}
-
-// SAFETY: the table is only read, and NCCL too calls its members from many threads.
-unsafe impl Send for Table {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Table {}
-
 /// Gives [`member`] and [`call`] the list of all versions.
 macro_rules! in_every_version {
     ($macro:ident($($before:tt)*) $($after:tt)*) => {
@@ -106,39 +75,18 @@ macro_rules! in_every_version {
     };
 }
 
+table! {
+    V6: ncclNet_v6_t,
+    V7: ncclNet_v7_t,
+    V8: ncclNet_v8_t,
+    V9: ncclNet_v9_t,
+    V10: ncclNet_v10_t,
+    V11: ncclNet_v11_t,
+    V12: ncclNet_v12_t,
+}
+
 impl Table {
-    /// Opens the library at `path` with NCCL's flags, and finds the table.
-    ///
-    /// # Safety
-    /// The library is sound to load, and its table is what its name says.
-    pub unsafe fn load(path: &Path, version: Version) -> Result<Self> {
-        // SAFETY: the caller vouches for the library.
-        let (library, address) = unsafe { dispatch::open(path, version.symbol()) }?;
-        let members = match version {
-            Version::V6 => Members::V6(address.cast()),
-            Version::V7 => Members::V7(address.cast()),
-            Version::V8 => Members::V8(address.cast()),
-            Version::V9 => Members::V9(address.cast()),
-            Version::V10 => Members::V10(address.cast()),
-            Version::V11 => Members::V11(address.cast()),
-            Version::V12 => Members::V12(address.cast()),
-        };
-        Ok(Self { members, version, _library: library })
-    }
-
-    /// Which table this is.
-    pub fn version(&self) -> Version {
-        self.version
-    }
-
-    /// The name that `NCCL_NET` is compared with.
-    pub fn name(&self) -> Option<String> {
-        let name = member!(self.name, |name| name);
-        // SAFETY: a table's name is a C string.
-        unsafe { string(name) }
-    }
-
-    /// Those of the members that may be NULL which this table has.
+    /// The names of the optional members that this table has filled.
     pub fn optional_members(&self) -> Vec<&'static str> {
         macro_rules! present {
             ($member:ident: $($version:ident)+) => {
@@ -167,16 +115,6 @@ impl Table {
             V6 V7 V8 V9 => (logger),
             V10 => (logger, Some(profiler::callback)),
             V11 V12 => (context, comm_id, config, logger, Some(profiler::callback)))
-    }
-
-    /// `devices`.
-    pub unsafe fn devices(&self, count: *mut c_int) -> Result<()> {
-        call!(self.devices(count))
-    }
-
-    /// `getProperties`, into the struct of this table's version.
-    pub unsafe fn get_properties(&self, device: c_int, properties: *mut c_void) -> Result<()> {
-        call!(self.getProperties(device, properties.cast()))
     }
 
     /// `listen`.
@@ -360,11 +298,6 @@ impl Table {
         call!(self.closeRecv(comm))
     }
 
-    /// `closeListen`.
-    pub unsafe fn close_listen(&self, listener: Opaque) -> Result<()> {
-        call!(self.closeListen(listener))
-    }
-
     /// `finalize`. Before v11 it does nothing.
     pub unsafe fn finalize(&self, context: Opaque) -> Result<()> {
         call!(self.finalize, V11 V12 => (context); else Ok(()))
@@ -383,12 +316,4 @@ pub fn default_config() -> ncclNetCommConfig_v10_t {
 
 pub(crate) fn narrow(size: usize) -> Result<c_int> {
     size.try_into().map_err(|_| Error::TooLarge(size))
-}
-
-/// # Safety
-/// `text` is null or a C string.
-pub(crate) unsafe fn string(text: *const c_char) -> Option<String> {
-    // SAFETY: the caller vouches for it once it is not null.
-    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?;
-    Some(text.to_string_lossy().into_owned())
 }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::ptr::null_mut;
 use std::sync::Arc;
 
 use nccl_sys::NCCL_NET_MR_FLAG_FORCE_SO;
@@ -11,8 +10,7 @@ use super::raw::{Offer, Table};
 use super::{Context, Place, Version};
 use crate::comm::address;
 use crate::error::require;
-use crate::plugin::Token;
-use crate::raw::{Opaque, STALE};
+use crate::opaque::{Opaque, Owned, STALE};
 use crate::{Memory, Result};
 
 /// This rank's end of a group. It is closed once its clones, windows and proxies are gone too.
@@ -22,16 +20,15 @@ use crate::{Memory, Result};
 pub struct CollComm(Arc<Group>);
 
 struct Group {
-    /// `None` once closed.
-    raw: Option<Token>,
+    raw: Owned,
     rank: usize,
     ranks: usize,
     context: Context,
 }
 
 impl CollComm {
-    pub(super) fn new(context: &Context, raw: Token, rank: usize, ranks: usize) -> Self {
-        Self(Arc::new(Group { raw: Some(raw), rank, ranks, context: context.clone() }))
+    pub(super) fn new(context: &Context, raw: Owned, rank: usize, ranks: usize) -> Self {
+        Self(Arc::new(Group { raw, rank, ranks, context: context.clone() }))
     }
 
     /// The plugin's table.
@@ -41,7 +38,7 @@ impl CollComm {
 
     /// What `connect` gave.
     pub fn raw(&self) -> Opaque {
-        self.0.raw.map_or(null_mut(), |token| token.0)
+        self.0.raw.raw()
     }
 
     /// The caller's place in the group.
@@ -59,7 +56,7 @@ impl CollComm {
         self.register_with(memory, 0..memory.size(), 0, None)
     }
 
-    /// The same, with the flag that NCCL sets on an array of signals.
+    /// Like [`Self::register`], with the flag that NCCL sets on an array of signals.
     pub fn register_signals(&self, memory: &Arc<dyn Memory>) -> Result<Window> {
         self.register_with(memory, 0..memory.size(), NCCL_NET_MR_FLAG_FORCE_SO, None)
     }
@@ -82,7 +79,7 @@ impl CollComm {
         let fits = (1..1 << 63).contains(&mhandle.addr());
         require(fits, "regMrSym", "gave no handle that NCCL can carry")?;
         let window =
-            Window { raw: Some(Token(mhandle)), memory: memory.clone(), comm: self.clone() };
+            Window { raw: Owned::new(mhandle), memory: memory.clone(), comm: self.clone() };
         let is_one = self.table().version() >= Version::Rma14 || gin_handle == mhandle;
         require(is_one, "regMrSym", "gave two handles, which NCCL mixes up").map(|()| window)
     }
@@ -96,7 +93,7 @@ impl CollComm {
 impl Group {
     fn release(&mut self) -> Result<()> {
         // SAFETY: the collComm came from `connect`, and this runs once.
-        self.raw.take().map_or(Ok(()), |raw| unsafe { self.context.table().close_coll(raw.0) })
+        self.raw.release(|raw| unsafe { self.context.table().close_coll(raw) })
     }
 }
 
@@ -108,8 +105,7 @@ impl Drop for Group {
 
 /// Memory that every rank of a collComm has registered together. Dropping it deregisters.
 pub struct Window {
-    /// `None` once deregistered.
-    raw: Option<Token>,
+    raw: Owned,
     memory: Arc<dyn Memory>,
     comm: CollComm,
 }
@@ -117,17 +113,17 @@ pub struct Window {
 impl Window {
     /// What `regMrSym` gave.
     pub fn raw(&self) -> Opaque {
-        self.raw.map_or(null_mut(), |token| token.0)
+        self.raw.raw()
     }
 
-    /// All of this rank's memory, of which a part may be registered.
+    /// This rank's whole memory, even if only a part of it is registered.
     pub fn memory(&self) -> &Arc<dyn Memory> {
         &self.memory
     }
 
     /// The place `offset` bytes from the start of the registration.
     pub fn at(&self, offset: usize) -> Place<'_> {
-        // SAFETY: the place borrows the window, which so stays registered.
+        // SAFETY: the place borrows the window, so the window stays registered.
         unsafe { Place::from_raw(self.raw(), offset) }
     }
 
@@ -139,9 +135,7 @@ impl Window {
     fn release(&mut self) -> Result<()> {
         let comm = &self.comm;
         // SAFETY: the handle came from this collComm, and this runs once.
-        self.raw
-            .take()
-            .map_or(Ok(()), |raw| unsafe { comm.table().dereg_mr_sym(comm.raw(), raw.0) })
+        self.raw.release(|raw| unsafe { comm.table().dereg_mr_sym(comm.raw(), raw) })
     }
 }
 

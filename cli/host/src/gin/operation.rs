@@ -1,11 +1,11 @@
-//! The arguments of operations. Whether they make sense is left to the plugin to check.
+//! The arguments of operations. The plugin is left to check that they make sense.
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use nccl_sys::{NCCL_NET_SIGNAL_OP_ADD, NCCL_NET_SIGNAL_OP_INC};
 
-use crate::raw::Opaque;
+use crate::opaque::Opaque;
 
 /// An offset into a window, on whichever rank the operation says.
 #[derive(Clone, Copy, Debug)]
@@ -35,9 +35,9 @@ pub struct Transfer<'a> {
     pub local: Place<'a>,
     /// The other end, on `rank`.
     pub remote: Place<'a>,
-    /// In bytes.
+    /// The size in bytes.
     pub size: usize,
-    /// It may be the caller's own.
+    /// The other rank, which may be the caller itself.
     pub rank: u32,
     /// The hint that more operations for that rank follow, in Rma v15.
     pub aggregates: bool,
@@ -64,12 +64,12 @@ pub struct Signal<'a> {
     pub op: u32,
     /// What an ADD adds.
     pub value: u64,
-    /// Whether it must wait for earlier puts too. The Gin tables cannot say that it need not.
+    /// Whether the signal must wait for earlier puts too. In the Gin tables it always must.
     pub is_strong: bool,
 }
 
 impl<'a> Signal<'a> {
-    /// Adds 1. The value, which the plugin must ignore, is something else.
+    /// Adds 1. `value` is set to another number, to show that the plugin ignores it.
     pub fn inc(place: Place<'a>) -> Self {
         Self { op: NCCL_NET_SIGNAL_OP_INC, ..Self::add(place, 0x5A1E) }
     }

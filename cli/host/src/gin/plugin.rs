@@ -8,9 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::raw::Table;
 use super::{CollComm, Version};
-use crate::error::require;
-use crate::plugin::Token;
-use crate::raw::Opaque;
+use crate::opaque::{Opaque, Owned, Token};
 use crate::{Handle, Properties, Result, log};
 
 /// A loaded plugin. The library is closed once this and all that came from it are gone.
@@ -33,7 +31,7 @@ impl Plugin {
         Ok(Self(Arc::new(Loaded { table, has_had_a_communicator: AtomicBool::new(false) })))
     }
 
-    /// The table itself.
+    /// The table, for calls with no checks.
     pub fn table(&self) -> &Table {
         &self.0.table
     }
@@ -83,10 +81,7 @@ impl Context {
 
     /// The number of devices.
     pub fn devices(&self) -> Result<c_int> {
-        let mut count = -1;
-        // SAFETY: the pointer is to a local.
-        unsafe { self.table().devices(&mut count) }?;
-        require(count >= 0, "devices", "gave no count").map(|()| count)
+        self.table().count_devices()
     }
 
     /// The properties of `device`.
@@ -99,11 +94,12 @@ impl Context {
 
     /// Starts to listen on `device`. The handle is for every rank, this one included.
     pub fn listen(&self, device: c_int) -> Result<(Listener, [u8; Handle::BYTES])> {
-        let (mut handle, mut raw) = (Handle::poisoned(), null_mut());
+        let mut handle = Handle::poisoned();
         // SAFETY: the handle has NCCL's size, and the other pointer is to a local.
-        unsafe { self.table().listen(self.raw(), device, handle.as_mut_ptr(), &mut raw) }?;
-        require(!raw.is_null(), "listen", "gave no listener")?;
-        let listener = Listener { context: self.clone(), raw: Some(Token(raw)) };
+        let raw = Owned::create("listen", "gave no listener", |raw| unsafe {
+            self.table().listen(self.raw(), device, handle.as_mut_ptr(), raw)
+        })?;
+        let listener = Listener { context: self.clone(), raw };
         handle.check_bounds("listen").map(|()| (listener, handle.bytes()))
     }
 
@@ -115,7 +111,7 @@ impl Context {
 
 impl Communicator {
     fn finalize(&mut self) -> Result<()> {
-        // SAFETY: each is null or came from `init`, nothing uses it any more, and it goes once.
+        // SAFETY: each is null or came from `init`, nothing uses it any more, and each is finalized once.
         let finalize = |ctx: Token| unsafe { self.plugin.table().finalize(ctx.0) };
         self.to_finalize.drain(..).try_for_each(finalize)
     }
@@ -130,14 +126,13 @@ impl Drop for Communicator {
 /// A rank's part of a collComm that is yet to be made. Dropping it closes it.
 pub struct Listener {
     context: Context,
-    /// `None` once closed.
-    raw: Option<Token>,
+    raw: Owned,
 }
 
 impl Listener {
     /// What `listen` gave.
     pub fn raw(&self) -> Opaque {
-        self.raw.map_or(null_mut(), |token| token.0)
+        self.raw.raw()
     }
 
     /// Waits in `connect` for the ranks behind `handles`, and then closes the listener.
@@ -146,7 +141,7 @@ impl Listener {
         self.connect_with(ctx, handles, rank)
     }
 
-    /// The same with the net table's `ctx`, as the host API of NCCL 2.30.7 does it.
+    /// Like [`Self::connect`], with the net table's `ctx`, as the host API of NCCL 2.30.7 passes it.
     pub fn connect_for_host_api(
         self,
         net: &crate::Context,
@@ -164,21 +159,26 @@ impl Listener {
     ) -> Result<CollComm> {
         let mut handles: Vec<_> = handles.iter().copied().map(Handle::from).collect();
         let mut pointers: Vec<_> = handles.iter_mut().map(Handle::as_mut_ptr).collect();
-        let (table, ranks, mut raw) = (self.context.table(), handles.len(), null_mut());
+        let (table, ranks) = (self.context.table(), handles.len());
         // SAFETY: there are that many handles, the listener is open, and `raw` is a local.
-        unsafe {
-            let pointers = pointers.as_mut_ptr();
-            table.connect(ctx, pointers, ranks as c_int, rank as c_int, self.raw(), &mut raw)
-        }?;
-        require(!raw.is_null(), "connect", "gave no collComm")?;
-        let comm = CollComm::new(&self.context, Token(raw), rank, ranks);
+        let raw = Owned::create("connect", "gave no collComm", |raw| unsafe {
+            table.connect(
+                ctx,
+                pointers.as_mut_ptr(),
+                ranks as c_int,
+                rank as c_int,
+                self.raw(),
+                raw,
+            )
+        })?;
+        let comm = CollComm::new(&self.context, raw, rank, ranks);
         handles.iter().try_for_each(|handle| handle.check_bounds("connect"))?;
         self.release().map(|()| comm)
     }
 
     fn release(&mut self) -> Result<()> {
         // SAFETY: the listener came from `listen`, and this runs once.
-        self.raw.take().map_or(Ok(()), |raw| unsafe { self.context.table().close_listen(raw.0) })
+        self.raw.release(|raw| unsafe { self.context.table().close_listen(raw) })
     }
 }
 

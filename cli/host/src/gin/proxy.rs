@@ -6,18 +6,15 @@ use std::ptr::null_mut;
 use super::raw::Table;
 use super::{CollComm, Signal, Transfer, Version, Window};
 use crate::Result;
-use crate::comm::STALE_INT;
 use crate::error::require;
-use crate::plugin::Token;
-use crate::raw::{Opaque, STALE};
+use crate::opaque::{Opaque, Owned, STALE, STALE_INT, Token};
 
 /// What NCCL's proxy thread holds: a context of the plugin's, and the requests outstanding on it.
 ///
-/// Dropping it destroys the context and forgets the requests. Gin v11 has no contexts and no
-/// streams; there the collComm stands in for all of them.
+/// Dropping it destroys the context and forgets the requests. Gin v11 and v12 have no contexts,
+/// so there the collComm stands in for one.
 pub struct Proxy {
-    /// `None` once destroyed.
-    raw: Option<Token>,
+    raw: Owned,
     outstanding: Vec<Token>,
     comm: CollComm,
 }
@@ -32,12 +29,12 @@ impl Proxy {
             unsafe { comm.table().create_context(comm.raw(), streams, &mut raw) }?;
             require(raw != STALE && !raw.is_null(), "createContext", "gave no context")?;
         }
-        Ok(Self { raw: Some(Token(raw)), outstanding: Vec::new(), comm: comm.clone() })
+        Ok(Self { raw: Owned::new(raw), outstanding: Vec::new(), comm: comm.clone() })
     }
 
     /// What `createContext` gave.
     pub fn raw(&self) -> Opaque {
-        self.raw.map_or(null_mut(), |token| token.0)
+        self.raw.raw()
     }
 
     /// How many requests have not been seen to finish.
@@ -125,7 +122,7 @@ impl Proxy {
         unsafe { self.comm.table().progress(self.raw()) }
     }
 
-    /// What `queryLastError` says, where NCCL would ask.
+    /// What `queryLastError` says, or `None` if NCCL would not call it on this table.
     pub fn has_error(&self) -> Result<Option<bool>> {
         let table = self.comm.table();
         let context = match table.version() {
@@ -146,9 +143,11 @@ impl Proxy {
 
     fn release(&mut self) -> Result<()> {
         let table = self.comm.table();
-        let created = self.raw.take().filter(|_| table.version() > Version::Gin12);
+        if table.version() <= Version::Gin12 {
+            return Ok(());
+        }
         // SAFETY: the context came from `createContext`, and this runs once.
-        created.map_or(Ok(()), |raw| unsafe { table.destroy_context(raw.0) })
+        self.raw.release(|raw| unsafe { table.destroy_context(raw) })
     }
 }
 

@@ -10,16 +10,14 @@
 
 use std::ffi::{c_int, c_void};
 use std::fmt;
-use std::path::Path;
 use std::ptr::null_mut;
 use std::str::FromStr;
 
-use libloading::os::unix::Library;
 use nccl_sys::*;
 
 use super::{Signal, Transfer};
-use crate::dispatch::{self, call, member};
-use crate::raw::{Opaque, string};
+use crate::dispatch::{call, member, table};
+use crate::opaque::Opaque;
 use crate::{Error, Result};
 
 /// One of the tables that carry GIN's proxy mode.
@@ -74,15 +72,6 @@ impl FromStr for Version {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Members {
-    Gin11(*const ncclGin_v11_t),
-    Gin12(*const ncclGin_v12_t),
-    Gin13(*const ncclGin_v13_t),
-    Rma14(*const ncclRma_v14_t),
-    Rma15(*const ncclRma_v15_t),
-}
-
 /// Gives [`member`] and [`call`] the list of all versions.
 macro_rules! in_every_version {
     ($macro:ident($($before:tt)*) $($after:tt)*) => {
@@ -105,49 +94,17 @@ pub struct Offer {
     pub fd: Option<c_int>,
 }
 
-/// An open library and one of its tables. Dropping it calls `dlclose`.
-pub struct Table {
-    members: Members,
-    version: Version,
-    _library: Library,
+table! {
+    Gin11: ncclGin_v11_t,
+    Gin12: ncclGin_v12_t,
+    Gin13: ncclGin_v13_t,
+    Rma14: ncclRma_v14_t,
+    Rma15: ncclRma_v15_t,
 }
 
-// SAFETY: the table is only read, and NCCL too calls its members from many threads.
-unsafe impl Send for Table {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Table {}
-
 impl Table {
-    /// Opens the library at `path` with NCCL's flags, and finds the table.
-    ///
-    /// # Safety
-    /// The library is sound to load, and its table is what its name says.
-    pub unsafe fn load(path: &Path, version: Version) -> Result<Self> {
-        // SAFETY: the caller vouches for the library.
-        let (library, address) = unsafe { dispatch::open(path, version.symbol()) }?;
-        let members = match version {
-            Version::Gin11 => Members::Gin11(address.cast()),
-            Version::Gin12 => Members::Gin12(address.cast()),
-            Version::Gin13 => Members::Gin13(address.cast()),
-            Version::Rma14 => Members::Rma14(address.cast()),
-            Version::Rma15 => Members::Rma15(address.cast()),
-        };
-        Ok(Self { members, version, _library: library })
-    }
-
-    /// Which table this is.
-    pub fn version(&self) -> Version {
-        self.version
-    }
-
-    /// The table's name.
-    pub fn name(&self) -> Option<String> {
-        let name = member!(self.name, |name| name);
-        // SAFETY: a table's name is a C string.
-        unsafe { string(name) }
-    }
-
-    /// Those of the members that some release lets be NULL which this table has.
+    /// The names of the members that this table has filled, among those that some release of NCCL
+    /// allows to be NULL.
     pub fn optional_members(&self) -> Vec<&'static str> {
         let members = [
             member!(self.createContext, |f| f.map(|_| "createContext")),
@@ -165,16 +122,6 @@ impl Table {
         log: ncclDebugLogger_t,
     ) -> Result<()> {
         call!(self.init(ctx, comm_id, log))
-    }
-
-    /// `devices`.
-    pub unsafe fn devices(&self, count: *mut c_int) -> Result<()> {
-        call!(self.devices(count))
-    }
-
-    /// `getProperties`, into the struct of [`Version::properties_layout`].
-    pub unsafe fn get_properties(&self, device: c_int, properties: *mut c_void) -> Result<()> {
-        call!(self.getProperties(device, properties.cast()))
     }
 
     /// `listen`.
@@ -205,7 +152,8 @@ impl Table {
             Gin12 => (ctx, handles, ranks, rank, STREAMS, QUEUE_DEPTH, listener, comm))
     }
 
-    /// `createContext`, with nothing else configured. That of Gin v11 and v12 is not for proxy mode.
+    /// `createContext`, with only the number of streams set. Proxy mode does not use it in Gin v11
+    /// and v12.
     pub unsafe fn create_context(
         &self,
         comm: Opaque,
@@ -345,11 +293,6 @@ impl Table {
     /// `closeColl`.
     pub unsafe fn close_coll(&self, comm: Opaque) -> Result<()> {
         call!(self.closeColl(comm))
-    }
-
-    /// `closeListen`.
-    pub unsafe fn close_listen(&self, listener: Opaque) -> Result<()> {
-        call!(self.closeListen(listener))
     }
 
     /// `finalize`.

@@ -1,4 +1,4 @@
-//! One timed run of messages between the two ranks. Rank 0 holds the clock.
+//! One timed run of messages between the two ranks. Rank 0 does the timing.
 
 use std::time::{Duration, Instant};
 
@@ -14,12 +14,13 @@ use crate::ranks::Rank;
 pub struct Burst<'a> {
     pub test: &'a Test,
     pub buffers: &'a Buffers,
-    /// Which burst of the run this is.
+    /// The number of this burst in the run. It seeds the messages' contents.
     pub serial: u64,
 }
 
 impl Burst<'_> {
-    /// Rank 0 gives its times in microseconds: one per message of a ping-pong, or one for a stream.
+    /// Moves and checks the messages. Rank 0 returns its times in microseconds: one for each
+    /// message of a ping-pong, or one for a whole stream.
     pub fn run(&self, rank: &Rank, contestant: &mut dyn Contestant) -> Result<Vec<f64>> {
         let (me, other) = (rank.index, 1 - rank.index);
         let is_two_way = self.test.is_ping_pong();
@@ -57,7 +58,7 @@ impl Burst<'_> {
     fn lead(&self, rank: &Rank, contestant: &mut dyn Contestant) -> Result<Vec<f64>> {
         let test = self.test;
         let mut samples = Vec::with_capacity(test.messages);
-        // The clock starts before the other rank may, so that no work escapes it.
+        // The clock starts before the other rank is told to go, so that all work is timed.
         rank.peer.receive(&mut [0])?;
         let mut start = Instant::now();
         rank.peer.send(&[0])?;

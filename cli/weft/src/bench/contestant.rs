@@ -1,4 +1,4 @@
-//! The things that are timed, and their buffers.
+//! What a burst needs of a contestant, the buffers that it uses, and the bare socket.
 
 use std::slice;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ impl Buffers {
         Self::allocate(tests, |size| Ok(Arc::new(HostMemory::new(size)?)))
     }
 
-    /// On the first GPU, whose context is left current.
+    /// Allocates on the first GPU, and leaves that GPU's context current.
     pub fn on_gpu(tests: &[Test]) -> Result<Self> {
         Self::allocate(tests, |size| {
             Ok(Arc::new(GpuMemory::new(Gpu::open(0)?, size.next_multiple_of(GPU_PAGE_BYTES))?))
@@ -39,7 +39,7 @@ impl Buffers {
 
 /// A way to move the messages of a burst, each named by its index.
 pub trait Contestant {
-    /// What an error calls it.
+    /// The contestant's name in an error.
     fn name(&self) -> &'static str;
     /// Gets ready to receive one message, sends another, and waits for both.
     fn exchange(&mut self, test: &Test, send: Option<usize>, receive: Option<usize>) -> Result<()>;
@@ -49,7 +49,8 @@ pub trait Contestant {
     fn receive_all(&mut self, test: &Test) -> Result<()>;
 }
 
-/// The floor for any transport over TCP: no header, no handshake, one system call per try.
+/// The least that any transport over TCP can cost. It has no header and no handshake, and makes one
+/// system call for each try.
 pub struct BareSocket<'a> {
     pub socket: Socket,
     pub buffers: &'a Buffers,

@@ -1,4 +1,4 @@
-//! Connections by the thousand.
+//! Thousands of connections, for timing set-up and for standing idle.
 
 use anyhow::Result;
 use weft_host::Context;
@@ -12,9 +12,9 @@ use crate::ranks::Rank;
 /// How many pairs are made at once.
 const BATCH: usize = 64;
 
-/// Pairs of connections, one each way, that have each carried a checked message: a plugin that
-/// connects or allocates lazily has paid by then. They all register the same host buffers, as
-/// NCCL's connections for send and receive do.
+/// Pairs of connections, one each way. Each has carried a checked message, so a plugin that
+/// connects or allocates lazily has done so. They all register the same host buffers, as NCCL's
+/// connections for send and receive do.
 pub struct Crowd {
     batches: Vec<PluginLink>,
     buffers: Buffers,
@@ -26,7 +26,7 @@ impl Crowd {
         Ok(Self { batches: Vec::new(), buffers: Buffers::new(&[greetings(BATCH)])?, pairs: 0 })
     }
 
-    /// Adds pairs, together with the other rank.
+    /// Adds that many pairs. The other rank must make the same call.
     pub fn add(
         &mut self,
         pairs: usize,
@@ -57,7 +57,7 @@ impl Crowd {
     }
 }
 
-/// One message on each of so many connections.
+/// A test that sends one message on each of the `connections`.
 fn greetings(connections: usize) -> Test {
     Test { measure: Measure::Setup, size: SMALLEST, messages: connections, window: 1, connections }
 }

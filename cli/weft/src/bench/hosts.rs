@@ -1,7 +1,7 @@
 //! Where the ranks run: both here, or one here and one under a `weft bench` on another host.
 //!
-//! Each side works out the whole run from its own command line. What crosses the network is only
-//! compared with that, so it can name no file, variable or size.
+//! Each side works out the whole run from its own command line. What the other side sends is only
+//! compared with that, so it cannot make this side use any file, variable or size.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
@@ -21,13 +21,14 @@ use crate::ranks::Seat;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAX_MESSAGE_BYTES: u64 = 1 << 20;
-/// How long a new connection has to say who it is, and a failing side to say why.
+/// How long a new connection has to say who it is, and how long a failing side has to say why.
 const BRIEF: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 pub struct Meeting {
-    /// Wait here for a run with --connect and the same options, but for paths, --env and --device
+    /// Wait for a `weft bench --connect` that has the same options. Paths, --env and --device may
+    /// differ
     #[arg(long, value_name = "ADDRESS:PORT", conflicts_with = "connect")]
     listen: Option<String>,
     /// Run against a `weft bench --listen`, and print the figures
@@ -39,9 +40,9 @@ pub struct Meeting {
 #[derive(Serialize, Deserialize)]
 struct Hello {
     weft_bench: String,
-    /// The connecting side's starts each of its later connections.
+    /// The connecting side chooses it, and sends it first on each of its later connections.
     token: [u8; 16],
-    /// By the name of the flag.
+    /// The options that both sides must share, by the name of the flag.
     terms: Value,
 }
 
@@ -52,7 +53,7 @@ pub struct Hosts(Option<Other>);
 
 struct Other {
     control: TcpStream,
-    /// On the listening side.
+    /// Only the listening side has one.
     listener: Option<TcpListener>,
     token: [u8; 16],
     outcome: Receiver<Outcome>,
@@ -97,17 +98,18 @@ impl Hosts {
         1 + usize::from(self.0.is_some())
     }
 
-    /// Whether rank 0, which holds the clock, is on the other host.
+    /// Whether this is the listening side. Rank 0, which does the timing, is then on the other
+    /// host.
     pub fn is_listening(&self) -> bool {
         self.0.as_ref().is_some_and(|other| other.listener.is_some())
     }
 
-    /// It is set when the other host fails or goes.
+    /// An alarm that is set when the other host fails or disconnects.
     pub fn alarm(&self) -> Alarm {
         self.0.as_ref().map(|other| other.alarm.clone()).unwrap_or_default()
     }
 
-    /// This host's part of the next pair of ranks.
+    /// The seats on this host for the next pair of ranks.
     pub fn seats(&self) -> Result<Vec<Seat>> {
         let Some(other) = &self.0 else {
             return Seat::pair();
@@ -124,7 +126,7 @@ impl Hosts {
             return result;
         };
         let ours: Outcome = result.as_ref().map(drop).map_err(|error| format!("{error:#}"));
-        // If it is gone, its outcome says so.
+        // If the other host is gone, the outcome that is awaited below says so.
         let _ = send(&other.control, &ours);
         let theirs = other.outcome.recv_timeout(if ours.is_ok() { other.patience } else { BRIEF });
         match (ours, theirs) {
@@ -184,7 +186,7 @@ impl Hello {
     }
 }
 
-/// Waits for as long as it takes, and passes over whatever else connects.
+/// Waits without a limit for a `weft bench --connect`, and ignores whatever else connects.
 fn await_hello(listener: &TcpListener) -> Result<(TcpStream, Hello)> {
     eprintln!("Listening on {}", listener.local_addr()?);
     loop {
@@ -218,7 +220,7 @@ fn send(mut control: &TcpStream, message: &impl Serialize) -> Result<()> {
     Ok(control.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
 }
 
-/// Reads no further than the message's line.
+/// Reads one message, and no byte beyond its line.
 fn receive<T: DeserializeOwned>(control: &TcpStream, patience: Option<Duration>) -> Result<T> {
     control.set_read_timeout(patience)?;
     let mut line = String::new();

@@ -16,7 +16,8 @@ pub const SOCKET: &str = "socket";
 /// The options of a benchmark that compares plugins.
 #[derive(Clone, clap::Args)]
 pub struct Lineup {
-    /// Another plugin to compare with. It may be given many times [default name: from the file's]
+    /// Another plugin to compare with. It may be given many times. The default name comes from the
+    /// file's name
     #[arg(long, value_name = "[NAME=]PATH")]
     peer: Vec<Peer>,
     /// Set a variable for the plugin of that name, or for all. It may be given many times
@@ -29,7 +30,7 @@ pub struct Lineup {
 pub struct Entrant {
     pub name: String,
     pub path: PathBuf,
-    /// What is set for its processes alone.
+    /// The variables that are set for this plugin's processes alone.
     pub env: BTreeMap<String, String>,
 }
 
@@ -61,7 +62,8 @@ impl Lineup {
     /// Enters the first peer a second time, as the last one, with this `name` and one variable.
     /// Returns whether it did, which needs a peer and a `name` that is still free.
     pub fn repeat_first_peer(&mut self, name: &str, variable: &str, value: &str) -> bool {
-        let is_free = self.peer.iter().all(|peer| peer.name.as_deref() != Some(name));
+        let named = |peer: &Peer| peer.name.clone().unwrap_or_else(|| name_of(&peer.path));
+        let is_free = self.peer.iter().all(|peer| named(peer) != name);
         let Some(first) = self.peer.first().filter(|_| is_free) else { return false };
         let (name, variable, value) = (Some(name.to_owned()), variable.into(), value.into());
         self.peer.push(Peer { name: name.clone(), path: first.path.clone() });
@@ -91,7 +93,7 @@ impl Lineup {
         Ok(entrants)
     }
 
-    /// A setting for one plugin beats a setting for all.
+    /// A setting for one plugin overrides a setting for all.
     fn apply_settings(&self, entrants: &mut [Entrant]) -> Result<()> {
         let names: Vec<_> = entrants.iter().map(|entrant| entrant.name.clone()).collect();
         let mut settings: Vec<_> = self.env.iter().collect();

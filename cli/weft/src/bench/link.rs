@@ -41,7 +41,8 @@ impl PluginLink {
         Self::connect_each(&[context], device, peer, buffers)
     }
 
-    /// The same for each of `contexts`, all at once: every unfinished call is retried in turn.
+    /// Like [`Self::connect`], with one pair for each of `contexts`. All are made at once, by
+    /// retrying every unfinished call in turn.
     pub fn connect_each(
         contexts: &[&Context],
         device: i32,
@@ -190,8 +191,8 @@ struct Flight {
     flushing: VecDeque<Request>,
 }
 
-/// NCCL's loop. In each pass a connection posts one message if its window has room and the plugin
-/// takes it, and otherwise tests its oldest request alone.
+/// Runs NCCL's loop until the burst is done. In each pass, a connection posts one message if its
+/// window has room and the plugin accepts it. Otherwise it tests only its oldest request.
 fn pipeline<C: Deref<Target = Comm>>(
     lanes: &[Lane<C>],
     test: &Test,

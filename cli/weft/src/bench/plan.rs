@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::size::Size;
 
-/// A burst holds about this much, so that every message can have memory of its own.
+/// A burst moves at most about this many bytes, so that every message can have memory of its own.
 const BURST_BYTES: usize = 64 << 20;
 const MAX_BURST_MESSAGES: usize = 512;
 /// NCCL receives into a whole pipeline step, however small the message.
@@ -32,19 +32,19 @@ pub struct Plan {
     /// Messages in flight on each connection, or receives posted ahead
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u8).range(1..=32))]
     window: u8,
-    /// Where the messages lie. The GPU is the first that is visible
+    /// The memory that holds the messages. `gpu` means the first visible GPU
     #[arg(long, value_name = "MEMORY", default_value = "host")]
     pub buffers: Place,
     /// Flush each receive into GPU memory, as NCCL does before Hopper and on Grace
     #[arg(long)]
     pub flush: bool,
-    /// How many peers send to one
+    /// How many peers send to one rank, in the measure `peers`
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..=256))]
     fan_in: u16,
     /// Numbers of connections, each way, at which set-up is timed
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', default_value = "2048", value_parser = value_parser!(u32).range(1..=1 << 20))]
     connections: Vec<u32>,
-    /// Rounds of set-up, each in new processes
+    /// Rounds of the measure `setup`, each in new processes
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
     setup_rounds: u16,
     /// Numbers of idle connections, each way, beside which latency is timed
@@ -57,7 +57,8 @@ pub struct Plan {
 pub enum Measure {
     /// One-way latency: half a ping-pong, in which the next receive is posted just before each send
     Latency,
-    /// The same with a window of receives posted ahead, which is filled up just after each send
+    /// One-way latency with a window of receives posted ahead, which is refilled just after each
+    /// send
     Ahead,
     /// Time per message of a one-way stream
     Stream,
@@ -101,12 +102,14 @@ pub struct Test {
     pub messages: usize,
     /// Messages in flight on each connection.
     pub window: usize,
-    /// The connections that share the messages; for [`Measure::Idle`], those that stand by.
+    /// The number of connections that share the messages. For [`Measure::Idle`], it is the number
+    /// that stand idle.
     pub connections: usize,
 }
 
 impl Plan {
-    /// The tests, in heats. Only the processes of one heat live at a time.
+    /// The tests, in groups that are called heats. Only the processes of one heat are alive at a
+    /// time.
     pub fn heats(&self) -> Vec<Vec<Test>> {
         let by_size = |measure, window, defaults: [Size; 2]| {
             let sizes = if self.sizes.is_empty() { defaults.into() } else { self.sizes.clone() };
@@ -174,8 +177,8 @@ impl Test {
         start..start + self.size.0
     }
 
-    /// What the receive of message `index` offers. With one receive posted at a time it may reach
-    /// over the later slots, which are still empty.
+    /// The range that the receive of message `index` offers. If one receive is posted at a time,
+    /// the range may cover later slots, which are still empty.
     pub fn capacity(&self, index: usize) -> Range<usize> {
         let slot = self.slot(index);
         let least = if self.is_ping_pong() { STEP_BYTES } else { 0 };

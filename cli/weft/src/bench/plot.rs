@@ -19,7 +19,7 @@ const BAR_WIDTH: f64 = 240.0;
 const BAR_HEIGHT: f64 = 15.0;
 const GROUP_GAP: f64 = 9.0;
 const LINE_HEIGHT: f64 = 20.0;
-/// How far apart the groups on one scale may be.
+/// The greatest ratio between two groups that share a scale.
 const SHARED_RANGE: f64 = 5.0;
 
 pub struct Plot {
@@ -31,9 +31,10 @@ pub struct Plot {
     pub panels: Vec<Panel>,
 }
 
-/// Its groups share a scale, unless they are as far apart as sizes of message can be.
+/// Groups of bars under one title. They share a scale, unless they differ by more than
+/// [`SHARED_RANGE`].
 pub struct Panel {
-    /// With the unit.
+    /// The title includes the unit.
     pub title: String,
     pub groups: Vec<Group>,
 }
@@ -57,7 +58,7 @@ impl Plot {
         written.with_context(|| format!("cannot write the plot to {}", path.display()))
     }
 
-    /// Draws all that is above the panels, and says where that ends.
+    /// Draws the title, the notes and the key, and returns the y at which they end.
     fn head(&self, svg: &mut String) -> Result<f64, fmt::Error> {
         let (mut x, mut y) = (MARGIN, MARGIN + 12.0);
         text(svg, x, y, r#"font-size="17" font-weight="bold""#, &self.title)?;
@@ -80,7 +81,7 @@ impl Plot {
 }
 
 impl Panel {
-    /// Says where it ends.
+    /// Draws the panel, and returns the y at which it ends.
     fn draw(&self, svg: &mut String, x: f64, mut y: f64) -> Result<f64, fmt::Error> {
         text(svg, x, y + 16.0, r#"font-size="13" font-weight="bold""#, &self.title)?;
         let mut scales: Vec<_> = self.groups.iter().map(Group::reach).collect();

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
-/// The first source is exact. The second may lag, but every kernel has it.
+/// The resident memory of this process. `smaps_rollup` is exact, but the /proc of a sandbox may
+/// lack it. The figure in `status` may lag.
 pub fn resident_kib() -> Result<f64> {
     let field = |path, name| {
         let text = fs::read_to_string(path).ok()?;
@@ -23,15 +24,16 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
-/// The core on which a rank starts each burst, so that every contestant has the same two, and its
-/// ranks do not wake on one. The rank is not bound to it, since a plugin's threads would be too.
+/// The core on which a rank starts each burst. So every contestant starts on the same two cores,
+/// and its ranks never wake on the same one. The rank is not bound to the core, since the plugin's
+/// threads would inherit that.
 pub struct Core {
     allowed: CpuSet,
     own: CpuSet,
 }
 
 impl Core {
-    /// From the last of the allowed ones, since the first take most interrupts.
+    /// Chooses among the last of the allowed cores, since the first ones take most interrupts.
     pub fn of_rank(index: usize) -> Option<Self> {
         let allowed = sched_getaffinity(None).ok()?;
         let siblings = |cpu| {
@@ -47,7 +49,7 @@ impl Core {
         Some(Self { allowed, own })
     }
 
-    /// Moves this thread there, if the system lets it.
+    /// Moves this thread to the core, if the system allows it.
     pub fn enter(&self) {
         let _ = sched_setaffinity(None, &self.own);
         let _ = sched_setaffinity(None, &self.allowed);

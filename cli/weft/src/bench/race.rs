@@ -22,9 +22,10 @@ use super::report::{Kind, Metric, Profile, Report, Row, Series};
 use super::simulator;
 use crate::ranks::Crew;
 
-/// A sleeping contestant that takes more of a core than this is reported.
+/// The report names a contestant that uses more than this share of a core between its turns.
 const RESTLESS_SHARE: f64 = 0.1;
-/// A shorter sleep spans no other's turn, and is mostly the cost of waking.
+/// A shorter sleep is not counted. No other contestant ran during it, and its CPU time is mostly
+/// the cost of waking.
 const LEAST_REST_US: f64 = 5000.0;
 
 #[derive(clap::Args)]
@@ -49,15 +50,16 @@ pub struct Options {
 struct Race<'a> {
     options: &'a Options,
     hosts: &'a Hosts,
-    /// The plugins, and then the bare socket if the buffers suit it.
+    /// The plugins, and then the bare socket if the buffers are in host memory.
     runners: Vec<Runner>,
-    /// How many of those are plugins.
+    /// How many of the runners are plugins.
     plugins: usize,
     counts_operations: bool,
     bar: ProgressBar,
     /// How many bursts there have been.
     serial: u64,
-    /// What the ranks have printed. Many processes say the same.
+    /// The lines of log that have been shown. Many processes print the same line, which is shown
+    /// once.
     shown: HashSet<String>,
 }
 
@@ -99,7 +101,8 @@ fn measure(options: &Options, entrants: Vec<Entrant>, hosts: &Hosts) -> Result<R
     if plan.buffers == Place::Host {
         runners.push(Runner::new(SOCKET.into(), None, BTreeMap::new()));
     }
-    // The counts are of a whole network, so two commands could not tell whose they are.
+    // The simulator counts for a whole network, so two commands could not tell their operations
+    // apart.
     let counting = simulator::profile().filter(|_| hosts.count() == 1);
     let counting = counting.map(|_| simulator::nic_operations());
     let mut race = Race {
@@ -138,7 +141,7 @@ fn measure(options: &Options, entrants: Vec<Entrant>, hosts: &Hosts) -> Result<R
 }
 
 impl Race<'_> {
-    /// How many of the runners take `test`.
+    /// How many of the runners take part in `test`.
     fn field(&self, test: &Test) -> usize {
         if test.measure == Measure::Idle { self.plugins } else { self.runners.len() }
     }
@@ -227,7 +230,7 @@ impl Race<'_> {
         Ok(rows)
     }
 
-    /// The cost of starting, and then at each checkpoint the cost per pair so far.
+    /// Returns the cost of starting, and then for each checkpoint the cost per pair up to it.
     fn set_up(&mut self, runner: usize, checkpoints: &[usize]) -> Result<Vec<Cost>> {
         let mut team = self.start(runner, &[])?;
         let (identity, start): (Identity, Cost) = team.crew.answer()?;
@@ -240,7 +243,8 @@ impl Race<'_> {
             let cost: Cost = team.crew.ask(&(pairs - made))?;
             (made, time_us, memory_kib) =
                 (pairs, time_us + cost.time_us, memory_kib + cost.memory_kib);
-            // A few pairs may fit in pages that are resident already, and a ratio needs a divisor.
+            // A few pairs may fit in pages that are resident already, and a ratio must not divide
+            // by zero.
             let [time_us, memory_kib] =
                 [time_us, memory_kib.max(1.0)].map(|sum| sum / pairs as f64);
             costs.push(Cost { time_us, memory_kib });
@@ -306,7 +310,8 @@ impl Race<'_> {
     }
 }
 
-/// Each goes first in turn, and the direction changes, so that none always follows the same one.
+/// The order of the contestants in a round. Each goes first in turn, and the direction alternates,
+/// so that no contestant always follows the same other.
 fn order(field: usize, round: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..field).collect();
     order.rotate_left(round / 2 % field);

@@ -1,4 +1,4 @@
-//! What each of a contestant's two processes does: get ready, then sleep until it is their turn.
+//! What each of a contestant's two processes does. It connects, and then sleeps between its turns.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -19,17 +19,17 @@ use crate::ranks::Rank;
 /// The hidden command that runs a rank.
 pub const COMMAND: &str = "bench-rank";
 
-/// What a pair of ranks is for.
+/// What a pair of ranks is to do.
 #[derive(Serialize, Deserialize)]
 pub struct Job {
-    /// None for the bare socket.
+    /// The plugin's path, or `None` for the bare socket.
     pub plugin: Option<PathBuf>,
     pub table: u8,
     pub device: u16,
     pub buffers: Place,
     pub flush: bool,
     pub verbose: bool,
-    /// They all need the same connections. With none, the ranks time set-up.
+    /// Tests that all need the same connections. If there are none, the ranks time set-up.
     pub tests: Vec<Test>,
 }
 
@@ -53,15 +53,16 @@ pub struct Turn {
 /// The answer to a [`Turn`].
 #[derive(Serialize, Deserialize)]
 pub struct Times {
-    /// Only rank 0 has any.
+    /// The times of the burst. Only rank 0 has any.
     pub samples_us: Vec<f64>,
-    /// How long the rank slept before, and how much CPU time its other threads took meanwhile.
+    /// How long the rank slept before this turn, and how much CPU time its other threads used
+    /// meanwhile.
     pub rest_us: f64,
     pub rest_cpu_us: f64,
 }
 
-/// In set-up, the answer to an order for so many more pairs. That of starting comes with the
-/// [`Identity`].
+/// The time and memory of a step of set-up. It answers each order for more pairs, and the cost of
+/// starting comes with the [`Identity`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Cost {
     pub time_us: f64,
@@ -103,7 +104,7 @@ fn race_plugin(
         Measure::Idle => (1, test.connections),
         _ => (test.connections, 0),
     };
-    // To rank 0, each communicator of rank 1 is a peer.
+    // Rank 0 sees each communicator of rank 1 as a separate peer.
     let peers = if test.measure == Measure::Peers && rank.index == 1 { lanes } else { 1 };
     let mut contexts = vec![context];
     for id in 2..=peers as u64 {
@@ -137,7 +138,8 @@ fn take_turns(rank: &mut Rank, buffers: &Buffers, contestant: &mut dyn Contestan
     }
 }
 
-/// Starting is all from loading the library to the first pair's messages.
+/// Times the start, from loading the library to the first pair's messages, and then each order for
+/// more pairs.
 fn time_setup(rank: &mut Rank, job: &Job, path: &Path) -> Result<()> {
     let (device, mut crowd) = (job.device.into(), Crowd::new()?);
     let ((context, identity), cost) = cost_of(rank, |rank| {

@@ -1,4 +1,4 @@
-//! What the EFA simulator or the emulated device tells of a run on it.
+//! Asks the EFA simulator or the emulated device about a run on it, and controls the device.
 
 use std::env;
 use std::process::Command;
@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 use libloading::os::unix::Library;
 
-/// The counts of work that a NIC started.
+/// The simulator's counters of the operations that a NIC has started.
 const OPERATIONS: [&str; 3] = ["sends", "writes", "reads"];
 
 /// The machine that is simulated, under `scripts/on-sim` or `scripts/on-device`.
@@ -17,7 +17,7 @@ pub fn profile() -> Option<String> {
 
 /// Whether the rig is the emulated device, on which libfabric's real provider runs.
 pub fn is_device() -> bool {
-    // Inside `on-device`, `on-sim` puts the simulator in the provider's place by the second.
+    // An `on-sim` inside `on-device` replaces the real provider, by setting FI_PROVIDER_PATH.
     env::var_os("EFA_DEVICE_SOCKET").is_some() && env::var_os("FI_PROVIDER_PATH").is_none()
 }
 
@@ -60,8 +60,9 @@ pub struct Stepper {
     rung: extern "C" fn() -> Rung,
 }
 
-/// What the queues of all NICs have been given between two looks, as the device declares it. A
-/// queue that was rung several times between them counts once.
+/// What has been posted to the queues of all NICs between two calls of [`Stepper::look`]. A queue
+/// whose doorbell was rung several times counts once. The layout is that of the device's own
+/// struct.
 #[repr(C)]
 pub struct Rung {
     pub send_queues: u64,
@@ -81,13 +82,13 @@ impl Stepper {
         Ok(Self { step, rung })
     }
 
-    /// What has been rung since the last look.
+    /// Returns what has been posted since the last call.
     pub fn look(self) -> Rung {
         (self.rung)()
     }
 
-    /// Takes one step, of which a packet's trip takes `trip_steps`. Nothing then moves until the
-    /// next step, or until [`settle`].
+    /// Advances the NICs by one step. A packet's trip takes `trip_steps` steps. Nothing then moves
+    /// until the next step, or until [`settle`].
     pub fn step(self, trip_steps: u8) {
         (self.step)(trip_steps.into());
     }

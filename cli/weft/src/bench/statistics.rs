@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The samples of one test and contestant, by round. A round has one per message for latency, and
-/// otherwise just one.
+/// The samples of one test and contestant, by round. A round of latency has one sample for each
+/// message, and any other round has just one.
 pub type Rounds = Vec<Vec<f64>>;
 
 /// One contestant's figure over another's, taken in each round: the median and the quartiles.
@@ -33,7 +33,7 @@ pub fn medians(rounds: &Rounds) -> Vec<f64> {
     rounds.iter().map(|samples| percentile(&mut samples.clone(), 50)).collect()
 }
 
-/// By nearest rank: the least of `values` that `percent` of them do not exceed.
+/// The percentile by nearest rank: the least of `values` that `percent` of them do not exceed.
 pub fn percentile(values: &mut [f64], percent: usize) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() * percent).div_ceil(100) - 1]

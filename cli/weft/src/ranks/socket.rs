@@ -6,8 +6,8 @@ use std::thread;
 
 use anyhow::{Context, Result, bail};
 
-/// Calls `poll` until it gives a value. It yields only after many tries, so that on an idle
-/// machine it is a pure busy loop, and on a full one the other rank gets to run.
+/// Calls `poll` until it returns a value. It yields only after many tries. So on an idle machine it
+/// is a pure busy loop, and on a full machine the other rank still gets to run.
 pub fn spin<T>(mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     loop {
         for _ in 0..256 {

@@ -18,10 +18,10 @@ pub struct Job {
     pub table: u8,
     pub device: u16,
     pub rounds: u16,
-    /// What GIN and the net table both do, between host buffers.
+    /// The tests that run through both GIN and the net table, between host buffers.
     pub tests: Vec<Test>,
     pub signals: usize,
     pub contexts: u8,
-    /// How many GPUs there are, if the signals are to lie on them.
+    /// The number of GPUs, if the signals' window is to be in GPU memory.
     pub gpus: Option<usize>,
 }

@@ -1,4 +1,5 @@
-//! What is timed over GIN. Every wait is NCCL's loop: test all requests, and call progress once.
+//! The puts and the signals that are timed. Every wait is NCCL's loop, which tests all requests and
+//! calls progress once.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,10 +13,11 @@ use crate::bench::plan::Test;
 use crate::ranks::spin;
 
 const WORD_BYTES: usize = size_of::<u64>();
-/// A look at GPU memory is a copy, which would slow down what it watches if it came every turn.
+/// Reading GPU memory takes a copy, which would slow the signals down if it were made in every
+/// turn.
 const GPU_LOOK_INTERVAL: Duration = Duration::from_micros(100);
 
-/// Turns until every request is done.
+/// Runs the proxy's loop until every request is done.
 fn drain(proxy: &mut Proxy) -> Result<()> {
     spin(|| Ok(proxy.turn().map(|()| (proxy.outstanding() == 0).then_some(()))?))
 }
@@ -79,7 +81,8 @@ impl Contestant for GinLink {
         if receive.is_some() {
             self.wait_for(1)?;
         }
-        // A kernel waits for signals only, but the next burst will rewrite the sources.
+        // A kernel would wait only for signals. But the next burst rewrites the sources, so the
+        // puts must be done.
         if send == Some(test.messages - 1) { drain(&mut self.proxy) } else { Ok(()) }
     }
 
@@ -114,7 +117,7 @@ pub struct Flood {
 }
 
 impl Flood {
-    /// `memory` starts with `words` zeroed words.
+    /// The first `words` words of `memory` must be zero.
     pub fn new(
         comm: &CollComm,
         memory: &Arc<dyn Memory>,
@@ -131,7 +134,7 @@ impl Flood {
         })
     }
 
-    /// Sends `signals`, to each of the first `words` in turn.
+    /// Sends that many signals, to each of the first `words` words in turn.
     pub fn send(&mut self, signals: usize, words: usize) -> Result<()> {
         let mut unsent = 0..signals;
         spin(|| {

@@ -1,7 +1,7 @@
 //! `weft bench gin`: put-with-signal beside send and receive, and the rate of signals.
 //!
-//! One pair of processes does all that needs host windows. Settings are read once per process, so
-//! signals into a GPU window take two more pairs, one with batching and one without.
+//! One pair of processes measures all that uses host windows. The plugin reads its settings once in
+//! a process, so signals into a GPU window take two more pairs, one with batching and one without.
 
 mod job;
 mod link;
@@ -38,7 +38,8 @@ pub struct Options {
     /// Signals in each round
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = value_parser!(u32).range(1..))]
     signals: u32,
-    /// NCCL's GIN contexts. Its proxy posts one operation for each in a turn
+    /// The number of NCCL's GIN contexts. In each turn its proxy posts one operation for each
+    /// context
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u8).range(1..))]
     contexts: u8,
     /// Leave out GPU windows

@@ -1,4 +1,4 @@
-//! What each of the two processes does. Rank 0 holds the clock.
+//! What each of the two processes does. Rank 0 does the timing.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -23,12 +23,12 @@ const SIGNAL_WINDOW_BYTES: usize = 2 << 20;
 /// NCCL leaves this many requests outstanding on a context, times `maxRecvs`.
 const REQUESTS: usize = 32;
 
-/// What a rank found. Only rank 0's has times.
+/// What a rank has measured. Only rank 0 has times.
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
     pub device_name: String,
     pub log: Vec<String>,
-    /// By test: GIN's times, then the net table's.
+    /// For each test, GIN's times and then the net table's.
     pub times: Vec<[Rounds; 2]>,
     /// For each of [`WORDS`], the time per signal.
     pub signals: [Rounds; WORDS.len()],

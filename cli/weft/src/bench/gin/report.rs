@@ -55,7 +55,7 @@ pub struct Batching {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum GpuSignals {
-    /// With the reason.
+    /// Why the GPU window was skipped.
     Skipped(String),
     Measured {
         is_stand_in: bool,

@@ -20,7 +20,7 @@ macro_rules! call {
     }};
 }
 
-/// The same, and fails if the call does.
+/// Like `call!`, and returns an error if the call fails.
 macro_rules! must {
     ($object:expr, $table:ident.$function:ident $arguments:tt) => {{
         let status = call!($object, $table.$function $arguments);
@@ -28,8 +28,8 @@ macro_rules! must {
     }};
 }
 
-/// An endpoint with its queue and its registered memory, in which places are offsets. It has at
-/// most one receive and one other operation under way.
+/// An endpoint with its completion queue and its registered memory. Methods take offsets into that
+/// memory. At most one receive and one other operation are under way.
 pub struct End {
     endpoint: *mut sys::fid_ep,
     cq: *mut sys::fid_cq,
@@ -37,7 +37,7 @@ pub struct End {
     memory: &'static HostMemory,
     descriptor: *mut c_void,
     key: u64,
-    /// For the receive, and for the other operation.
+    /// libfabric's contexts for the receive and for the other operation.
     contexts: [*mut c_void; 2],
     /// The other end: its number in `av`, the address of its memory, and the key to that.
     peer: (sys::fi_addr_t, u64, u64),
@@ -154,7 +154,7 @@ impl End {
         Ok(())
     }
 
-    /// Writes to the same place of the other end, which gets a completion only if there is `data`.
+    /// Writes to the same offset of the other end, which gets a completion only if there is `data`.
     pub fn write(&self, at: usize, len: usize, data: Option<u64>) -> Result<()> {
         let (bytes, local, context) = (self.span(at, len), self.descriptor, self.contexts[1]);
         let (to, there, key) = (self.peer.0, self.peer.1 + at as u64, self.peer.2);
@@ -171,7 +171,8 @@ impl End {
         Ok(())
     }
 
-    /// Reads the queue once, for no more than it must find: so many completions, up to two.
+    /// Reads the queue once, and fails unless it finds the `expected` completions, at most two. It
+    /// asks for no more than those.
     pub fn complete(&self, expected: usize) -> Result<()> {
         let mut entries = [sys::fi_cq_data_entry::default(); 2];
         let room = &mut entries[..expected.max(1)];

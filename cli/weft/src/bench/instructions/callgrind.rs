@@ -1,4 +1,4 @@
-//! Starts callgrind, and steers it from inside.
+//! Starts callgrind, and controls it from inside the program that it runs.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 const TUNABLES: &str = "glibc.cpu.x86_rep_movsb_threshold=0x7fffffff:\
     glibc.cpu.x86_rep_stosb_threshold=0x7fffffff";
 
-/// A command that runs `program` uncounted. Each [`Request::Dump`] writes `out.N`, from 1.
+/// A command that runs `program` under callgrind, with counting off at first. Each
+/// [`Request::Dump`] writes `out.N`, where N counts from 1.
 pub fn command(program: &Path, out: &Path) -> Command {
     let mut file = OsString::from("--callgrind-out-file=");
     file.push(out);
@@ -33,7 +34,8 @@ pub enum Request {
 }
 
 impl Request {
-    /// Does nothing outside valgrind, which looks for rotations that add up to none.
+    /// Sends the request. Valgrind recognises a series of rotations that add up to none, so outside
+    /// valgrind this does nothing.
     pub fn send(self) {
         let arguments = [self as usize, 0, 0, 0, 0, 0];
         #[cfg(target_arch = "x86_64")]

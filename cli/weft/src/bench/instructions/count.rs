@@ -1,4 +1,4 @@
-//! Reads what callgrind writes, and says whose each instruction is.
+//! Reads callgrind's dumps, and assigns each instruction to the plugin, to libfabric or to neither.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,20 +12,21 @@ const RUNTIME: [&str; 8] =
 /// libfabric, and rdma-core beneath it.
 const LIBFABRIC: [&str; 3] = ["libfabric.so", "libefa.so", "libibverbs.so"];
 
-/// What a plugin executed, and libfabric for it.
+/// The instructions that a plugin executed, and that libfabric executed for it.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Count {
-    /// In its own file, and in its calls to the C and C++ runtime with all that they call.
+    /// Those in the plugin's file, and in its calls to the C and C++ runtime with all that they
+    /// call.
     pub own: f64,
-    /// In its own file alone.
+    /// Those in the plugin's file alone.
     pub own_object: f64,
-    /// In libfabric and rdma-core, and in their calls to the runtime.
+    /// Those in libfabric and rdma-core, and in their calls to the runtime.
     pub libfabric: f64,
     /// `own` plus `libfabric`.
     pub total: f64,
-    /// In its calls to other files, which are left out of `own`.
+    /// Those in the plugin's calls to other files, by file. They are left out of `own`.
     pub excluded: BTreeMap<String, f64>,
-    /// How often it called each function of libfabric.
+    /// How often the plugin called each function of libfabric.
     pub libfabric_calls: BTreeMap<String, f64>,
 }
 

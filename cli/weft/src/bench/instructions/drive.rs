@@ -15,10 +15,12 @@ use crate::bench::plan::STEP_BYTES;
 use crate::bench::simulator;
 use crate::child::Parent;
 
-/// Whole steps that each connection carries first. Weft times the first 16 writes of each lane.
+/// Each connection first carries this many messages of a whole pipeline step, because Weft times
+/// the first 16 writes of each lane.
 const OPENING_MESSAGES: usize = 20;
 
-/// Is asked for each case twice: to warm up, and then to count it and reply with its tally.
+/// The child's `main`. It is asked for each case twice: first to warm up, and then to run it under
+/// count and answer with the tally.
 pub fn run(parent: &mut Parent) -> Result<()> {
     let job: Job = parent.order()?;
     log::echo();

@@ -1,4 +1,5 @@
-//! The least that libfabric needs: only the calls that a message cannot do without, on one rail.
+//! The floor: the cost of only those calls of libfabric that a message cannot do without, on one
+//! rail.
 
 use std::fmt;
 
@@ -10,9 +11,9 @@ use super::callgrind::Request;
 use crate::bench::simulator::settle;
 use crate::child::Parent;
 
-/// How often each errand is counted, and how often it runs before that.
+/// Each errand runs this often to warm up, and this often again to be counted.
 pub const EVENTS: usize = 64;
-/// Where things lie in the memory of an end.
+/// Offsets in the memory of an end.
 const GRANT: usize = 0;
 const MAILBOX: usize = 64;
 const DATA: usize = 128;
@@ -24,7 +25,8 @@ const BYTES: usize = 32;
 pub enum Errand {
     /// A grant's send and receive, a write with data, and three reads that find four completions.
     Message,
-    /// The grant is written to memory that the sender watches, so two reads find three.
+    /// Like `Message`, but the grant is written to memory that the sender watches. So two reads
+    /// find three completions.
     MailboxMessage,
     /// A write with data, and a read at each end.
     Write,
@@ -43,7 +45,7 @@ impl Errand {
         }
     }
 
-    /// Runs it once, with bytes that `serial` makes its own.
+    /// Runs the errand once. `serial` sets the bytes, so that each run moves different ones.
     fn run(self, [sender, receiver]: &[End; 2], serial: u8) -> Result<()> {
         let bytes = [serial; BYTES];
         receiver.store(MAILBOX, &bytes);

@@ -21,7 +21,7 @@ pub enum Pattern {
     AllToAll,
     /// One GIN put with a signal at a time, set against `single`
     Gin,
-    /// The least that libfabric alone needs, with no plugin
+    /// The least that libfabric alone needs for a message, with no plugin
     Floor,
 }
 
@@ -44,7 +44,7 @@ pub struct Job {
     pub rounds: usize,
     /// Receives that are posted ahead of a single message.
     pub window: usize,
-    /// Of the all-to-all.
+    /// The number of peers in the all-to-all.
     pub peers: usize,
     /// The turns of NCCL's loop that a packet's trip takes.
     pub trip_turns: u8,
@@ -56,7 +56,7 @@ pub struct Calls {
     pub isend: f64,
     pub irecv: f64,
     pub test: f64,
-    /// This and the next are GIN's.
+    /// Only GIN has this call and `progress`.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub iput_signal: f64,
     #[serde(default, skip_serializing_if = "is_zero")]
@@ -88,7 +88,8 @@ impl Job {
 }
 
 impl Tally {
-    /// Counts a call of the `kind` that `got` somewhere or did not, and passes that on.
+    /// Counts a call of this `kind`, and counts it as idle too unless it `got` something done.
+    /// Returns `got`.
     pub fn count(&mut self, kind: fn(&mut Calls) -> &mut f64, got: bool) -> bool {
         *kind(&mut self.calls) += 1.0;
         *kind(&mut self.idle_calls) += f64::from(!got);

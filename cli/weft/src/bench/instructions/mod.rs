@@ -1,7 +1,8 @@
-//! `weft bench instructions`: what each plugin executes, and libfabric for it, counted by callgrind.
+//! `weft bench instructions`: the instructions of each plugin and of libfabric beneath it, counted
+//! by callgrind.
 //!
 //! Each plugin has a process for each pattern, in which one thread drives every end. The NICs of an
-//! EFA rig move only when that thread says so, so that what each call finds repeats.
+//! EFA rig move only when that thread says so. So each call finds the same state in every run.
 
 mod bare;
 mod callgrind;
@@ -35,7 +36,8 @@ pub use job::Pattern;
 use job::{Job, Tally};
 use report::{Figure, Report};
 
-/// The default turns of a trip. A turn of the all-to-all has 16 times the calls of the ring's.
+/// How many turns of NCCL's loop a trip takes by default. A turn of the all-to-all makes 16 times
+/// as many calls as a turn of the ring.
 const RING_TRIP_TURNS: u8 = 8;
 const ALL_TO_ALL_TRIP_TURNS: u8 = 2;
 
@@ -55,7 +57,7 @@ pub struct Options {
     /// Receives that are posted ahead of a single message
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=32))]
     window: u8,
-    /// The peers of the all-to-all
+    /// The number of peers in the all-to-all
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u8).range(1..=96))]
     fan_out: u8,
     /// The turns of NCCL's loop that a one-way trip takes [default: 8, and 2 in the all-to-all]
@@ -162,7 +164,8 @@ impl Options {
         Ok(())
     }
 
-    /// Starts a child with the variables of `entrant`. `follow` gets it and the stem of its dumps.
+    /// Starts a child under callgrind with the variables of `entrant`. `follow` is given the child,
+    /// and the path with which the names of its dumps start.
     fn under_callgrind<T>(
         &self,
         entrant: &Entrant,
@@ -208,7 +211,8 @@ impl Options {
         self.under_callgrind(entrant, follow).context("the floor")
     }
 
-    /// Gives the dump with that `index`, and keeps it under `name` if the user has asked.
+    /// Reads the dump with that `index`, and keeps a copy under `name` if the user has asked for
+    /// that.
     fn read_dump(&self, out: &Path, index: usize, name: &str) -> Result<String> {
         let path = out.with_extension((index + 1).to_string());
         let dump = fs::read(path).context("callgrind wrote no counts")?;

@@ -15,7 +15,8 @@ use crate::bench::pipes::{Load, Pipe};
 use crate::bench::simulator::{Stepper, settle};
 
 pub const CHANNELS: usize = 4;
-/// The steps that a connection has in flight, unless its operation has to share them out.
+/// The pipeline steps that a connection has in flight, unless it shares them with the other
+/// connections of its operation.
 pub const STEPS: usize = 8;
 /// The connections of one point-to-point operation, and the steps that they share.
 const BATCH_PEERS: usize = 8;
@@ -27,7 +28,7 @@ pub struct Collective {
     counted: Vec<Operation>,
     uncounted: Vec<Operation>,
     pipes: &'static [Pipe],
-    /// The steps of each connection in a round, and to warm up.
+    /// How many steps each connection moves in a round, and how many to warm up.
     round_steps: usize,
     warm_up_steps: usize,
     nics: Stepper,
@@ -127,7 +128,7 @@ impl Scene for Collective {
 }
 
 impl Operation {
-    /// What `rank` receives on `pipes`, and what it sends.
+    /// The operation in which `rank` receives on `pipes`, and the one in which it sends.
     fn both(rank: usize, pipes: &'static [Pipe], depth: usize) -> [Self; 2] {
         [false, true].map(|is_send| {
             let ours = pipes.iter().filter(|pipe| pipe.ranks[usize::from(!is_send)] == rank);
@@ -139,7 +140,8 @@ impl Operation {
         if self.is_send {
             return self.ends.iter_mut().try_for_each(|end| end.send(self.depth, load, tally));
         }
-        // Each stage goes over all connections, and the first that gets anywhere ends the turn.
+        // Each stage goes over all connections, and the first stage that makes progress ends the
+        // turn.
         let depth = self.depth;
         let _ = self.any(|end| end.post_receive(depth, load, tally))?
             || self.any(|end| end.test_receive(load, tally))?
@@ -169,8 +171,8 @@ impl End {
         self.posted < self.last.min(self.done + depth)
     }
 
-    /// Offering a step to the GPU takes a turn, and so does a send that is taken. A send that is
-    /// refused is followed by a test of the oldest.
+    /// One turn of a sender. Offering a step to the GPU uses up the turn, and so does a send that
+    /// the plugin accepts. A send that is refused is followed by a test of the oldest request.
     fn send(&mut self, depth: usize, load: Load, tally: &mut Tally) -> Result<()> {
         if self.has_room(depth) {
             self.posted += 1;

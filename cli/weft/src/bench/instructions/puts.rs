@@ -1,7 +1,7 @@
 //! One GIN put with a signal at a time, between two ranks in lock step.
 //!
-//! The signal is a word of host memory. A word on a GPU is the job of a thread of the plugin's,
-//! whose share would not repeat.
+//! The signal is a word of host memory. The plugin would update a word on a GPU from a thread of
+//! its own, whose count would differ from run to run.
 
 use std::sync::Arc;
 use std::{mem, thread};
@@ -35,7 +35,7 @@ struct Rank {
 }
 
 impl Rank {
-    /// It waits for the other rank to do the same.
+    /// Connects and registers. It waits for the other rank to do the same.
     fn join(
         listener: Listener,
         handles: &[[u8; Handle::BYTES]],

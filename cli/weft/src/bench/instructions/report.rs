@@ -39,7 +39,7 @@ pub struct Section {
     pub pattern: Pattern,
     /// The pattern and its terms, in words.
     pub title: String,
-    /// In each case.
+    /// The number of messages in each case.
     pub messages: usize,
     pub cases: Vec<Row>,
 }
@@ -64,7 +64,7 @@ pub struct Figure {
     /// For a peer: the `own` of the plugin under test over this one's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ratio: Option<f64>,
-    /// The same for `total`.
+    /// For a peer: the `total` of the plugin under test over this one's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub total_ratio: Option<f64>,
     /// For a put: its `total` over that of the same plugin's single message.

@@ -10,10 +10,10 @@ use crate::bench::pipes::Load;
 pub enum Length {
     /// Enough for pools to have grown, and for every rail to have been used.
     WarmUp,
-    /// Enough to leave behind what the case before has left.
+    /// Enough to clear whatever state the previous case has left.
     LeadIn,
     Rounds(usize),
-    /// So many on each connection.
+    /// This many messages on each connection.
     Messages(usize),
 }
 

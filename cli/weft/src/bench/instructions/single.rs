@@ -19,8 +19,8 @@ pub const WARM_UP_EVENTS: usize = 64;
 pub struct Single {
     pipe: &'static Pipe,
     window: usize,
-    /// Whether the sender hears of a receive only once that is tested, which NCCL does at once.
-    /// Only a plugin that needs this test gets it, and pays for it.
+    /// Whether the sender learns of a receive only once the receive is tested, which NCCL does at
+    /// once. Only a plugin that needs this early test gets it, and has it counted.
     needs_early_test: bool,
     /// A receive for which nothing has been sent yet.
     unanswered: Pipeline,
@@ -40,7 +40,7 @@ impl Pipeline {
         self.done + self.requests.len()
     }
 
-    /// Like NCCL, it tests only the oldest. Says whether that is done.
+    /// Tests the oldest request, as NCCL does, and returns whether it is done.
     fn test(&mut self, comm: &Comm, load: Load, tally: &mut Tally) -> Result<bool> {
         self.posted_at_test = self.posted();
         let Some(oldest) = self.requests.front_mut() else { return Ok(false) };
@@ -71,7 +71,7 @@ impl Scene for Single {
             return self.stream(load, events);
         }
         let tally = self.idle(load, events)?;
-        // Otherwise the receive stays, for the tests that are counted.
+        // After a lead-in the receive stays posted, for the tests that are counted.
         if let Length::WarmUp = length {
             self.stream(Load { size: 8, ..load }, 1)?;
         }

@@ -1,4 +1,4 @@
-//! A network under NCCL, seen from the process that keeps the score.
+//! One contestant, a plugin or NCCL's own sockets, seen from the command's process.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -14,24 +14,25 @@ use crate::bench::statistics::Rounds;
 use crate::child::{self, Child};
 use crate::nccl_check;
 
-/// Beside [`nccl_check::ENVIRONMENT`], for every contestant.
+/// These are set for every contestant, beside [`nccl_check::ENVIRONMENT`].
 const ENVIRONMENT: [(&str, &str); 2] = [
     ("NCCL_IB_DISABLE", "1"),
-    // Each rank replaces it.
+    // Each rank replaces this value with its own.
     ("NCCL_HOSTID", "weft-bench"),
 ];
-/// Set unless the user has set them.
+/// These are set unless the user has set them.
 const DEFAULTS: [(&str, &str); 2] = [
-    // To connect takes CUDA calls that would wait for the other rank's first kernel.
+    // Connecting on first use takes CUDA calls that would wait for the other rank's first kernel.
     ("NCCL_RUNTIME_CONNECT", "0"),
     // Streams that share a hardware queue would wait for each other.
     ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
 ];
-/// What would choose the network for a contestant, or tune NCCL's sockets.
+/// The user's values of these are dropped, since they would choose the network or tune NCCL's
+/// sockets.
 pub const NOT_INHERITED: [&str; 4] =
     ["NCCL_NET", "NCCL_COMM_ID", "NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD"];
 
-/// How NCCL's own transport spreads a connection.
+/// The threads and sockets over which NCCL's own transport spreads a connection.
 #[derive(Clone, Copy)]
 pub struct SocketThreads {
     threads: u8,
@@ -41,9 +42,9 @@ pub struct SocketThreads {
 #[derive(Serialize, Deserialize)]
 pub struct Contestant {
     pub name: String,
-    /// What is set for its process alone, with the plugin's path.
+    /// The variables that are set for its process alone. They include the plugin's path.
     pub env: BTreeMap<String, String>,
-    /// What NCCL's log says carried every connection.
+    /// The network that carried every connection, according to NCCL's log.
     pub network: Option<String>,
     /// What the plugin logged about its provider.
     pub provider: Option<String>,
@@ -51,7 +52,7 @@ pub struct Contestant {
     pub failure: Option<String>,
     #[serde(skip)]
     pub is_socket: bool,
-    /// By size.
+    /// Its times, for each size.
     #[serde(skip)]
     pub times: Vec<Rounds>,
     #[serde(skip)]
@@ -101,12 +102,14 @@ impl Contestant {
         self.attempt("starting", |child| child.hear::<Vec<f64>>(patience));
     }
 
-    /// The microseconds of each collective, unless it has been dropped.
+    /// Runs a burst, and returns the microseconds of each collective. A dropped contestant returns
+    /// `None`.
     pub fn run(&mut self, burst: &Burst, patience: Duration) -> Option<Vec<f64>> {
         self.attempt(&format!("at {}", burst.size), |child| child.ask(burst, patience))
     }
 
-    /// Drops it unless the log so far proves that the right network carries it.
+    /// Drops the contestant unless its log so far proves that the right network carries its
+    /// connections.
     pub fn check_network(&mut self) {
         let is_socket = self.is_socket;
         self.network = self.attempt("checking NCCL's log", |child| {
@@ -128,7 +131,8 @@ impl Contestant {
         }
     }
 
-    /// A failure drops this contestant alone. Its process must end, or its kernels would spin on.
+    /// Runs `step`, and drops this contestant if it fails. The process is then ended, or its
+    /// kernels would keep spinning.
     fn attempt<T>(&mut self, when: &str, step: impl FnOnce(&mut Child) -> Result<T>) -> Option<T> {
         let child = self.child.as_mut()?;
         match step(child) {

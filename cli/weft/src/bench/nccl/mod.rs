@@ -23,7 +23,7 @@ use contestant::{Contestant, SocketThreads};
 use job::{Burst, Job};
 use report::Report;
 
-/// NCCL takes seconds to load its kernels, so a start gets this many timeouts.
+/// NCCL takes seconds to load its kernels, so starting may take this many times the timeout.
 const START_TIMEOUTS: u32 = 4;
 
 #[derive(clap::Args)]
@@ -35,7 +35,8 @@ pub struct Options {
     /// Sizes of all-reduce, each a multiple of 4 bytes
     #[arg(long, value_delimiter = ',', num_args = 1.., default_value = "8,64,512,4K,32K,256K,2M,16M,128M")]
     sizes: Vec<Size>,
-    /// Beside its defaults, run NCCL's Socket with so many threads, and sockets for each
+    /// Also run NCCL's Socket transport with this many threads, and this many sockets for each
+    /// thread
     #[arg(long, value_name = "THREADS[xSOCKETS]", value_delimiter = ',', default_value = "4")]
     socket_threads: Vec<SocketThreads>,
     /// Also plot the times in this file
@@ -83,7 +84,7 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// The loader would take a link to a library for the library itself.
+/// Makes real copies, since the loader would treat a link to a library as that same library.
 fn copy_for_each_rank(library: &Path, folder: &Path) -> Result<[PathBuf; 2]> {
     let copies = [0, 1].map(|rank| folder.join(format!("libnccl-{rank}.so")));
     for copy in &copies {

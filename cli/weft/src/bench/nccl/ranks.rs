@@ -1,8 +1,9 @@
 //! A contestant's process: two ranks as threads on one GPU, where their kernels overlap.
 //!
-//! Each rank has a copy of NCCL that takes itself for another host, so that all they exchange
-//! crosses the network. A kernel spins until the other rank's runs, and many CUDA calls wait for
-//! the whole GPU. So barriers keep all calls but a launch and its wait away from collectives.
+//! Each rank has its own copy of NCCL, which takes itself for a separate host, so that all their
+//! data crosses the network. One rank's kernel spins until the other's runs, and many CUDA calls
+//! wait for the whole GPU. So while a collective runs, barriers keep out every call but its launch
+//! and its wait.
 
 use std::sync::{Arc, Barrier, Mutex, OnceLock, mpsc};
 use std::time::Instant;
@@ -18,7 +19,8 @@ use crate::nccl_check::nccl::{Communicator, Nccl, UniqueId};
 
 /// Every buffer starts at a multiple of this many elements, which is NCCL's fastest case.
 const ALIGNMENT: usize = 128;
-/// Bursts read the input from this many places in turn, so that an old result is a wrong one.
+/// Bursts read their input from this many offsets in turn, so that a result left from an earlier
+/// burst is found wrong.
 const SHIFTS: usize = 1021;
 /// NCCL's search of the topology recurses deeper than Rust's default stack allows.
 const STACK_BYTES: usize = 16 << 20;
@@ -58,8 +60,8 @@ fn rank(
     // SAFETY: the variable is already set, so the C library only swaps one pointer.
     unsafe { env::set_var("NCCL_HOSTID", format!("weft-bench-{index}")) };
     let nccl = Nccl::load_apart(&shared.job.nccl[index])?;
-    // The copy reads its host once, for its first communicator. That one is kept, because NCCL
-    // unloads a plugin with its last.
+    // The copy reads NCCL_HOSTID once, for its first communicator. That communicator is kept,
+    // because NCCL unloads a plugin with its last communicator.
     nccl.join(&gpu, nccl.unique_id()?, 0, 1).context("a communicator of one rank")?;
     if index == 0 {
         let id = nccl.unique_id()?;
@@ -103,7 +105,8 @@ impl Burst {
         self.size.0 / size_of::<u32>()
     }
 
-    /// Where each collective starts. It has input and output of its own, so that all are checked.
+    /// The offset of each collective. Each has its own input and output, so that all can be
+    /// checked.
     fn starts(&self) -> impl Iterator<Item = usize> {
         (0..self.elements()).step_by(self.count().next_multiple_of(ALIGNMENT))
     }

@@ -44,12 +44,12 @@ pub struct Figure {
     pub over_socket: Option<Ratio>,
 }
 
-/// One contestant over all sizes.
+/// One contestant's geometric mean over all sizes.
 #[derive(Serialize, Deserialize)]
 pub struct Mean {
     pub name: String,
     pub us: f64,
-    /// That of the plugin under test over this one's.
+    /// The mean of the plugin under test over this one's.
     pub ratio: Option<f64>,
 }
 

@@ -19,7 +19,7 @@ use crate::cuda::{Gpu, GpuMemory};
 use crate::size::Size;
 use ranks::Rank;
 
-/// Messages are windows into one block of noise. They start at so many places, a page apart.
+/// Each message is a slice of one block of noise. Slices start at this many offsets, a page apart.
 const STARTS: usize = 251;
 const PAGE_BYTES: usize = 4096;
 /// How much of each end of a message is checked by [`Check::Edges`].
@@ -29,7 +29,7 @@ const EDGE_BYTES: usize = 128;
 #[derive(Clone, Copy)]
 pub enum Check {
     Whole,
-    /// Under callgrind a copy is slow.
+    /// Only its first and last bytes, since a copy is slow under callgrind.
     Edges,
 }
 
@@ -56,14 +56,14 @@ pub struct Pipe {
     pub receiver: RecvComm,
     /// The sender's rank and the receiver's.
     pub ranks: [usize; 2],
-    /// The sender's and the receiver's, in each place.
+    /// The sender's buffer and the receiver's, in each kind of memory.
     buffers: Vec<(Place, [Registration; 2])>,
     /// Where its receives go in the memory that all pipes share.
     room: Range<usize>,
     slot_bytes: usize,
     noise: &'static [u8],
     needs_flush: bool,
-    /// The number of the next message. Each pipe starts at another.
+    /// The number of the next message. Each pipe starts at a different number.
     next: Cell<usize>,
 }
 
@@ -73,7 +73,7 @@ impl Setup {
     /// its clock is stopped.
     pub fn connect(&self, pairs: &[[usize; 2]], depth: usize) -> Result<&'static [Pipe]> {
         let (slot_bytes, room_bytes) = (self.slot_bytes(), self.slot_bytes() * depth);
-        // Like NCCL, it has a context current before the plugin starts.
+        // As in NCCL, a CUDA context is current before the plugin starts.
         let (noise, memories) = self.allocate(depth * pairs.len())?;
         let noise_bytes = noise.len();
         // SAFETY: the user asked for this library to be run as a plugin.
@@ -112,7 +112,8 @@ impl Setup {
         self.sizes.iter().map(|size| size.0).fold(1, usize::max).next_multiple_of(STEP_BYTES)
     }
 
-    /// Gives the noise, and in each place a memory that holds it and then has room for `messages`.
+    /// Returns the noise, and a memory of each kind that starts with the noise and then has room
+    /// for that many `messages`.
     pub fn allocate(&self, messages: usize) -> Result<(&'static [u8], Memories)> {
         let noise_bytes = (self.slot_bytes() + STARTS * PAGE_BYTES).next_multiple_of(STEP_BYTES);
         let (size, noise) =
@@ -134,7 +135,7 @@ impl Setup {
 pub type Memories = Vec<(Place, Arc<dyn Memory>)>;
 
 impl Pipe {
-    /// The numbers of the next so many messages.
+    /// Reserves the numbers of that many more messages.
     pub fn take(&self, messages: usize) -> Range<usize> {
         let first = self.next.replace(self.next.get() + messages);
         first..first + messages
@@ -185,14 +186,15 @@ pub fn source(message: usize) -> usize {
 }
 
 impl Load {
-    /// Says whether a `test` that gave these `sizes` found a message done.
+    /// Whether the `test` that returned these `sizes` found the message done. A wrong size is an
+    /// error.
     pub fn is_done(self, sizes: Option<weft_host::Sizes>) -> Result<bool> {
         let (Some(sizes), size) = (sizes, self.size) else { return Ok(false) };
         ensure!(sizes[0] == size, "the plugin reported {} bytes of {size}", sizes[0]);
         Ok(true)
     }
 
-    /// Fails unless the message at `start` of `memory` is what `sent` begins with.
+    /// Fails unless the message at `start` of `memory` equals the start of `sent`.
     pub fn compare(self, memory: &dyn Memory, start: usize, sent: &[u8]) -> Result<()> {
         let size = self.size;
         let parts = match self.check {

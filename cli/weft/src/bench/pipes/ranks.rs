@@ -22,8 +22,8 @@ pub struct Rank {
 }
 
 impl Rank {
-    /// Starts so many ranks. The first has `device`, and the rest take the other devices in turn:
-    /// ends that shared a device could share a poll, which those on two hosts cannot.
+    /// Starts `count` ranks. The first uses `device`, and the rest take the other devices in turn.
+    /// Two ends on one device could share a poll, which ends on two hosts cannot do.
     pub fn start(plugin: &Plugin, count: usize, device: i32, has_gpu: bool) -> Result<Vec<Self>> {
         let start = |index: i32| {
             let context = plugin.init(index as u64 + 1)?;

@@ -1,8 +1,9 @@
 //! Holds a plugin's own threads still, so that its timers stay out of what is counted.
 //!
-//! Timers follow the clock, which callgrind stretches about fiftyfold. A thread is held where it
-//! sleeps, in a signal handler that never returns. One that rests between its rounds holds no lock
-//! there. If the data path did need such a thread or its lock, the run would stall and fail.
+//! Timers follow the clock, and callgrind slows a program about fiftyfold. Each thread is held
+//! while it sleeps, by a signal handler that never returns. A thread that sleeps between its rounds
+//! of work holds no lock. If the data path did need such a thread or its lock, the run would stall
+//! and fail.
 
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_long, c_void};
@@ -24,18 +25,18 @@ const NONE: u8 = 0;
 const BUSY: u8 = 1;
 const HELD: u8 = 2;
 
-/// Says that the calling thread is the benchmark's own.
+/// Marks the calling thread as the benchmark's own, so that it is never held.
 pub fn spare_this() {
     learn(rustix::thread::gettid().as_raw_nonzero().get().into());
 }
 
-/// Says whether the thread is new.
+/// Records a thread, and returns whether it was unknown.
 fn learn(id: c_long) -> bool {
     KNOWN.lock().unwrap_or_else(PoisonError::into_inner).insert(id)
 }
 
 /// Holds every other thread for good, unless it has been spared. No call into the plugin may be
-/// under way, and the plugin can never be finalized afterwards, since it would wait for them.
+/// under way. The plugin can never be finalized afterwards, since it would wait for those threads.
 pub fn hold_others() -> Result<()> {
     spare_this();
     // SAFETY: zeros are a valid `sigaction`.
@@ -80,7 +81,7 @@ extern "C" fn on_signal(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void)
     let result = registers.gregs[libc::REG_RAX as usize];
     #[cfg(target_arch = "aarch64")]
     let result = registers.regs[0] as i64;
-    // Only a system call that was asleep ends so.
+    // Only a system call that was asleep returns EINTR.
     if result != -i64::from(libc::EINTR) {
         return ANSWER.store(BUSY, SeqCst);
     }

@@ -1,4 +1,5 @@
-//! From samples to figures. Serialised, they are the JSON; [`show`] makes the table and the plot.
+//! The figures of a race. Serialised, they are the JSON. [`show`] makes the table and the plot of
+//! them.
 
 mod show;
 
@@ -65,7 +66,7 @@ pub struct Kind {
 #[derive(Clone, Default)]
 pub struct Series {
     pub rounds: Rounds,
-    /// Per message, by round. Only the simulator counts them.
+    /// The NIC operations per message, by round. Only the simulator counts them.
     pub nic_operations: Vec<f64>,
 }
 
@@ -87,7 +88,7 @@ pub struct Figures {
     /// The quartiles of the rounds' medians.
     pub p25: f64,
     pub p75: f64,
-    /// Of single messages, which only a ping-pong times.
+    /// The 99th percentile of single messages. Only a ping-pong times those.
     pub p99: Option<f64>,
     pub nic_operations: Option<f64>,
     /// The first contestant's figure over this one's.
@@ -144,7 +145,7 @@ impl Series {
 }
 
 impl Row {
-    /// `fewest` is what growth is taken against.
+    /// `fewest` has the series with the fewest connections, against which growth is taken.
     pub fn new(kind: Kind, names: &[String], series: &[Series], fewest: Option<&[Series]>) -> Self {
         let figures =
             series.iter().enumerate().map(|(index, Series { rounds, nic_operations })| {

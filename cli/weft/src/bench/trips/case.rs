@@ -14,14 +14,14 @@ pub struct Case {
     pub size: Size,
 }
 
-/// The mean of a message.
+/// What a message costs, on average.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Costs {
-    /// From the first `isend` until the receive is done.
+    /// The one-way trips from the first `isend` until the receive is done.
     pub trips: f64,
-    /// The queues that a call rang, at both ends, summed over the calls.
+    /// The number of queues whose doorbell a call rang, summed over the calls of both ends.
     pub doorbells: f64,
-    /// Those of them that were receive queues.
+    /// How many of the doorbells were those of receive queues.
     pub receive_doorbells: f64,
     /// Sends, writes and reads.
     pub operations: f64,

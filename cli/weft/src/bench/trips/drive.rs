@@ -11,14 +11,14 @@ use crate::child::Parent;
 
 /// Enough for handshakes to have ended, and for credits to have been lent.
 const WARM_UP_MESSAGES: usize = 8;
-/// The steps by which an early receive is ahead of its send, and that follow a message.
+/// The number of steps by which an early receive leads its send. As many steps follow each message.
 const LEAD_STEPS: usize = 4;
-/// An end has nothing left to do after so many calls that ring nothing. A call may read only a few
-/// completions, so one is not enough.
+/// An end has nothing left to do after this many calls that ring no doorbell. A call may read only
+/// a few completions, so one call is not enough.
 const QUIET_CALLS: usize = 4;
 const MOST_STEPS: usize = 1000;
 
-/// Is asked for each case, and replies with its [`Figures`].
+/// The child's `main`. It answers each request for a case with the case's [`Figures`].
 pub fn run(parent: &mut Parent) -> Result<()> {
     let (setup, messages): (Setup, usize) = parent.order()?;
     log::echo();
@@ -65,7 +65,7 @@ struct Message {
 }
 
 impl Message {
-    /// Moves it, and adds what that took to `sum`.
+    /// Moves the message, and adds its costs to `sum`.
     fn run(mut self, lead_steps: usize, sum: &mut Costs) -> Result<()> {
         for _ in 0..lead_steps {
             self.exhaust(Self::call_receiver, sum)?;
@@ -87,7 +87,7 @@ impl Message {
         self.pipe.check(self.load, self.number)
     }
 
-    /// Makes `call` until it has rung nothing for a while.
+    /// Repeats `call` until it has rung no doorbell [`QUIET_CALLS`] times in a row.
     fn exhaust(&mut self, call: fn(&mut Self) -> Result<bool>, sum: &mut Costs) -> Result<()> {
         let mut quiet = 0;
         while quiet < QUIET_CALLS && call(self)? {
@@ -102,7 +102,7 @@ impl Message {
         Ok(())
     }
 
-    /// Says whether there was a call to make.
+    /// Makes the sender's next call, and returns whether there was one to make.
     fn call_sender(&mut self) -> Result<bool> {
         let Self { pipe, load, number, .. } = *self;
         self.send.call(|| pipe.isend(load, number), |it| load.is_done(pipe.sender.test(it)?))

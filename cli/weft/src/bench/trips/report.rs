@@ -12,7 +12,7 @@ use crate::bench::table::Table;
 pub struct Report {
     /// The emulated machine.
     pub profile: String,
-    /// In each case.
+    /// The number of messages in each case.
     pub messages: u16,
     /// The plugin under test comes first.
     pub contestants: Vec<Entrant>,

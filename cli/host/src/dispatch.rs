@@ -118,6 +118,33 @@ macro_rules! table {
                 call!(self.closeListen(listener))
             }
 
+            /// Calls `getProperties` on poisoned memory, and reads it as the net table `layout` has it.
+            pub(crate) fn properties(
+                &self,
+                device: c_int,
+                layout: $crate::Version,
+            ) -> Result<$crate::Properties> {
+                // SAFETY: the memory can hold the struct of any version.
+                let get = |memory| unsafe { self.get_properties(device, memory) };
+                $crate::Properties::get(layout, get)
+            }
+
+            /// Calls `listen`, and checks that it gave a listener.
+            ///
+            /// # Safety
+            /// `context` is what this version of the table takes in `listen`.
+            pub(crate) unsafe fn start_listening(
+                &self,
+                context: Opaque,
+                device: c_int,
+                handle: &mut $crate::Handle,
+            ) -> Result<$crate::opaque::Owned> {
+                // SAFETY: the handle has NCCL's size, and `listener` is a local.
+                $crate::opaque::Owned::create("listen", "gave no listener", |listener| unsafe {
+                    self.listen(context, device, handle.as_mut_ptr(), listener)
+                })
+            }
+
             /// Calls `devices`, and checks that it gave a count.
             pub(crate) fn count_devices(&self) -> Result<c_int> {
                 let mut count = -1;

@@ -87,19 +87,14 @@ impl Context {
 
     /// The properties of `device`.
     pub fn properties(&self, device: c_int) -> Result<Properties> {
-        Properties::get(self.table().version(), |properties| {
-            // SAFETY: the memory can hold the struct of any version.
-            unsafe { self.table().get_properties(device, properties) }
-        })
+        self.table().properties(device, self.table().version())
     }
 
     /// Starts to listen on `device`. The handle is for the sender.
     pub fn listen(&self, device: c_int) -> Result<(Listener, Handle)> {
         let mut handle = Handle::poisoned();
-        // SAFETY: the handle has NCCL's size, and the other pointer is to a local.
-        let raw = Owned::create("listen", "gave no listener", |raw| unsafe {
-            self.table().listen(self.raw(), device, handle.as_mut_ptr(), raw)
-        })?;
+        // SAFETY: the context came from `init`, and is alive.
+        let raw = unsafe { self.table().start_listening(self.raw(), device, &mut handle) }?;
         let listener = Listener { context: self.clone(), raw };
         handle.check_bounds("listen")?;
         Ok((listener, handle))

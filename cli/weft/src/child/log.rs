@@ -32,9 +32,11 @@ impl Log {
         text.lines().filter(|line| !line.trim().is_empty()).map(String::from).collect()
     }
 
-    /// Adds a line that did not come through the pipe.
+    /// Adds a line that did not come through the pipe. It goes before a line that has come only in part.
     pub fn add(&self, line: &[u8]) {
-        self.catch_up().extend(line);
+        let mut bytes = self.catch_up();
+        let at = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+        bytes.splice(at..at, line.trim_ascii_end().iter().copied().chain([b'\n']));
     }
 
     fn follow(&self) {

@@ -166,6 +166,13 @@ mod tests {
     }
 
     #[test]
+    fn a_line_on_stdout_does_not_cut_one_on_stderr() {
+        let mut child = shell(r#"printf half >&2; echo whole; echo '{"Answer":7}'; read end <&1"#);
+        assert_eq!(child.hear::<u8>(PATIENCE).unwrap(), 7);
+        assert_eq!(child.log(), ["whole", "half"]);
+    }
+
+    #[test]
     fn a_death_is_seen_though_another_process_holds_the_socket_and_the_pipe() {
         // The process that is left behind ends when the socket is closed.
         let mut child = shell(r#"(read end <&1) & echo '{"Progress":"loading"}'; exit 3"#);

@@ -13,11 +13,8 @@ use parking_lot::Mutex;
 use crate::error::require;
 use crate::opaque::{Opaque, Owned, STALE, STALE_INT, Token};
 use crate::profiler::UNWATCHED;
-use crate::raw::{self, Table};
+use crate::raw::{self, MAX_GROUP, Table};
 use crate::{Context, Memory, Result, Version};
-
-/// The most buffers that NCCL puts in one receive.
-pub const MAX_GROUP: usize = 8;
 
 /// The bytes that a finished request moved: one entry for a send, one per buffer for a receive,
 /// none for a flush.

@@ -3,7 +3,7 @@
 //! A module that uses these macros defines an enum `Version` and the macro `in_every_version!`, and
 //! then invokes `table!`.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
@@ -100,7 +100,7 @@ macro_rules! table {
             pub fn name(&self) -> Option<String> {
                 let name = member!(self.name, |name| name);
                 // SAFETY: a table's name is a C string.
-                unsafe { $crate::dispatch::string(name) }
+                unsafe { $crate::opaque::string(name) }
             }
 
             /// `devices`.
@@ -157,11 +157,3 @@ macro_rules! table {
 }
 
 pub(crate) use {call, member, table};
-
-/// # Safety
-/// `text` is null or a C string.
-pub(crate) unsafe fn string(text: *const c_char) -> Option<String> {
-    // SAFETY: the caller vouches for it once it is not null.
-    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?;
-    Some(text.to_string_lossy().into_owned())
-}

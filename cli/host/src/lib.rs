@@ -12,6 +12,7 @@
 //! [`gin`] does the same for the tables of GPU-initiated networking.
 
 mod comm;
+mod connect;
 mod dispatch;
 mod error;
 pub mod gin;
@@ -24,12 +25,15 @@ mod plugin;
 pub mod profiler;
 mod properties;
 pub mod raw;
+mod version;
 
-pub use comm::{Comm, MAX_GROUP, RecvComm, Region, Registration, Request, SendComm, Sizes};
+pub use comm::{Comm, RecvComm, Region, Registration, Request, SendComm, Sizes};
+pub use connect::Listener;
 pub use error::{Code, Error, Result};
 pub use handle::Handle;
 pub use memory::{HostMemory, Memory, MemoryKind};
 pub use pattern::{Mismatch, Pattern};
-pub use plugin::{Context, Listener, Plugin};
+pub use plugin::{Context, Plugin};
 pub use properties::Properties;
-pub use raw::Version;
+pub use raw::MAX_GROUP;
+pub use version::Version;

@@ -1,6 +1,6 @@
 //! The plugin's objects, which the host knows only as pointers.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 
 use crate::error::{Result, require};
@@ -55,4 +55,14 @@ impl Owned {
     pub fn abandon(&mut self) {
         self.0 = None;
     }
+}
+
+/// Copies a string of the plugin's.
+///
+/// # Safety
+/// `text` is null or a C string.
+pub(crate) unsafe fn string(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller vouches for it once it is not null.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?;
+    Some(text.to_string_lossy().into_owned())
 }

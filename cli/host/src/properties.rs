@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use nccl_sys::*;
 
 use crate::error::require;
-use crate::{Result, Version, dispatch};
+use crate::{Result, Version, opaque};
 
 /// Every byte holds this before the call. No sensible value of a field consists of only this byte.
 const POISON: u8 = 0xCD;
@@ -126,5 +126,5 @@ fn string(field: *mut c_char) -> Option<String> {
         return None;
     }
     // SAFETY: the plugin wrote the field, so it is null or a C string.
-    unsafe { dispatch::string(field) }
+    unsafe { opaque::string(field) }
 }

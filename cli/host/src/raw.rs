@@ -10,63 +10,17 @@
 #![expect(clippy::missing_safety_doc, reason = "the module states it once")]
 
 use std::ffi::{c_int, c_void};
-use std::fmt;
 use std::ptr::null_mut;
-use std::str::FromStr;
 
 use nccl_sys::*;
 
 use crate::dispatch::{call, member, table};
 pub use crate::opaque::{Opaque, STALE};
-use crate::{Error, MAX_GROUP, Result, profiler};
+pub use crate::version::Version;
+use crate::{Error, Result, profiler};
 
-/// The version of a net table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[expect(missing_docs, reason = "the names say it all")]
-pub enum Version {
-    V6 = 6,
-    V7,
-    V8,
-    V9,
-    V10,
-    V11,
-    V12,
-}
-
-impl Version {
-    /// Every version, oldest first.
-    pub const ALL: [Self; 7] = {
-        use Version::*;
-        [V6, V7, V8, V9, V10, V11, V12]
-    };
-
-    /// The name under which a plugin exports this table.
-    pub fn symbol(self) -> String {
-        format!("ncclNetPlugin_{self}")
-    }
-
-    /// Whether each communicator has its own `init` and `finalize`.
-    pub fn has_contexts(self) -> bool {
-        self >= Self::V11
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "v{}", *self as u8)
-    }
-}
-
-impl FromStr for Version {
-    type Err = &'static str;
-
-    /// Reads `11` or `v11`.
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let number = text.strip_prefix('v').unwrap_or(text).parse();
-        let mut all = Self::ALL.into_iter();
-        all.find(|version| number == Ok(*version as u8)).ok_or("the tables are 6 to 12")
-    }
-}
+/// The most buffers that NCCL puts in one receive.
+pub const MAX_GROUP: usize = 8;
 
 /// Gives [`member`] and [`call`] the list of all versions.
 macro_rules! in_every_version {

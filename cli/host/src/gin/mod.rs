@@ -15,13 +15,15 @@
 //! | Rma v15 | 2.32 | |
 
 mod comm;
+mod connect;
 mod operation;
 mod plugin;
 mod proxy;
 pub mod raw;
 
 pub use comm::{CollComm, Window};
+pub use connect::Listener;
 pub use operation::{Place, Signal, Transfer};
-pub use plugin::{Context, Listener, Plugin};
+pub use plugin::{Context, Plugin};
 pub use proxy::Proxy;
 pub use raw::Version;

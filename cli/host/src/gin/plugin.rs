@@ -1,4 +1,4 @@
-//! The plugin, its communicators, and the making of collComms.
+//! The plugin and its communicators.
 
 use std::ffi::c_int;
 use std::path::Path;
@@ -6,10 +6,10 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::Version;
 use super::raw::Table;
-use super::{CollComm, Version};
-use crate::opaque::{Opaque, Owned, Token};
-use crate::{Handle, Properties, Result, log};
+use crate::opaque::{Opaque, Token};
+use crate::{Properties, Result, log};
 
 /// A loaded plugin. The library is closed once this and all that came from it are gone.
 #[derive(Clone)]
@@ -79,6 +79,11 @@ impl Context {
         self.0.for_listen.0
     }
 
+    /// The `ctx` that `connect` gets.
+    pub(super) fn for_connect(&self) -> Opaque {
+        self.0.for_connect.0
+    }
+
     /// The number of devices.
     pub fn devices(&self) -> Result<c_int> {
         self.table().count_devices()
@@ -87,15 +92,6 @@ impl Context {
     /// The properties of `device`.
     pub fn properties(&self, device: c_int) -> Result<Properties> {
         self.table().properties(device, self.table().version().properties_layout())
-    }
-
-    /// Starts to listen on `device`. The handle is for every rank, this one included.
-    pub fn listen(&self, device: c_int) -> Result<(Listener, [u8; Handle::BYTES])> {
-        let mut handle = Handle::poisoned();
-        // SAFETY: the context came from `init`, and is alive.
-        let raw = unsafe { self.table().start_listening(self.raw(), device, &mut handle) }?;
-        let listener = Listener { context: self.clone(), raw };
-        handle.check_bounds("listen").map(|()| (listener, handle.bytes()))
     }
 
     /// Calls `finalize` now and returns its result. Panics if the communicator is still in use.
@@ -115,70 +111,5 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         let _ = self.finalize();
-    }
-}
-
-/// A rank's part of a collComm that is yet to be made. Dropping it closes it.
-pub struct Listener {
-    context: Context,
-    raw: Owned,
-}
-
-impl Listener {
-    /// What `listen` gave.
-    pub fn raw(&self) -> Opaque {
-        self.raw.raw()
-    }
-
-    /// Waits in `connect` for the ranks behind `handles`, and then closes the listener.
-    pub fn connect(self, handles: &[[u8; Handle::BYTES]], rank: usize) -> Result<CollComm> {
-        let ctx = self.context.0.for_connect.0;
-        self.connect_with(ctx, handles, rank)
-    }
-
-    /// Like [`Self::connect`], with the net table's `ctx`, as the host API of NCCL 2.30.7 passes it.
-    pub fn connect_for_host_api(
-        self,
-        net: &crate::Context,
-        handles: &[[u8; Handle::BYTES]],
-        rank: usize,
-    ) -> Result<CollComm> {
-        self.connect_with(net.raw(), handles, rank)
-    }
-
-    fn connect_with(
-        mut self,
-        ctx: Opaque,
-        handles: &[[u8; Handle::BYTES]],
-        rank: usize,
-    ) -> Result<CollComm> {
-        let mut handles: Vec<_> = handles.iter().copied().map(Handle::from).collect();
-        let mut pointers: Vec<_> = handles.iter_mut().map(Handle::as_mut_ptr).collect();
-        let (table, ranks) = (self.context.table(), handles.len());
-        // SAFETY: there are that many handles, the listener is open, and `raw` is a local.
-        let raw = Owned::create("connect", "gave no collComm", |raw| unsafe {
-            table.connect(
-                ctx,
-                pointers.as_mut_ptr(),
-                ranks as c_int,
-                rank as c_int,
-                self.raw(),
-                raw,
-            )
-        })?;
-        let comm = CollComm::new(&self.context, raw, rank, ranks);
-        handles.iter().try_for_each(|handle| handle.check_bounds("connect"))?;
-        self.release().map(|()| comm)
-    }
-
-    fn release(&mut self) -> Result<()> {
-        // SAFETY: the listener came from `listen`, and this runs once.
-        self.raw.release(|raw| unsafe { self.context.table().close_listen(raw) })
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        let _ = self.release();
     }
 }

@@ -227,11 +227,13 @@ impl Test {
                 .stderr(output);
             Running(command.spawn().unwrap())
         });
-        let Err(mut report) = supervise(ranks.collect(), self.deadline) else {
-            return;
+        let outcome = supervise(ranks.collect(), self.deadline);
+        let output = |index| fs::read(output_path(scratch.path(), index)).unwrap();
+        let Err(mut report) = outcome else {
+            return (0..self.environments.len()).for_each(|index| pass_on_skips(&output(index)));
         };
         for (index, environment) in self.environments.iter().enumerate() {
-            let output = fs::read(output_path(scratch.path(), index)).unwrap();
+            let output = output(index);
             let output = String::from_utf8_lossy(&output);
             let lines: Vec<_> = output.lines().collect();
             let tail = lines[lines.len().saturating_sub(SHOWN_LINES)..].join("\n");
@@ -257,6 +259,13 @@ pub fn say_skipped(name: &str, need: &str) {
     // The test harness captures `eprintln!`, but not a direct write to stderr.
     let notice = format!("\nskipped: {name}, which needs {need}\n");
     io::stderr().write_all(notice.as_bytes()).unwrap();
+}
+
+/// Repeats the lines of [`say_skipped`] that are in another process's `output`.
+pub fn pass_on_skips(output: &[u8]) {
+    for line in output.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"skipped: ")) {
+        io::stderr().write_all(&[b"\n", line, b"\n"].concat()).unwrap();
+    }
 }
 
 /// Where a rank's stderr goes.

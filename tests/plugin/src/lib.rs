@@ -19,7 +19,7 @@ mod rank;
 mod rig;
 
 pub use footprint::Footprint;
-pub use launch::{Test, say_skipped};
+pub use launch::{Test, pass_on_skips, say_skipped};
 pub use message::{Message, Slot, assert_carries, flush, receive_all, receive_groups, send_all};
 pub use poll::{finish, for_a_while, outcome, post, until};
 pub use rank::{Channel, Rank, connect_locally};

@@ -14,7 +14,7 @@ use std::{env, thread};
 use serde_json::Value;
 use weft_host::gin::{self, CollComm, Proxy, Transfer, Window};
 use weft_host::{HostMemory, Memory, Result, Version};
-use weft_tests::{MIB, Rank, Test, artifacts, until};
+use weft_tests::{MIB, Rank, Test, artifacts, say_skipped, until};
 
 use crate::stdout;
 
@@ -87,15 +87,10 @@ fn promtool() -> Command {
     Command::new(env::var_os("PROMTOOL").unwrap_or("promtool".into()))
 }
 
-fn say_skipped(what: &str) {
-    // Unlike `eprintln`, this is not captured.
-    io::stderr().write_all(format!("\nskipped: {what}\n").as_bytes()).unwrap();
-}
-
 /// For a test that calls [`metrics`], before it starts its ranks.
 fn look_for_promtool() {
     if promtool().arg("--version").output().is_err() {
-        say_skipped("`promtool check metrics` in status::, which needs promtool");
+        say_skipped("`promtool check metrics` in status::", "promtool");
     }
 }
 

@@ -1,13 +1,12 @@
 //! Makes the two ranks look like two hosts, and does away with rank 1.
 
-use std::io::{self, Write};
 use std::os::unix::process::{ExitStatusExt, parent_id};
 use std::process::{self, Command};
 use std::{env, fs, thread};
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
 use rustix::system::{sethostname, uname};
-use weft_tests::{Rank, Test, artifacts};
+use weft_tests::{Rank, Test, artifacts, pass_on_skips, say_skipped};
 
 use super::wait;
 
@@ -67,13 +66,13 @@ fn restart_in_a_namespace() {
         output.is_ok_and(|output| output.status.success())
     };
     let Some(flags) = ["--net", "--net --map-root-user"].into_iter().find(works) else {
-        let notice = format!("\nskipped: {name}, which needs `ip` and network namespaces\n");
-        return io::stderr().write_all(notice.as_bytes()).unwrap();
+        return say_skipped(&name, "`ip` and network namespaces");
     };
     let mut command = unshare(flags);
     command.env("PLUGIN_TEST_LIBRARY", artifacts::library());
     let output =
         command.arg(env::current_exe().unwrap()).args([&name, "--exact"]).output().unwrap();
+    pass_on_skips(&output.stderr);
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(report.contains("ok. 1 passed"), "{report}");
 }

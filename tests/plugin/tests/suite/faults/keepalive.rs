@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use weft_host::{Code, log};
-use weft_tests::{KIB, Message, Rank};
+use weft_tests::{KIB, Message, Rank, say_skipped};
 
 use super::hosts::{self, run_in_a_namespace, run_in_namespaces};
 use super::stream::Stream;
@@ -53,19 +53,30 @@ fn replace_the_peer<T>(newcomer: impl Fn(&Rank) -> T + Sync) {
     });
 }
 
+/// The kernel keeps a port for a while if the victim was being probed on it.
+fn skip_unless_bound(is_bound: bool) {
+    if !is_bound {
+        say_skipped("a newcomer on a killed peer's ports", "the kernel to have freed them");
+    }
+}
+
 #[test]
 fn a_killed_peer_is_noticed_though_another_rank_has_its_ports() {
     replace_the_peer(|rank| {
         let context = rank.init();
-        // The kernel keeps a port for a while if the victim was being probed on it.
-        (context.listen(0).ok(), context)
+        let listener = context.listen(0).ok();
+        skip_unless_bound(listener.is_some());
+        (listener, context)
     });
 }
 
 #[test]
 fn a_killed_peer_is_noticed_though_a_server_that_speaks_second_has_its_ports() {
     replace_the_peer(|_| {
-        for listener in PORTS.filter_map(|port| TcpListener::bind(("127.0.0.1", port)).ok()) {
+        let listeners =
+            Vec::from_iter(PORTS.filter_map(|port| TcpListener::bind(("127.0.0.1", port)).ok()));
+        skip_unless_bound(!listeners.is_empty());
+        for listener in listeners {
             thread::spawn(move || {
                 let mut clients = Vec::new();
                 for mut client in listener.incoming().flatten() {
@@ -97,7 +108,10 @@ fn outlast_an_outage(delay: Duration) {
             let _ = wait(|| stream.step().map(|()| stream.done == 2));
         } else {
             let outcome = stream.finish();
-            assert!(rank.hear() == [0] || outcome.is_ok(), "{:#?}", log::take_warnings());
+            match rank.hear()[..] {
+                [0] => say_skipped("an outage just short of the timeout", "a less busy machine"),
+                _ => assert!(outcome.is_ok(), "{:#?}", log::take_warnings()),
+            }
         }
         rank.barrier();
         drop(stream);

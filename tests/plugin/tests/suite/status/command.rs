@@ -151,9 +151,7 @@ fn a_stalled_rank_is_named_and_its_last_state_is_shown_while_it_is_stopped() {
 #[test]
 fn names_stay_text_in_every_format() {
     if !can_name_hosts() {
-        return say_skipped(
-            "status::command::names_stay_text, which needs a namespace for host names",
-        );
+        return say_skipped("status::command::names_stay_text", "a namespace for host names");
     }
     look_for_promtool();
     prepare(Test::pair()).run(|rank| {
@@ -216,7 +214,7 @@ fn gin_is_counted_and_its_stalled_rank_is_named() {
 #[test]
 fn it_is_kept_from_other_users_and_from_children_and_has_no_name_to_leave_behind() {
     if !geteuid().is_root() {
-        say_skipped("reading a job's status as another user, which needs root");
+        say_skipped("reading a job's status as another user", "root");
     }
     prepare(Test::solo()).run(|rank| {
         let (context, pid) = (rank.init(), process::id());

@@ -157,6 +157,6 @@ fn each_alert_fires_on_the_series_of_its_fault_and_on_no_others() {
     let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/status/alerts.test.yml");
     match promtool().args(["test", "rules", cases]).output() {
         Ok(output) => assert!(output.status.success(), "{output:#?}"),
-        Err(_) => say_skipped("the tests of the alert rules, which need promtool"),
+        Err(_) => say_skipped("the test of the alert rules", "promtool"),
     }
 }

@@ -59,7 +59,7 @@ pub(crate) fn open(network: &Network, plan: &Plan<'_>) -> Result<Rails, Refusal>
             let text = format!(
                 "cannot open {name}: it would take {needed} more queue pairs, and this process has \
                  {open} of the {cap} that WEFT_MAX_QUEUE_PAIRS allows it; raise that, unless the rest \
-                 are needed by {OTHER_USERS}"
+                 are needed by other ranks on this host, NVSHMEM or NIXL"
             );
             return Err(Refusal {
                 error: Error::new(ErrorKind::System, text),

@@ -172,7 +172,7 @@ settings! {
     /// saves doorbells.
     receive_batch: usize = 32, Count(1..=64);
 
-    /// On `efa-direct`, let each RDMA write use up a posted receive, as NICs without unsolicited
+    /// On EFA, let each RDMA write use up a posted receive, as NICs without unsolicited
     /// write receive must. Set it on all hosts if only some of them have that feature.
     disable_unsolicited_write: bool = false, Flag;
 
@@ -184,16 +184,16 @@ settings! {
     /// largest, with a warning if that is below this setting.
     cq_size: usize = 12288, Count(4096..=1 << 20), "OFI_NCCL_CQ_SIZE";
 
-    /// The most queue pairs that this process opens on each EFA NIC, which leaves the rest to NVSHMEM,
-    /// NIXL and GPU-driven GIN. Past it, communicators share theirs and a GIN comm is refused. With
-    /// `auto` the only limit is the NIC's.
+    /// The most queue pairs that Weft opens on each EFA NIC in this process, those of its GPU-driven GIN
+    /// included. That leaves the rest to NVSHMEM, NIXL and other ranks. Past it, communicators share theirs
+    /// and a GIN comm is refused. With `auto` the only limit is the NIC's.
     max_queue_pairs: Option<usize> = None, Optional(Count(1..=1 << 16), Sentinel::AUTO);
 
     /// Take no snapshots, so that `weft status` cannot read this process.
     disable_status: bool = false, Flag;
 
-    /// A folder in which the process leaves its last snapshot on an error, an abort or a long stall,
-    /// for `weft status FOLDER` to explain after the job has died.
+    /// A folder in which the process leaves its last snapshot on an error, an abort, a long stall or
+    /// an exit with a failure, for `weft status FOLDER` to explain after the job has died.
     status_dir: Option<PathBuf> = None, Optional(Path, Sentinel::OFF);
 
     /// Register memory anew on every request, which is slow where buffers repeat.

@@ -31,7 +31,7 @@ impl Release {
 
     /// Whether this release has GPU-initiated networking.
     pub fn has_gin(self) -> bool {
-        self.minor >= 28
+        self >= Self::new(28, 7)
     }
 
     /// Whether this release has the device code of EFA-GDA.

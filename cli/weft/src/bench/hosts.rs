@@ -170,7 +170,7 @@ impl Other {
 
 impl Hello {
     fn check(&self, theirs: &Self) -> Result<()> {
-        let version = theirs.weft_bench.escape_debug();
+        let version = crate::text::excerpt(&theirs.weft_bench);
         ensure!(
             theirs.weft_bench == VERSION,
             "this is weft {VERSION}, and the other host has {version}"
@@ -203,8 +203,8 @@ fn await_outcome(control: TcpStream, alarm: Alarm) -> Receiver<Outcome> {
     thread::spawn(move || {
         let outcome = match receive::<Outcome>(&control, None) {
             Ok(outcome) => outcome.map_err(|reason| {
-                let reason = reason.replace(|c: char| c.is_control() && c != '\n', " ");
-                format!("on the other host: {reason}")
+                let lines: Vec<_> = reason.lines().map(crate::text::excerpt).collect();
+                format!("on the other host: {}", lines.join("\n"))
             }),
             Err(_) => Err("the other host is gone".into()),
         };

@@ -24,7 +24,7 @@ const SHOWN_FINDINGS: usize = 40;
 pub struct Report {
     /// Whether there is no error.
     pub ok: bool,
-    /// Whether the hosts that are not excluded have been tested, and have no error.
+    /// Whether a job avoids every error by using only the hosts that are not excluded.
     rest_ok: bool,
     version: &'static str,
     /// The hosts to leave out of a job.

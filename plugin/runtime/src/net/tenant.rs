@@ -181,7 +181,7 @@ impl Tenant {
             return self.evict(Failure::Aborted.into());
         }
         let for_others = format!(
-            "{} was aborted, and this communicator shared its endpoints, since the NIC had no more queue pairs",
+            "{} was aborted, and this communicator shared its endpoints, since no more could be opened",
             self.record.name
         );
         let error = if *tenants > 0 {

@@ -40,3 +40,12 @@ fn reads_versions_as_they_are_written() {
         assert!(text.parse::<Release>().is_err(), "{text}");
     }
 }
+
+#[test]
+fn gin_came_in_the_middle_of_a_series() {
+    let releases = [(27, 7), (28, 3), (28, 7), (29, 2)];
+    assert_eq!(
+        releases.map(|(minor, patch)| Release::new(minor, patch).has_gin()),
+        [false, false, true, true]
+    );
+}

@@ -79,6 +79,7 @@ impl Reader {
         match Self::find(procfs, pid) {
             // The second look is for a process that has only just begun to post.
             Err(Error::Absent) if Self::runs_weft(procfs, pid) => match Self::find(procfs, pid) {
+                Err(Error::Absent) if is_killed(procfs, pid) => Err(Error::Gone),
                 Err(Error::Absent) if Self::runs_weft(procfs, pid) => Err(Error::Hidden),
                 found => found,
             },
@@ -157,6 +158,16 @@ impl Reader {
         let snapshot = postcard::from_bytes::<Snapshot>(&body).ok();
         snapshot.filter(Snapshot::is_sound).map(Some).ok_or(Error::Damaged)
     }
+}
+
+/// Whether the process `pid` has been sent SIGKILL. Its descriptors may close before its last thread ends.
+fn is_killed(procfs: &Path, pid: u32) -> bool {
+    const SIGKILL_BIT: u64 = 1 << 8;
+    let status = fs::read(procfs.join(format!("{pid}/status"))).unwrap_or_default();
+    String::from_utf8_lossy(&status)
+        .lines()
+        .filter_map(|line| u64::from_str_radix(line.strip_prefix("ShdPnd:")?.trim(), 16).ok())
+        .any(|pending| pending & SIGKILL_BIT != 0)
 }
 
 #[cfg(test)]

@@ -56,19 +56,20 @@ pub fn all(procfs: &Path) -> Result<(Vec<Answer>, Vec<Unread>)> {
     Ok((answers, unread))
 }
 
-struct Question {
+struct Question<'a> {
+    procfs: &'a Path,
     pid: u32,
     reader: Reader,
     asked_unix_us: u64,
     deadline: Instant,
 }
 
-impl Question {
-    fn put(procfs: &Path, pid: u32) -> Result<Self, Error> {
+impl<'a> Question<'a> {
+    fn put(procfs: &'a Path, pid: u32) -> Result<Self, Error> {
         let (reader, asked_unix_us) = (Reader::open_in(procfs, pid)?, unix_us());
         reader.ask()?;
         let patience = if reader.is_stopped { Duration::ZERO } else { PATIENCE };
-        Ok(Self { pid, reader, asked_unix_us, deadline: Instant::now() + patience })
+        Ok(Self { procfs, pid, reader, asked_unix_us, deadline: Instant::now() + patience })
     }
 
     fn answer(self) -> Result<Answer, Error> {
@@ -76,7 +77,11 @@ impl Question {
         let mut snapshot = loop {
             match self.reader.read()? {
                 Some(snapshot) if is_new(&snapshot) && !snapshot.is_busy() => break snapshot,
-                latest if Instant::now() >= self.deadline => break latest.ok_or(Error::Silent)?,
+                latest if Instant::now() >= self.deadline => {
+                    // A process that has ended since it was asked is not silent.
+                    Reader::open_in(self.procfs, self.pid)?;
+                    break latest.ok_or(Error::Silent)?;
+                }
                 _ => self.reader.ask()?,
             }
             thread::sleep(PAUSE);
@@ -89,5 +94,21 @@ impl Question {
         let is_overdue = snapshot.age_ms / 2 > snapshot.rest_ms;
         snapshot.silent = !snapshot.stopped && !is_new(&snapshot) && is_overdue;
         Ok((snapshot, self.reader))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_that_ends_after_the_question_is_not_called_frozen() {
+        let board = weft_status::Board::open().unwrap();
+        board.post(&Snapshot::default()).unwrap();
+        let question = Question::put(PROCFS.as_ref(), std::process::id()).unwrap();
+        let emptied = tempfile::tempdir().unwrap();
+        let answer =
+            Question { procfs: emptied.path(), deadline: Instant::now(), ..question }.answer();
+        assert!(matches!(answer, Err(Error::Gone)));
     }
 }

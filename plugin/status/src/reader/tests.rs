@@ -98,3 +98,17 @@ fn damage_and_other_layouts_are_named() {
         assert!(matches!(reader.read_once(), Err(Error::Damaged)), "a stall names no peer");
     });
 }
+
+#[test]
+fn a_killed_process_whose_thread_lingers_has_not_hidden_its_status() {
+    let procfs = tempfile::tempdir().unwrap();
+    let process = procfs.path().join("7");
+    ["fd", "task/8"].iter().for_each(|it| fs::create_dir_all(process.join(it)).unwrap());
+    fs::write(process.join("task/8/comm"), THREAD_NAME).unwrap();
+    let open = |pending| {
+        fs::write(process.join("status"), format!("ShdPnd:\t{pending:016x}\n")).unwrap();
+        Reader::open_in(procfs.path(), 7)
+    };
+    assert!(matches!(open(0x4000), Err(Error::Hidden)));
+    assert!(matches!(open(0x4100), Err(Error::Gone)));
+}

@@ -164,6 +164,7 @@ impl Report {
     fn verdict(&self) -> String {
         let over = match self.provider.as_deref() {
             Some("efa") => "EFA",
+            Some("net") => "tcp, through libfabric's net provider",
             provider => provider.unwrap_or("an unknown provider"),
         };
         match (self.uses_weft, self.ok) {

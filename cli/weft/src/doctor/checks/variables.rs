@@ -138,6 +138,11 @@ fn harmful(case: &Case<'_>, report: &mut Report) {
     for (name, does_harm, harm) in [
         ("WEFT_CHECKSUM", settings.checksum, "is slow, and must be set on all ranks or none"),
         ("WEFT_CUDA_TRACE", settings.cuda_trace, "logs each call to the CUDA driver"),
+        (
+            "WEFT_EAGER_MAX_SIZE",
+            settings.eager_max_size.is_none(),
+            "makes even a small message wait for its receive",
+        ),
         ("WEFT_MR_CACHE_DISABLE", settings.mr_cache_disable, "is slow where buffers repeat"),
         (
             "WEFT_GDR_FLUSH_DISABLE",

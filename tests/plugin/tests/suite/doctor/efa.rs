@@ -221,11 +221,13 @@ fn harmful_and_misspelt_variables_are_named() {
     let site = site.with("NCCL_PROTO", "Simple").with("NCCL_NET_GDR_LEVEL", "LOC");
     let site = site.with("WEFT_RAIL", "2").with("NCCL_BUFSIZE", "1").with("NCCL_DEBUG", "\"INFO\"");
     site.with("OFI_NCCL_MR_CACHE_DISABLE", "1")
+        .with("OFI_NCCL_EAGER_MAX_SIZE", "-1")
         .doctor(&[])
         .assert_errors(&[("variable-harmful", "FI_EFA_MTU_SIZE=9000")])
         .assert_names("variable-harmful", "NCCL_PROTO=Simple")
         .assert_names("variable-harmful", "NCCL_NET_GDR_LEVEL=LOC")
         .assert_names("variable-harmful", "OFI_NCCL_MR_CACHE_DISABLE=1")
+        .assert_names("variable-harmful", "OFI_NCCL_EAGER_MAX_SIZE=-1")
         .assert_names("setting-ignored", "did you mean WEFT_RAILS?")
         .assert_names("variable-misspelt", "did you mean NCCL_BUFFSIZE?")
         .assert_names("variable-quoted", "NCCL_DEBUG")

@@ -46,7 +46,7 @@ struct Word {
 #[derive(Clone, Copy)]
 struct Store {
     wave: u32,
-    /// No other store of the batch has the same.
+    /// The store's number within its batch, which picks its word of the scratch space.
     number: u32,
     address: u64,
     sum: u64,
@@ -185,7 +185,7 @@ impl Adds {
     fn store(&self, copies: &mut Copies) -> Result<()> {
         for wave in self.stores.chunk_by(|a, b| a.wave == b.wave) {
             for store in wave {
-                // SAFETY: `slot` is an aligned word of the scratch space, and `read` has filled it.
+                // SAFETY: `value_of` gives an aligned word of the scratch space, which `read` has filled.
                 let value = unsafe { &mut *self.value_of(store) };
                 *value = value.wrapping_add(store.sum);
             }
@@ -205,7 +205,7 @@ impl Adds {
         copies: &mut Copies,
     ) -> Result<()> {
         for store in wave {
-            // SAFETY: that is an aligned word of the scratch space, and `read` has filled it.
+            // SAFETY: `value_of` gives an aligned word of the scratch space, which `read` has filled.
             let value = unsafe { *self.value_of(store) };
             copies.store(store.address, value, store.slot(copies))?;
         }
@@ -213,7 +213,7 @@ impl Adds {
     }
 
     /// Repeats the stores of `wave` whose words still have their old values. A word that was 0 and is 0
-    /// may have been stored, seen and reset, so that ends in the `timeout`: a repeat could raise it twice.
+    /// may have been stored, seen and reset. A repeat could raise that signal twice, so `timeout` is returned.
     #[cold]
     fn store_again(&self, wave: &[Store], copies: &mut Copies, timeout: Error) -> Result<()> {
         for store in wave {

@@ -79,7 +79,9 @@ impl Reader {
         match Self::find(procfs, pid) {
             // The second look is for a process that has only just begun to post.
             Err(Error::Absent) if Self::runs_weft(procfs, pid) => match Self::find(procfs, pid) {
-                Err(Error::Absent) if is_killed(procfs, pid) => Err(Error::Gone),
+                Err(Error::Absent) if ProcessState::read(procfs, pid)?.is_killed => {
+                    Err(Error::Gone)
+                }
                 Err(Error::Absent) if Self::runs_weft(procfs, pid) => Err(Error::Hidden),
                 found => found,
             },
@@ -88,13 +90,8 @@ impl Reader {
     }
 
     fn find(procfs: &Path, pid: u32) -> Result<Self, Error> {
-        let status = fs::read(procfs.join(format!("{pid}/status")))?;
-        let status = String::from_utf8_lossy(&status);
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-        let own_pid = field("NStgid:").and_then(|ids| ids.split_whitespace().last()?.parse().ok());
-        let is_stopped = field("State:").is_some_and(|it| it.trim_start().starts_with(['T', 't']));
-
-        let wanted = format!("/memfd:{} (deleted)", board::name(own_pid.unwrap_or(pid)));
+        let ProcessState { own_pid, is_stopped, .. } = ProcessState::read(procfs, pid)?;
+        let wanted = format!("/memfd:{} (deleted)", board::name(own_pid));
         let is_board = |link: &Path| fs::read_link(link).map(|it| it.as_os_str() == &*wanted);
         for entry in fs::read_dir(procfs.join(format!("{pid}/fd")))? {
             let link = entry?.path();
@@ -160,14 +157,29 @@ impl Reader {
     }
 }
 
-/// Whether the process `pid` has been sent SIGKILL. Its descriptors may close before its last thread ends.
-fn is_killed(procfs: &Path, pid: u32) -> bool {
-    const SIGKILL_BIT: u64 = 1 << 8;
-    let status = fs::read(procfs.join(format!("{pid}/status"))).unwrap_or_default();
-    String::from_utf8_lossy(&status)
-        .lines()
-        .filter_map(|line| u64::from_str_radix(line.strip_prefix("ShdPnd:")?.trim(), 16).ok())
-        .any(|pending| pending & SIGKILL_BIT != 0)
+/// What `/proc/PID/status` says of a process.
+struct ProcessState {
+    /// The process's id in its own namespace.
+    own_pid: u32,
+    is_stopped: bool,
+    /// Whether it has been sent SIGKILL. Its descriptors may close before its last thread ends.
+    is_killed: bool,
+}
+
+impl ProcessState {
+    fn read(procfs: &Path, pid: u32) -> io::Result<Self> {
+        const SIGKILL_BIT: u64 = 1 << 8;
+        let status = fs::read(procfs.join(format!("{pid}/status")))?;
+        let status = String::from_utf8_lossy(&status);
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let own_pid = field("NStgid:").and_then(|ids| ids.split_whitespace().last()?.parse().ok());
+        let pending = field("ShdPnd:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+        Ok(Self {
+            own_pid: own_pid.unwrap_or(pid),
+            is_stopped: field("State:").is_some_and(|state| state.starts_with(['T', 't'])),
+            is_killed: pending.is_some_and(|mask| mask & SIGKILL_BIT != 0),
+        })
+    }
 }
 
 #[cfg(test)]

@@ -73,6 +73,10 @@ impl RailSet {
         !self.workers.is_empty()
     }
 
+    pub fn writes_natively(&self) -> bool {
+        self.own.iter().all(Rail::writes_natively)
+    }
+
     /// The name of a rail's NIC.
     pub fn name(&self, rail: usize) -> &str {
         &self.names[rail]

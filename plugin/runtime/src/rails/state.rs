@@ -110,11 +110,7 @@ impl Rails {
             fabric: first.wire_protocol() ^ u32::from(settings.checksum),
             fails_over: first.profile.fails_over,
             is_offloaded: first.profile.is_offloaded,
-            striping: network.striping(
-                &first.profile,
-                set.has_workers(),
-                set.own.iter().all(Rail::writes_natively),
-            ),
+            striping: network.striping(&first.profile, set.has_workers(), set.writes_natively()),
             max_landings: set.own.iter().map(Rail::room_for_writes).fold(usize::MAX, usize::min),
             connect_timeout: settings.connect_timeout,
             peer_timeout: settings.peer_timeout,
@@ -141,7 +137,7 @@ impl Rails {
 
     /// Whether the NICs themselves write, so that closing a region stops the writes into it.
     pub fn writes_natively(&self) -> bool {
-        self.set.own.iter().all(Rail::writes_natively)
+        self.set.writes_natively()
     }
 
     /// Looks for errors and keepalive connections, which come with no completion. Returns whether

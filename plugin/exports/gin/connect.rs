@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use nccl_sys::{ncclDebugLogger_t, ncclResult_t, ncclSuccess};
+use nccl_sys::{NCCL_NET_MR_FLAG_SIGNAL_NEVER_RESET, ncclDebugLogger_t, ncclResult_t, ncclSuccess};
 use weft_runtime::gin::{Listener, MAX_RANKS};
 use weft_runtime::{Error, HandleBytes, Network, Result};
 
@@ -118,14 +118,15 @@ pub extern "C" fn destroy_context(_context: *mut c_void) -> ncclResult_t {
     ncclSuccess
 }
 
-/// Registers a window, and stores its handle in each of `outs`. NCCL's flags are not needed: a
-/// signal is read afresh each time, and is never written by a peer's NIC.
+/// Registers a window, and stores its handle in each of `outs`. Of NCCL's `flags`, the one that
+/// asks for strong ordering is not needed, since a signal is never written by a peer's NIC.
 pub unsafe fn reg_mr(
     comm: Any,
     data: Any,
     size: usize,
     kind: c_int,
     dmabuf: Option<(c_int, u64)>,
+    flags: u64,
     outs: &[Out],
 ) -> ncclResult_t {
     guard("regMrSym", || {
@@ -136,10 +137,14 @@ pub unsafe fn reg_mr(
         let kind = set(null_mut()).and_then(|()| boundary::memory_kind(kind));
         // SAFETY: NCCL passes null or an open comm. It keeps the descriptor open for the call, and
         // the memory alive until `deregMrSym`.
-        let window = unsafe {
+        let (group, window) = unsafe {
             let dmabuf = dmabuf.and_then(|(fd, offset)| boundary::dmabuf(fd, offset));
-            handles::group(comm)?.register(data as u64, size, kind, dmabuf)
-        }?;
+            let group = handles::group(comm)?;
+            (group, group.register(data as u64, size, kind, dmabuf)?)
+        };
+        if flags & NCCL_NET_MR_FLAG_SIGNAL_NEVER_RESET != 0 {
+            group.declare_never_reset(window);
+        }
         set(handles::give_number(window as usize))
     })
 }

@@ -85,14 +85,14 @@ adapters! {
 
     // The Gin tables return two handles for a window. NCCL may pass either to an operation, so the
     // two are equal.
-    reg_mr_v11(comm: Any, data: Any, size: usize, kind: c_int, _: u64, out: Out, twin: Out)
-        => reg_mr(comm, data, size, kind, None, &[out, twin]);
-    reg_mr_v14(comm: Any, data: Any, size: usize, kind: c_int, _: u64, out: Out)
-        => reg_mr(comm, data, size, kind, None, &[out]);
-    reg_dmabuf_v11(comm: Any, data: Any, size: usize, kind: c_int, offset: u64, fd: c_int, _: u64, out: Out, twin: Out)
-        => reg_mr(comm, data, size, kind, Some((fd, offset)), &[out, twin]);
-    reg_dmabuf_v14(comm: Any, data: Any, size: usize, kind: c_int, offset: u64, fd: c_int, _: u64, out: Out)
-        => reg_mr(comm, data, size, kind, Some((fd, offset)), &[out]);
+    reg_mr_v11(comm: Any, data: Any, size: usize, kind: c_int, flags: u64, out: Out, twin: Out)
+        => reg_mr(comm, data, size, kind, None, flags, &[out, twin]);
+    reg_mr_v14(comm: Any, data: Any, size: usize, kind: c_int, flags: u64, out: Out)
+        => reg_mr(comm, data, size, kind, None, flags, &[out]);
+    reg_dmabuf_v11(comm: Any, data: Any, size: usize, kind: c_int, offset: u64, fd: c_int, flags: u64, out: Out, twin: Out)
+        => reg_mr(comm, data, size, kind, Some((fd, offset)), flags, &[out, twin]);
+    reg_dmabuf_v14(comm: Any, data: Any, size: usize, kind: c_int, offset: u64, fd: c_int, flags: u64, out: Out)
+        => reg_mr(comm, data, size, kind, Some((fd, offset)), flags, &[out]);
 }
 
 /// Like `adapters!`, for puts and gets. Each takes a comm, the arguments `[before]`, a source, a

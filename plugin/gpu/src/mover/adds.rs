@@ -213,7 +213,8 @@ impl Adds {
     }
 
     /// Repeats the stores of `wave` whose words still have their old values. A word that was 0 and is 0
-    /// may have been stored, seen and reset. A repeat could raise that signal twice, so `timeout` is returned.
+    /// may have been stored, seen and reset, unless it is never reset. A repeat could raise that signal
+    /// twice, so `timeout` is returned.
     #[cold]
     fn store_again(&self, wave: &[Store], copies: &mut Copies, timeout: Error) -> Result<()> {
         for store in wave {
@@ -232,7 +233,7 @@ impl Adds {
             let (found, new) =
                 unsafe { (*(store.slot(copies) as *const u64), *self.value_of(store)) };
             match found == new.wrapping_sub(store.sum) {
-                true if found == 0 => return Err(timeout),
+                true if found == 0 && copies.may_be_reset(store.address) => return Err(timeout),
                 true => missed.push(store),
                 false => {}
             }

@@ -20,6 +20,10 @@ pub trait Loopback: Send {
     /// GPU. After a failure none is still in flight. After [`crate::Error::StoreTimedOut`] any of
     /// them may have landed, and later copies may work.
     fn copy(&mut self, transfers: &[Transfer]) -> Result<()>;
+    /// Whether a kernel may reset the word at `address`, so that a store which timed out leaves no trace.
+    fn may_be_reset(&self, _address: u64) -> bool {
+        true
+    }
 }
 
 /// A queue of copies. Copies that touch the same GPU bytes take effect in order. Other copies are
@@ -41,6 +45,11 @@ impl Copies {
     /// would go through the NIC but the merged copy could not.
     pub fn can_span(&self, address: u64, len: usize) -> bool {
         self.nic.as_ref().is_none_or(|nic| nic.reaches(address, len) || !nic.reaches(address, 1))
+    }
+
+    /// See [`Loopback::may_be_reset`].
+    pub fn may_be_reset(&self, address: u64) -> bool {
+        self.nic.as_ref().is_none_or(|nic| nic.may_be_reset(address))
     }
 
     pub fn copy(&mut self, transfer: Transfer) -> Result<()> {

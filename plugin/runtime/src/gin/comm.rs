@@ -76,6 +76,12 @@ impl Comm {
         registered.map_err(|error| self.check().err().unwrap_or(error))
     }
 
+    /// Takes NCCL's promise that no signal in a window is ever reset, so that a store which has timed
+    /// out can be repeated even on a word that is 0.
+    pub fn declare_never_reset(&self, number: u32) {
+        self.windows.lock().declare_never_reset(number);
+    }
+
     /// When this returns, nothing touches the window's memory again. It does not wait for peers.
     /// It waits for the copies that the GPU has been given, but not under the port's lock.
     pub fn deregister(&self, number: u32) -> Result<()> {

@@ -27,7 +27,11 @@ const CQ_SIZE: usize = 4096;
 
 /// The rails of one comm's GPU thread. They reach no memory until it has been added. Clones share the rails.
 #[derive(Clone, Default)]
-pub(super) struct Loopback(Arc<Mutex<Vec<Looped>>>);
+pub(super) struct Loopback {
+    rails: Arc<Mutex<Vec<Looped>>>,
+    /// The windows whose signals are never reset.
+    never_reset: Arc<Mutex<Vec<Range<u64>>>>,
+}
 
 struct Looped {
     /// Each read's note is its index in the slice of transfers.
@@ -67,7 +71,7 @@ impl Loopback {
         let opened = nics.iter().filter_map(|nic| {
             Looped::open(network, nic, words.clone()).map_err(|error| refusal = Some(error)).ok()
         });
-        *self.0.lock() = opened.take(MOST_RAILS).collect();
+        *self.rails.lock() = opened.take(MOST_RAILS).collect();
         if let Some(error) = refusal.filter(|_| !self.is_open()) {
             return Err(error);
         }
@@ -77,11 +81,11 @@ impl Loopback {
             // SAFETY: by the caller's promise.
             unsafe { self.add(&memory) }
         });
-        added.inspect_err(|_| self.0.lock().clear())
+        added.inspect_err(|_| self.rails.lock().clear())
     }
 
     pub fn is_open(&self) -> bool {
-        !self.0.lock().is_empty()
+        !self.rails.lock().is_empty()
     }
 
     /// Registers `memory` on every rail. A rail that refuses it is closed, unless all of them refuse.
@@ -90,7 +94,7 @@ impl Loopback {
     /// The memory is of the kind that its `source` says, and stays valid while a copy names it.
     pub unsafe fn add(&self, memory: &Memory<'_>) -> Result<()> {
         let (range, mut rails) =
-            ((memory.address, memory.address + memory.len as u64), self.0.lock());
+            ((memory.address, memory.address + memory.len as u64), self.rails.lock());
         // SAFETY: by the caller's promise.
         let register =
             |looped: &mut Looped| unsafe { looped.rail.register(memory, Access::Looped) };
@@ -108,19 +112,29 @@ impl Loopback {
         Ok(())
     }
 
+    /// Notes that no signal in `range` is reset until that range is removed.
+    pub fn declare_never_reset(&self, range: Range<u64>) {
+        self.never_reset.lock().push(range);
+    }
+
     /// Undoes one [`Self::add`] of that range, if there was one.
     pub fn remove(&self, range: &Range<u64>) {
-        self.0.lock().iter_mut().for_each(|looped| looped.remove(range));
+        self.never_reset.lock().retain(|it| it != range);
+        self.rails.lock().iter_mut().for_each(|looped| looped.remove(range));
     }
 }
 
 impl weft_gpu::Loopback for Loopback {
     fn reaches(&self, address: u64, len: usize) -> bool {
-        self.0.lock().first().is_some_and(|looped| looped.region(address, len).is_some())
+        self.rails.lock().first().is_some_and(|looped| looped.region(address, len).is_some())
+    }
+
+    fn may_be_reset(&self, address: u64) -> bool {
+        !self.never_reset.lock().iter().any(|range| range.contains(&address))
     }
 
     fn copy(&mut self, transfers: &[Transfer]) -> weft_gpu::Result<()> {
-        let (mut rails, mut cause) = (self.0.lock(), "no rail is left".to_owned());
+        let (mut rails, mut cause) = (self.rails.lock(), "no rail is left".to_owned());
         let mut undone = u64::MAX >> (u64::BITS as usize - transfers.len());
         for _ in 0..ROUNDS * MOST_RAILS {
             let Some(looped) = rails.first_mut() else { break };

@@ -77,6 +77,12 @@ impl Windows {
         Ok(number)
     }
 
+    pub fn declare_never_reset(&self, number: u32) {
+        if let Some(own) = self.by_number.get(&number).filter(|own| !own.on_host()) {
+            self.loopback.declare_never_reset(own.address()..own.address() + own.len());
+        }
+    }
+
     pub fn deregister(&mut self, number: u32) -> Result<()> {
         let unknown =
             || Error::argument("the window's handle is deregistered, or from another comm");

@@ -4,8 +4,9 @@
 use std::process;
 use std::time::Duration;
 
+use nccl_sys::NCCL_NET_MR_FLAG_SIGNAL_NEVER_RESET;
 use weft_host::gin::{Signal, Version};
-use weft_host::{MemoryKind, log};
+use weft_host::{MemoryKind, Pattern, log};
 use weft_tests::{Test, until};
 
 use crate::assert_contains;
@@ -78,22 +79,23 @@ fn signals_go_through_another_nic_when_the_first_is_down() {
 fn a_signal_outlives_a_nic_that_fails_between_its_read_and_its_store() {
     on("p5").only_on_simulator().env("EFA_SIM_TIMEOUT_MS", "50").run(|rank| {
         let network = rank.network();
-        team(1).run(|member| {
-            let signals = member.signals(1);
-            let mut raise = |count| {
+        // A word that is 0 must be one that is never reset, or nobody could tell a lost store from a reset.
+        for (flags, first) in [(0, 1), (NCCL_NET_MR_FLAG_SIGNAL_NEVER_RESET, 0)] {
+            team(1).run(|member| {
+                let memory = member.memory(8, Pattern::Blank);
+                memory.write(0, &u64::to_le_bytes(first));
+                let signals = member.setup(|comm| comm.register_with(&memory, 0..8, flags, None));
+                let signals = member.keep(signals.unwrap());
+                // A signal to this rank takes the NIC only a read of the word, and then the store.
+                let before = network.counts(0, 0);
+                let started = before.sends + before.writes + before.reads;
+                network.inject(&format!("nic 0 down after {}", started + 1)).unwrap();
                 member.proxy.signal(0, 0, Signal::inc(signals.at(0))).unwrap();
-                member.await_signal(&signals, 0, count);
-            };
-            // So that the word is not 0, where nobody could tell a lost store from a reset.
-            raise(1);
-            // A signal to this rank takes the NIC only a read of the word, and then the store.
-            let before = network.counts(0, 0);
-            let started = before.sends + before.writes + before.reads;
-            network.inject(&format!("nic 0 down after {}", started + 1)).unwrap();
-            raise(2);
-            assert!(network.counts(0, 0).errors > before.errors, "no store has failed");
-            network.inject("clear").unwrap();
-        });
+                member.await_signal(&signals, 0, first + 1);
+                assert!(network.counts(0, 0).errors > before.errors, "no store has failed");
+                network.inject("clear").unwrap();
+            });
+        }
         log::take();
     });
 }

@@ -27,6 +27,12 @@ pub enum Failure {
          them was probably broken, as by a firewall or a NAT that resets or forgets connections"
     )]
     Lost,
+    #[error(
+        "a message that the peer sent never reached its buffer, and libfabric reported no error; its efa \
+         fabric does that if a copy into GPU memory fails, as it can before libfabric 2.2 when another \
+         communicator closes"
+    )]
+    Dropped,
     #[error("the communicator was aborted: memory was released with transfers in flight")]
     Aborted,
     #[error("the peer refused the connection: its listener is closed, or has too many to accept")]

@@ -87,9 +87,10 @@ impl From<Failure> for Error {
                 ErrorKind::Argument
             }
             Failure::Oversized { .. } | Failure::Disagreement { .. } => ErrorKind::Usage,
-            Failure::Aborted | Failure::TooManyConnections(_) | Failure::TooManyRanks(_) => {
-                ErrorKind::System
-            }
+            Failure::Aborted
+            | Failure::Dropped
+            | Failure::TooManyConnections(_)
+            | Failure::TooManyRanks(_) => ErrorKind::System,
             Failure::Nic(error) if error.fault == Fault::Local => ErrorKind::System,
             Failure::Nic(_)
             | Failure::Lost

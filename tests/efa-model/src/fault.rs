@@ -44,6 +44,8 @@ pub(crate) enum NicFault {
     Strays(Stray),
     /// The NIC gives the target an error entry for each write with data that has a bad key.
     ReportsRefusals,
+    /// The NIC fails each read that a queue pair makes of itself.
+    FailsLoopbackReads,
 }
 
 /// A message that nobody posted.
@@ -110,6 +112,7 @@ fn parse_nic(words: &[&str]) -> Option<NicFault> {
         ["slow", rate] => NicFault::MegabytesPerSecond(number(rate).filter(|&rate| rate > 0)?),
         ["corrupt", least] => NicFault::Corrupt(least.parse().ok()?),
         ["reports", "refusals"] => NicFault::ReportsRefusals,
+        ["fails", "loopback", "reads"] => NicFault::FailsLoopbackReads,
         ["strays", "junk"] => NicFault::Strays(Stray::Junk),
         ["strays", "truncated"] => NicFault::Strays(Stray::Truncated),
         ["strays", "replayed"] => NicFault::Strays(Stray::Replayed),

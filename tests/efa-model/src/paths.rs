@@ -24,6 +24,7 @@ struct Impairment {
     corrupts_from: Option<usize>,
     strays: Option<Stray>,
     reports_refusals: bool,
+    fails_loopback_reads: bool,
 }
 
 /// The state of the network as one process sees it. Each process may have faults of its own.
@@ -58,6 +59,7 @@ impl Paths {
                     NicFault::Corrupt(least) => nic.corrupts_from = Some(least),
                     NicFault::Strays(kind) => nic.strays = Some(kind),
                     NicFault::ReportsRefusals => nic.reports_refusals = true,
+                    NicFault::FailsLoopbackReads => nic.fails_loopback_reads = true,
                 }
             }
             Fault::Peer { peer, reachable: true } => _ = self.unreachable.remove(&peer),
@@ -102,6 +104,11 @@ impl Paths {
     /// Whether `nic` tells a write's target that the write had a bad key.
     pub fn reports_refusals(&self, nic: NicId) -> bool {
         self.nics.get(&nic).is_some_and(|nic| nic.reports_refusals)
+    }
+
+    /// Whether `nic` fails the reads that a queue pair makes of itself.
+    pub fn fails_loopback_reads(&self, nic: NicId) -> bool {
+        self.nics.get(&nic).is_some_and(|nic| nic.fails_loopback_reads)
     }
 
     /// Which byte of `piece`, if any, `nic` damages. The damaged byte is the middle one of an

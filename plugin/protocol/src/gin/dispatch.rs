@@ -31,7 +31,7 @@ impl<M: Memory> Dispatch<'_, M> {
         Ok(match frame {
             Control::Close(close) => ranks.on_close(io.transport, rank, close)?,
             Control::CountRequest { count, .. } => {
-                member.connection.on_count(io.transport, count);
+                member.connection.on_count(count);
                 member.acknowledge(io.transport);
                 // While we are leaving, a rank that has not had our `Close` gets that as its answer.
                 let answer = member.connection.answer_count(member.counts(), &None);
@@ -57,7 +57,7 @@ impl<M: Memory> Dispatch<'_, M> {
                 true
             }
             Control::Count(count) => {
-                member.connection.on_count(io.transport, count);
+                member.connection.on_count(count);
                 true
             }
             Control::Written { seq, len } => member.on_written(io.transport, rail, seq, len),

@@ -151,6 +151,11 @@ pub trait Comm {
     /// Does all that follows from a failure, a release, or a change in the state of its connection.
     fn settle(&mut self, transport: &mut Transport);
 
+    /// Called each second. Fails if work that involves no peer will never end.
+    fn watch(&mut self, _: &Transport) -> Result {
+        Ok(())
+    }
+
     fn counts(&self, transport: &Transport) -> Counts;
     /// Whether the application waits for something that only the peer can bring about.
     fn is_waiting(&self) -> bool;

@@ -114,7 +114,7 @@ impl Dispatch {
             (Control::Refuse, _) if is_connecting => base.refuse(Failure::Refused),
             // The peer has forgotten this connection, and so has sent its `Close`.
             (Control::Refuse, _) => base.connection.on_missed_frame(counts),
-            (Control::Count(count), _) => base.connection.on_count(io.transport, count),
+            (Control::Count(count), _) => base.connection.on_count(count),
             (Control::Close(close), _) => {
                 if close.reason != Reason::Done {
                     self.unattributed.on_peer_failed(io.transport.now);
@@ -214,11 +214,12 @@ impl Client for Dispatch {
         let Some((id, comm)) = self.comms.at(index) else { return };
         let (counts, is_waiting) = (comm.counts(io.transport), comm.is_waiting());
         self.comms.update(io.transport, id, |comm, transport| {
-            let base = comm.base_mut();
+            let (local, base) = (comm.watch(transport), comm.base_mut());
             base.connection.update_liveness(transport);
             if base.failure.is_none() && base.released_at.is_none() {
                 let awaited = is_waiting.then_some(counts.arrived);
-                base.failure = base.connection.watch(transport, counts, awaited).err();
+                base.failure =
+                    local.and_then(|()| base.connection.watch(transport, counts, awaited)).err();
             }
         });
     }

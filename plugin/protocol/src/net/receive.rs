@@ -19,7 +19,7 @@ use crate::report::ReportSlice;
 use crate::ring::Ring;
 use crate::table::Table;
 use crate::transport::{
-    Arrival, Budget, Connection, Counts, Finished, Io, Kind, State, TransferId, Transport,
+    Arrival, Budget, Connection, Counts, Finished, Io, Kind, State, Streak, TransferId, Transport,
 };
 use crate::wire::{Control, Cookie, Eager, Flow, Grant, Question, Seq, Sums};
 
@@ -113,12 +113,16 @@ pub struct RecvComm {
     weight: usize,
     /// The room in the completion queues that stays reserved for buffers that were fenced off.
     fenced_landings: usize,
+    /// For how long the oldest upload has been with the NIC.
+    upload: Streak,
     /// `None` unless checksums are on.
     audits: Option<BTreeMap<u32, Audit>>,
 }
 
 impl RecvComm {
-    pub fn new(base: Base, transport: &Transport, checksums: bool) -> Self {
+    pub fn new(mut base: Base, transport: &Transport, checksums: bool) -> Self {
+        // A sender gives its count only when all of its sends have completed.
+        base.connection.trusts_counts = true;
         let first = base.connection.remote().first_seq();
         let lanes = &transport.peers()[base.connection.peer].lanes;
         Self {
@@ -136,6 +140,7 @@ impl RecvComm {
             forecast: Forecast::new(lanes.local_rails(), first),
             weight: lanes.stripes_per_rail(),
             fenced_landings: 0,
+            upload: Streak::default(),
             audits: checksums.then(BTreeMap::new),
             base,
         }
@@ -592,6 +597,15 @@ impl Comm for RecvComm {
         if self.base.failure.is_some() || self.base.released_at.is_some() || all_arrived {
             self.base.close(transport, None);
         }
+    }
+
+    /// The `efa` fabric never ends an upload whose copy into GPU memory has failed.
+    fn watch(&mut self, transport: &Transport) -> Result {
+        let is_posted =
+            |slot: &Slot| matches!(slot.stage, Stage::Uploading(it) if transport.is_posted(it));
+        let oldest = self.slots.iter().find(|(_, slot)| is_posted(slot)).map(|(seq, _)| seq);
+        let is_dropped = self.upload.watch(oldest) >= transport.config.patience();
+        if is_dropped { Err(Failure::Dropped) } else { Ok(()) }
     }
 
     fn counts(&self, _: &Transport) -> Counts {

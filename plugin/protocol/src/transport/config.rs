@@ -7,6 +7,10 @@ use crate::wire::Introduction;
 
 /// How often the transport *watches*, or checks on, each peer and each connection.
 pub const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// How many watches it takes to ask for a peer's count and get the answer.
+const WATCHES_TO_ASK: u32 = 2;
+/// The fewest watches for which something must be missing to be taken for lost.
+const LEAST_PATIENCE: u32 = 3;
 
 /// What an endpoint is and how its transport behaves.
 #[derive(Clone, Debug)]
@@ -33,6 +37,11 @@ impl Config {
     /// Whether data can be lost after it completes, as on tcp, where that only means the kernel has it.
     pub(crate) fn is_lossy(&self) -> bool {
         self.introduction.keepalive.is_some()
+    }
+
+    /// For how many watches something must be missing to be taken for lost.
+    pub(crate) fn patience(&self) -> u32 {
+        watches_in(self.peer_timeout).saturating_sub(WATCHES_TO_ASK).max(LEAST_PATIENCE)
     }
 }
 

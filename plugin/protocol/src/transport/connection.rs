@@ -15,10 +15,6 @@ use crate::failure::{Failure, Result};
 use crate::nic::{Fault, Landing, Nic, NicError};
 use crate::wire::{Answer, Close, Control, Eager, Link, Question, Reason, Seq};
 
-/// How many watches it takes to ask for a peer's count and get the answer.
-const WATCHES_TO_ASK: u32 = 2;
-/// The fewest watches for which something must be missing to be taken for lost.
-const LEAST_PATIENCE: u32 = 3;
 /// On a network that is not lossy, the fewest watches between two count requests.
 const LEAST_INTERVAL: u32 = 10;
 /// The `Close` of an end that has lost its peer.
@@ -66,6 +62,8 @@ pub struct Connection {
     flushing: u8,
     flushes: u16,
     loss: LossDetector,
+    /// Whether all that the peer counts as sent must arrive, even if the peer is then stopped.
+    pub trusts_counts: bool,
     /// Whether a call has had to wait since the last watch, and whether a frame has come.
     is_awaited: bool,
     is_heard: bool,
@@ -87,6 +85,7 @@ impl Connection {
             flushing: 0,
             flushes: 0,
             loss: LossDetector::default(),
+            trusts_counts: transport.config.is_lossy(),
             is_awaited: false,
             is_heard: false,
         }
@@ -429,11 +428,14 @@ impl Connection {
         let is_lossy = transport.config.is_lossy();
         let watches = watches_in(transport.config.peer_timeout);
         if let Some(theirs) = self.peer_close() {
-            self.on_count(transport, theirs.count);
+            self.on_count(theirs.count);
         }
-        let patience = watches.saturating_sub(WATCHES_TO_ASK).max(LEAST_PATIENCE);
-        if self.loss.shortfall(counts.arrived) >= patience {
-            return Err(if is_lossy { Failure::Lost } else { Failure::PeerAborted });
+        if self.loss.shortfall(counts.arrived) >= transport.config.patience() {
+            return Err(match (is_lossy, self.loss.has_missed_frame) {
+                (true, _) => Failure::Lost,
+                (false, true) => Failure::PeerAborted,
+                (false, false) => Failure::Dropped,
+            });
         }
         let interval = if is_lossy { 1 } else { (watches / 2).max(LEAST_INTERVAL) };
         if self.loss.should_ask(awaited.filter(|_| self.is_open()), interval) {
@@ -449,13 +451,14 @@ impl Connection {
     }
 
     /// Takes the count of what the peer has `sent`.
-    pub fn on_count(&mut self, transport: &Transport, sent: Option<Seq>) {
-        self.loss.on_answer(sent.filter(|_| transport.config.is_lossy()));
+    pub fn on_count(&mut self, sent: Option<Seq>) {
+        self.loss.on_answer(sent.filter(|_| self.trusts_counts));
     }
 
     /// The peer's welcome or `Close` has not come. That counts as one missing arrival.
     pub fn on_missed_frame(&mut self, counts: Counts) {
         self.loss.on_answer(Some(counts.arrived.plus(1)));
+        self.loss.has_missed_frame = true;
     }
 
     /// The answer to a request for this end's count. It repeats a `Close`, which may have been lost.

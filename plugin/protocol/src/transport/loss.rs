@@ -4,6 +4,9 @@
 //! connection without a word. So an end that waits in silence asks its peer for a count of what has
 //! completed there. All of that is in the peer's kernel, and comes even if the peer is stopped. What
 //! does not come is lost.
+//!
+//! The `efa` fabric can drop a message at its target, after it has completed at its sender. So a
+//! receive comm compares its sender's count on EFA too.
 
 use crate::wire::Seq;
 
@@ -11,20 +14,22 @@ use crate::wire::Seq;
 pub struct LossDetector {
     /// The peer's count, until that many have arrived.
     expected: Option<Seq>,
+    /// Whether that count only stands for a welcome or a `Close` that has not come.
+    pub has_missed_frame: bool,
     shortfall: Streak,
     silence: Streak,
 }
 
 /// For how many watches a count has stood still.
 #[derive(Debug, Default)]
-struct Streak {
+pub struct Streak {
     count: Option<Seq>,
     watches: u32,
 }
 
 impl Streak {
     /// Notes the `count` at this watch, and returns the streak's length. `None` ends the streak.
-    fn watch(&mut self, count: Option<Seq>) -> u32 {
+    pub fn watch(&mut self, count: Option<Seq>) -> u32 {
         let stands = std::mem::replace(&mut self.count, count) == count && count.is_some();
         self.watches = if stands { self.watches.saturating_add(1) } else { 0 };
         self.watches
@@ -49,6 +54,7 @@ impl LossDetector {
     /// For how many watches `arrived` has stood still short of the peer's count.
     pub fn shortfall(&mut self, arrived: Seq) -> u32 {
         self.expected.take_if(|expected| !arrived.is_before(*expected));
+        self.has_missed_frame &= self.expected.is_some();
         self.shortfall.watch(self.expected.map(|_| arrived))
     }
 }

@@ -26,6 +26,7 @@ pub use config::Config;
 pub use config::watches_in;
 pub use connection::{Connection, Counts, State};
 pub use driver::{ALL_RAILS, Client, Io, Transport};
+pub use loss::Streak;
 pub use outbox::Mark;
 pub use peers::PeerId;
 pub use stripe::Striping;

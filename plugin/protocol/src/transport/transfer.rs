@@ -152,6 +152,10 @@ impl Parts {
         }
     }
 
+    pub fn is_posted(&self) -> bool {
+        self.posted != 0
+    }
+
     pub fn has_ended(&self) -> bool {
         self.waiting | self.posted | self.unconfirmed == 0
     }

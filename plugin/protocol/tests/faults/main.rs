@@ -11,7 +11,7 @@
 //! | A signal never shows before its data, and no add is lost or repeated | `gpu` |
 //! | The bytes that are reported are the application's, whatever went twice | `streams`, `team` |
 //! | No wait is longer than `docs/reliability.md` allows, whatever happens to a third rank | `world` |
-//! | Only a kill, an abort, a broken connection or the loss of the last rail gives an error; a stop never does | `streams`, `team` |
+//! | Only a kill, an abort, a broken connection, dropped data or the loss of the last rail gives an error; a stop never does | `streams`, `team` |
 //! | The abort of a communicator harms no other | `streams` |
 //! | On a calm network nothing is dropped, and no route or memory is held at the end | `streams`, `team`, `world` |
 //!
@@ -45,10 +45,11 @@ use std::{panic, thread};
 const SEEDS: &str = "PROTOCOL_SIM_SEEDS";
 
 /// What any thousand seeds must bring about, for the invariants to mean much.
-const KINDS: [&str; 14] = [
+const KINDS: [&str; 15] = [
     "communicators evicted beside others",
     "first rails failed before first contact",
     "operations completed, and lost",
+    "operations dropped at their targets",
     "operations held up by their targets",
     "operations on closed regions",
     "operations timed out, and landed",

@@ -153,6 +153,7 @@ pub struct Host {
     /// It was killed, aborted or cut off, or has lost something, which excuses errors.
     pub doomed: bool,
     pub lossy_until: Micros,
+    pub drops_until: Micros,
     /// How many events it has taken.
     pub events: u64,
     /// The sender of each packet that has landed here, and that it has not seen yet.
@@ -370,6 +371,13 @@ impl Network {
             if matches!(flight.work, Work::Write(Write { cookie: None, .. })) {
                 result = Err(error(Fault::Peer));
             }
+        } else if !must_wait && self.drops(flight) {
+            trace!(self, "#{} is dropped at its target", flight.number);
+            self.count("operations dropped at their targets");
+            self.hosts[to.0].doomed = true;
+            if matches!(flight.work, Work::Upload { .. }) {
+                return;
+            }
         } else if must_wait {
             self.count("operations held up by their targets");
             let backoff = (self.now - flight.posted).min(SECOND / 4);
@@ -404,6 +412,11 @@ impl Network {
         self.hosts[from.0].lossy_until.max(self.hosts[to.0].lossy_until) > self.now
             && matches!(work, Work::Packet(_) | Work::Write(_))
             && self.rng.random_bool(0.3)
+    }
+
+    fn drops(&self, Flight { to, work, .. }: &Flight) -> bool {
+        self.hosts[to.0].drops_until > self.now
+            && matches!(work, Work::Upload { .. } | Work::Write(Write { cookie: Some(_), .. }))
     }
 
     fn stray(&mut self, flight: &Rc<Flight>) {

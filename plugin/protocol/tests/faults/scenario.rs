@@ -68,6 +68,11 @@ pub enum Fault {
     Break {
         lasts: Micros,
     },
+    /// Its provider drops some writes and uploads on their way into memory, as the `efa` fabric can.
+    /// Such a write completes at its writer, and such an upload never ends.
+    Drop {
+        lasts: Micros,
+    },
     /// All its rails go down for good.
     Cut,
     Stop {
@@ -212,6 +217,10 @@ impl Scenario {
             let (share, rank) = (rng.random_range(-0.1..1.0), rng.random_range(0..ranks));
             let fault = Fault::Evict(rng.random_range(COMMUNICATORS));
             scenario.strikes.push(Strike { share, after: 0, rank, fault });
+        }
+        if !(scenario.keepalive || scenario.fails_over || gin) && rng.random_bool(0.3) {
+            let (share, rank) = (rng.random_range(0.0..1.0), rng.random_range(0..ranks));
+            scenario.strikes.push(Strike { share, after: 0, rank, fault: Fault::Drop { lasts } });
         }
         scenario
     }

@@ -195,7 +195,7 @@ impl<W: Workload> World<W> {
         }
         host.hold_up(now);
         if matches!(fault, Fault::Break { .. } | Fault::Cut | Fault::Firewall) {
-            host.grace = PEER_TIMEOUT + 5 * SECOND - LONGEST_WAIT;
+            host.grace = host.grace.max(PEER_TIMEOUT + 5 * SECOND - LONGEST_WAIT);
         }
         let name = match fault {
             Fault::RailDown { rail, lasts } => {
@@ -220,6 +220,12 @@ impl<W: Workload> World<W> {
                 host.lossy_until = host.lossy_until.max(now + lasts);
                 host.hold_up(now + lasts);
                 "connections broken"
+            }
+            Fault::Drop { lasts } => {
+                // The count is asked for after 10 s, and again if the sender was still sending.
+                (host.drops_until, host.grace) = (now + lasts, PEER_TIMEOUT + 15 * SECOND);
+                host.hold_up(now + lasts);
+                "providers that dropped data"
             }
             Fault::Cut => {
                 host.rails.iter_mut().for_each(|rail| rail.outages.push(now..Micros::MAX));

@@ -112,6 +112,12 @@ impl Work {
             refusals: 0,
             address: (Rc::downgrade(&ah), ah.aborts.get()),
         };
+        if verb == Verb::Read
+            && work.is_loopback()
+            && process.paths().fails_loopback_reads(qp.pd.nic)
+        {
+            return Err(Status::BadAddressHandle);
+        }
         let delay = work.flight_time() + process.paths().slowness(work.nics, len);
         Ok((work, delay))
     }

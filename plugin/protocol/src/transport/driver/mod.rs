@@ -189,6 +189,11 @@ impl Transport {
         self.transfers[id].parts.awaited_rails()
     }
 
+    /// Whether some part of a transfer is with the NIC, and does not merely wait for room.
+    pub fn is_posted(&self, id: TransferId) -> bool {
+        self.transfers[id].parts.is_posted()
+    }
+
     /// Posts no more of a transfer. It is reported as finished once the NIC has let go of it.
     pub fn cancel(&mut self, id: TransferId) {
         self.stop(id, None);

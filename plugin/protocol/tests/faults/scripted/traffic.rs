@@ -109,3 +109,34 @@ fn a_send_to_gpu_memory_looks_for_its_grant_before_it_is_eager() {
     rig.send(pipe, message, 0).unwrap().unwrap();
     assert_eq!(rig.host(0).packets_sent, before);
 }
+
+#[test]
+fn a_receive_fails_if_its_write_or_its_upload_is_dropped_at_the_target() {
+    for (len, sender_closes) in [(4096, false), (4096, true), (8, false), (8, true)] {
+        let (mut rig, pipe) = Rig::pair(8, calm(2));
+        rig.host(1).drops_until = Micros::MAX;
+        // The small message is eager.
+        let early = (len > 8).then(|| rig.expect(pipe, len, false));
+        rig.deliver(pipe, vec![1; len]);
+        let (_, request) = early.unwrap_or_else(|| rig.expect(pipe, len, false));
+        if sender_closes {
+            rig.close_sender(pipe);
+        }
+        let (waited, failure) = rig.await_failure(pipe, request);
+        assert_eq!(failure, Failure::Dropped);
+        assert!((12 * SECOND..=26 * SECOND).contains(&waited), "{waited}");
+    }
+}
+
+#[test]
+fn an_upload_that_waits_for_room_is_not_taken_for_dropped() {
+    let (mut rig, pipe) = Rig::pair(9, calm(2));
+    rig.deliver(pipe, vec![1; 8]);
+    rig.settle();
+    rig.net().scenario.refusals = 1.0;
+    let (_, request) = rig.expect(pipe, 8, false);
+    rig.pass(30 * SECOND);
+    assert_eq!(rig.received(pipe, request), Ok(None));
+    rig.net().scenario.refusals = 0.0;
+    assert_eq!(rig.until(|rig| rig.received(pipe, request).unwrap()), [8]);
+}

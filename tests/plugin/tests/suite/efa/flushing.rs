@@ -1,10 +1,13 @@
 //! Getting bytes into GPU memory, where they stay hidden until the NIC that wrote them reads.
 
+use std::time::Duration;
+
 use weft_host::MemoryKind::Cuda;
-use weft_host::{Pattern, RecvComm, SendComm};
-use weft_tests::{KIB, MIB, Message, Slot, finish, receive_all, send_all};
+use weft_host::{Code, Pattern, RecvComm, SendComm, log};
+use weft_tests::{KIB, MIB, Message, Slot, finish, post, receive_all, send_all};
 
 use super::{Start, pair, since, solo, transfer};
+use crate::{assert_contains, assert_fails};
 
 /// Longer than any test, so that only a flush shows a write.
 const HIDDEN: (&str, &str) = ("EFA_SIM_HIDE_MS", "1000000");
@@ -82,5 +85,34 @@ fn any_mix_of_host_and_gpu_buffers_arrives_when_sends_and_receives_race() {
             |_, comm| send_all(&comm, &mixed(1)),
             |_, comm| receive_all(&comm, &mixed(2)),
         );
+    }
+}
+
+/// The `efa` fabric moves a packet into GPU memory by a read, and discards that read's error.
+#[test]
+fn a_receive_fails_if_the_provider_drops_its_message_on_the_way_into_gpu_memory() {
+    for is_eager in [false, true] {
+        let test = solo("p4d", Cuda, &[("WEFT_PEER_TIMEOUT", "5s")]).only_on_device();
+        test.allowing(Duration::from_secs(20)).run(|rank| {
+            let (sender, receiver) = Start::new(rank).connect();
+            let message = Message::new(0, if is_eager { 8 } else { 32 * KIB });
+            let from = Slot::outgoing(&sender, message.on_host());
+            let to = Slot::incoming(&receiver, message);
+            transfer(&sender, from.region(), &receiver, to.region());
+            rank.network().inject("nic 0 fails loopback reads").unwrap();
+
+            let send = || finish(&sender, post(|| sender.isend(from.region())));
+            let early = is_eager.then(send);
+            let mut receiving = post(|| receiver.irecv(&[to.region()]));
+            early.unwrap_or_else(send);
+            let outcome = (0..300).find_map(|_| {
+                std::thread::sleep(Duration::from_millis(100));
+                receiver.test(&mut receiving).transpose()
+            });
+            let outcome = outcome.expect("the receive hangs");
+            assert_contains(&assert_fails(Code::SystemError, outcome), "never reached its buffer");
+            drop(to);
+            log::take();
+        });
     }
 }

@@ -3,7 +3,8 @@
 use crate::faults::{
     self, FORGETS_GIN, FORGETS_PLUGIN, Fault, NVLS_OVER_EFA, PAT_AVERAGES, PROFILER_CRASH,
 };
-use crate::protocols::integer;
+use crate::names::Collective;
+use crate::protocols::{allows, integer};
 use crate::release::Nccl;
 
 /// Everything that the remedies depend on.
@@ -99,17 +100,13 @@ impl Guard {
             if circumstances.has_wefts_tuner {
                 return Standing::by_tuner();
             }
-            // If `NCCL_ALGO` allows a collective only PAT, turning PAT off would leave that
-            // collective no algorithm.
-            let is_only_pat = |list: &str| {
-                list.rsplit(':').next().is_some_and(|it| it.trim().eq_ignore_ascii_case("pat"))
-            };
-            if let Some(lists) =
-                (circumstances.user)("NCCL_ALGO").filter(|it| it.split(';').any(is_only_pat))
-            {
+            let user = circumstances.user;
+            let is_off =
+                user("NCCL_PAT_ENABLE").is_some_and(|it| !it.is_empty() && integer(&it) == 0);
+            if let Some(lists) = user("NCCL_ALGO").filter(|it| needs_pat(it) && !is_off) {
                 return Standing::Open {
                     cause: format!("NCCL_ALGO={lists} needs PAT"),
-                    fix: "allow another algorithm too, or use Weft's tuner".to_owned(),
+                    fix: "allow Ring for all-gather and reduce-scatter".to_owned(),
                 };
             }
         }
@@ -142,6 +139,14 @@ impl Guard {
         }
         Standing::Guarded(format!("{} avoids that", settings.join(" with ")))
     }
+}
+
+/// Whether turning PAT off would leave a collective no algorithm under `NCCL_ALGO=lists`. Between
+/// nodes, all-gather and reduce-scatter have only Ring beside it, since the others need CollNet.
+fn needs_pat(lists: &str) -> bool {
+    [Collective::AllGather, Collective::ReduceScatter]
+        .into_iter()
+        .any(|it| allows(lists, it, "PAT") && !allows(lists, it, "Ring"))
 }
 
 impl Standing {

@@ -93,14 +93,10 @@ pub fn allows_unsafe(order: Order, value: &str) -> bool {
 /// Returns `None` if `value` does not parse.
 fn by_collective(order: Order, value: &str) -> Option<bool> {
     let mut allowed = [true; Collective::ALL.len()];
-    for entry in fields(value, ';') {
-        let mut parts = fields(entry, ':');
-        let (collectives, list) = match (parts.next()?, parts.next()) {
-            (list, None) => (&mut allowed[..], List::new(list)),
-            (name, Some(list)) => {
-                let index = position::<Collective>(name)?;
-                (&mut allowed[index..=index], List::new(list))
-            }
+    for (prefix, list) in entries(value) {
+        let collectives = match prefix {
+            None => &mut allowed[..],
+            Some(name) => std::slice::from_mut(&mut allowed[position::<Collective>(name)?]),
         };
         if fields(list.names, ',').any(|name| position::<Protocol>(name).is_none()) {
             return None;
@@ -108,6 +104,26 @@ fn by_collective(order: Order, value: &str) -> Option<bool> {
         collectives.fill(list.allows_unsafe(order));
     }
     Some(allowed.contains(&true))
+}
+
+/// Whether `NCCL_ALGO` or `NCCL_PROTO`, with that `value`, allows `name` for `collective` from NCCL
+/// 2.24 on.
+pub(crate) fn allows(value: &str, collective: Collective, name: &str) -> bool {
+    let applies = |prefix: &str| prefix.eq_ignore_ascii_case(collective.name());
+    let last = entries(value).filter(|(prefix, _)| prefix.is_none_or(applies)).last();
+    last.is_none_or(|(_, list)| list.allows(name))
+}
+
+/// Each list of such a value, with its collective's name if it has one. A later list replaces an
+/// earlier one.
+fn entries(value: &str) -> impl Iterator<Item = (Option<&str>, List<'_>)> {
+    fields(value, ';').map(|entry| {
+        let mut parts = fields(entry, ':');
+        match (parts.next(), parts.next()) {
+            (prefix, Some(list)) => (prefix, List::new(list)),
+            (list, None) => (None, List::new(list.unwrap_or_default())),
+        }
+    })
 }
 
 /// Protocols or algorithms to allow, or after `^` to exclude.

@@ -73,11 +73,27 @@ fn the_setting_and_the_manual_know_every_fault() {
 
 #[test]
 fn beside_another_tuner_pat_stays_where_a_collective_may_use_nothing_else() {
-    for (algorithms, stays) in
-        [("PAT", true), ("ring;allgather: pat", true), ("ring,pat", false), ("^pat", false)]
-    {
+    for (algorithms, stays) in [
+        ("PAT", true),
+        ("Tree,PAT", true),
+        ("^Ring", true),
+        ("NVLS,CollNetDirect,PAT", true),
+        ("ring;allgather:pat", true),
+        ("ReduceScatter:^ring,tree", true),
+        ("ring,pat", false),
+        ("^pat", false),
+        ("allreduce:tree", false),
+        ("^ring;allgather:ring;reducescatter:ring,pat", false),
+    ] {
         let guard = guard(known("2.32.7"), "/weft.so", &[("NCCL_ALGO", algorithms)]);
         let is_open = matches!(guard.standings[0].1, Standing::Open { .. });
         assert_eq!([is_open, guard.nccl_defaults.is_empty()], [stays; 2], "{algorithms}");
     }
+}
+
+#[test]
+fn a_user_who_has_turned_pat_off_is_safe_whatever_the_algorithms() {
+    let user = [("NCCL_ALGO", "PAT,NVLS"), ("NCCL_PAT_ENABLE", "0")];
+    let guard = guard(known("2.32.7"), "/weft.so", &user);
+    assert!(matches!(guard.standings[0].1, Standing::Guarded(_)));
 }

@@ -73,6 +73,8 @@ fn nvidias_csv_is_read_with_or_without_its_last_columns() {
     let rule = &parse(short).rules[0];
     assert_eq!((rule.nodes, rule.ranks, rule.pipelined), (Some(2), None, None));
     assert!(rule.bytes.contains(&(1 << 63)));
+    let with_chunk = CSV.replace("regBuff", "regBuff,chunk").replace("32,-1,-1", "32,-1,-1,8192");
+    assert_eq!(parse(&with_chunk).rules[0].choice.chunk, Some(8192));
 }
 
 #[test]
@@ -98,6 +100,14 @@ fn the_csv_is_read_as_spreadsheets_save_it() {
             .replace("1048576", "1.048.576")
             .replace("16777216", "16\u{a0}777\u{a0}216"),
         CSV.replace("-1", "\u{2212}1"),
+        CSV.replace("numPipeOps,regBuff", "pipelined,registered"),
+        CSV.replace('\n', ",7\n").replacen(",7", ",run", 1),
+        format!("Tree rules for 4 nodes, 32 ranks\nExported,2026-01-31\n{CSV}"),
+        CSV.lines()
+            .map(|line| format!("run #1,{line}\n"))
+            .collect::<String>()
+            .replacen("run #1", "note", 1),
+        CSV.lines().map(|line| format!("0,{line}\n")).collect::<String>().replacen('0', "", 1),
         CSV.replace("-1", "-1E+00").replace("65536", "6.5536e4"),
         saved(&|it| format!("\"{it}\""), ", ", "\n"),
         saved(&numbers(|it| format!("{it}.0")), ",", "\n"),
@@ -131,6 +141,16 @@ fn a_bad_line_is_named_by_its_number_and_its_cause() {
         (CSV, "65536", "0.5", 2, "expected bytes"),
         (CSV, "4294967295", "4.29E+09", 3, "lost digits"),
         (CSV, "nNodes", "hosts", 1, "no column nNodes"),
+        (CSV, ",numPipeOps,regBuff", "", 2, "column 9 has no heading"),
+        (CSV, "numPipeOps,regBuff", ",", 2, "column 9 has no heading"),
+        (CSV, "16,-1,1", "16,-1,1,,4", 4, "column 12 has no heading"),
+        (CSV, "regBuff", "regBuf", 2, "\"regBuf\" has a number, and the heading has no regBuff"),
+        (CSV, "regBuff", "nodes", 1, "two columns for nNodes"),
+        (CSV, "-1,1,0", "-1,#N/A,0", 3, "pipelined is \"#N/A\""),
+        (CSV, "-1,1,0", "-1,1,#REF!", 3, "registered is \"#REF!\""),
+        (CSV, "collective_type", "alreduce,0,9,tre,l,-1,4,32\ncollective", 1, "no collective"),
+        (CSV, "collective_type", "alreduce,0,9,tree\ncollective", 1, "this has 4"),
+        (CSV, "collective_type", "allreduce 4 32 0 1M tree ll\ncollective", 1, "this has 1"),
         (CSV, CSV, "allreduce,0,65536,tree", 1, "this has 4"),
         (CSV, CSV, "", 1, "no rule"),
     ] {

@@ -11,6 +11,7 @@ use std::ptr::null_mut;
 
 use nccl_sys::*;
 use parking_lot::Mutex;
+use weft_runtime::Result;
 use weft_runtime::tuning::{Communicator, Tuning};
 use weft_tuner::{Choice, Collective, Costs, Named, Pair, Question, Shape};
 
@@ -63,13 +64,13 @@ unsafe fn init(
         logger::use_logger(logger);
         // SAFETY: NCCL passes null or a valid out-parameter.
         let ctx = unsafe { out("ctx", ctx, null_mut()) }?;
-        let start = |tuning: &Tuning| Communicator::new(tuning, id, shape, has_chunks);
+        let start = |tuning: Result<&Tuning>| Communicator::new(tuning, id, shape, has_chunks);
         let communicator = match session::network() {
-            Ok(network) => start(network.tuning_or_bad_file()?),
+            Ok(network) => start(network.tuning_or_bad_file()),
             // The tuner tables that have chunk sizes came with net v12, which dates an NCCL that
             // hides its version.
             Err(_) => {
-                start(&Tuning::without_network(logger::owner(logger, has_chunks.then_some(12))))
+                start(Ok(&Tuning::without_network(logger::owner(logger, has_chunks.then_some(12)))))
             }
         }?;
         *ctx = Box::into_raw(Box::new(Context::new(communicator))).cast();

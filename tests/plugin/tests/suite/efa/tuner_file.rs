@@ -120,7 +120,11 @@ fn a_file_that_is_bad_or_missing_stops_the_job_even_on_one_node() {
             assert_stops_the_job(rank, &[SETTING, cause]);
             let _context = rank.init();
             log::take();
-            assert_contains(&assert_fails(Code::InvalidUsage, Tuner::start(5, 1, 8)), cause);
+            // It fails at once unless NCCL would have other ranks wait for this one.
+            assert_contains(&assert_fails(Code::InvalidUsage, Tuner::start(4, 1, 8)), cause);
+            assert_contains(&assert_fails(Code::InvalidUsage, Tuner::start(5, 2, 2)), cause);
+            let answer = Tuner::start(5, 1, 8).unwrap().try_ask(ncclFuncAllReduce, 8, COSTS);
+            assert_contains(&assert_fails(Code::InvalidUsage, answer), cause);
         });
     }
 }
@@ -137,34 +141,42 @@ fn ranks_connect_only_if_their_rules_are_the_same_however_they_are_written() {
     assert_delivers(with(path(&same)), &[Message::new(0, 8)]);
 }
 
-/// Such ranks make no connection at which they could compare their rules.
+/// Such ranks make no connection at which they could compare their rules. NCCL has them wait for
+/// each other after `init`, so that must succeed.
 #[test]
-fn ranks_of_one_node_with_different_rules_get_an_error() {
+fn all_ranks_of_a_node_get_an_error_if_their_rules_differ_even_once_the_others_have_gone() {
     let ours = file("allreduce,0,100,tree,simple,-1,-1,-1");
     let other = file("allreduce,0,200,tree,simple,-1,-1,-1");
-    for (theirs, agrees) in [("the same", true), ("other rules", false), ("no file", false)] {
-        let file = match theirs {
-            "the same" => path(&ours),
-            "other rules" => path(&other),
-            _ => "none",
-        };
-        pair("p5", Host, &[(SETTING, path(&ours))]).env_of(1, SETTING, file).run(|rank| {
-            let _start = Start::quiet(rank);
-            let id = u64::from_le_bytes(
-                rank.gather("id", &new_id().to_le_bytes())[0][..].try_into().unwrap(),
-            );
-            let first = (rank.index == 0).then(|| Tuner::start_as(id, 5, 1, 2).unwrap());
-            rank.barrier();
-            let tuner = first.map_or_else(|| Tuner::start_as(id, 5, 1, 2), Ok);
-            let answer =
-                tuner.and_then(|tuner| Ok((tuner.try_ask(ncclFuncAllReduce, 8, COSTS)?, tuner)));
-            rank.barrier();
-            match rank.index == 0 || agrees {
-                true => assert!(answer.is_ok()),
-                false => assert_contains(
-                    &assert_fails(Code::InvalidUsage, answer),
-                    "the same WEFT_TUNER_FILE",
-                ),
+    let (ours, other) = (path(&ours), path(&other));
+    for files in [[ours; 2], ["none"; 2], [ours, other], [ours, "none"], ["none", "/nowhere"]] {
+        pair("p5", Host, &[(SETTING, files[0])]).env_of(1, SETTING, files[1]).run(|rank| {
+            let _context = rank.init();
+            // Each process plays several ranks, which start in this order and ask in the reverse.
+            for order in [[0, 1, 0, 1], [1, 0, 0, 1], [0, 0, 0, 1], [1, 1, 1, 0]] {
+                let id = rank.gather(&format!("{order:?}"), &new_id().to_le_bytes());
+                let id = u64::from_le_bytes(id[0][..].try_into().unwrap());
+                let tuners = order.map(|owner| {
+                    rank.barrier();
+                    (owner == rank.index).then(|| Tuner::start_as(id, 5, 1, 4).unwrap())
+                });
+                for tuner in tuners.into_iter().rev() {
+                    rank.barrier();
+                    let Some(tuner) = tuner else { continue };
+                    for _ in 0..2 {
+                        log::take();
+                        let answer = tuner.try_ask(ncclFuncAllReduce, 8, COSTS);
+                        let cause = match files[rank.index] {
+                            "/nowhere" => "No such file",
+                            _ => "the same WEFT_TUNER_FILE",
+                        };
+                        match files[0] == files[1] {
+                            true => assert!(answer.is_ok()),
+                            false => {
+                                assert_contains(&assert_fails(Code::InvalidUsage, answer), cause)
+                            }
+                        }
+                    }
+                }
             }
         });
     }

@@ -92,10 +92,13 @@ impl<'a> Job<'a> {
         self.start.trials.describe()
     }
 
-    /// Leaves the job. It waits for rank 0 first, since a launcher may end all ranks as soon as one
-    /// has ended.
-    pub fn leave(mut self) -> Result<()> {
-        self.agree([])?;
+    /// Whether `fact` is true on any rank. It waits for all of them.
+    pub fn holds_anywhere(&mut self, fact: bool) -> Result<bool> {
+        Ok(self.agree([f32::from(fact)])?[0] > 0.0)
+    }
+
+    /// Leaves the job, which all ranks must do together.
+    pub fn leave(self) -> Result<()> {
         self.groups.into_iter().rev().try_for_each(|group| group.communicator.destroy())
     }
 

@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
-use weft_tuner::TunerFile;
+use weft_tuner::{Nccl, TunerFile};
 
 use self::job::Job;
 pub use self::options::Options;
@@ -60,28 +60,51 @@ pub fn run(options: &Options) -> Result<()> {
     let here = job.describe()?;
     let findings = match &start.to_verify {
         Some(text) => {
-            let file = TunerFile::parse(text.as_bytes())?;
-            if let Some(why) = file.conditions.difference(&here.conditions) {
+            let mut file = TunerFile::parse(text.as_bytes())?;
+            let difference = file.conditions.difference(&here.conditions);
+            if job.holds_anywhere(difference.is_some())? {
+                job.leave()?;
+                let why = difference.unwrap_or("another rank has other conditions".to_owned());
                 bail!("a job here would pass the file over: {why}");
             }
+            let nccl = start.version.parse().map_or(Nccl::Unknown, Nccl::Known);
+            file.make_safe_for(nccl).into_iter().for_each(&mut progress);
             proof::verify(&mut job, &plan, &file.rules, &mut progress)?
         }
         None => search::tune(&mut job, &plan, &mut progress)?,
     };
-    if is_leader {
-        let report =
-            Report { findings: &findings, nccl: &start.version, is_verbose: options.verbose };
-        crate::output::print(report.to_string().as_bytes())?;
-        let verdict = match &options.verify {
-            Some(path) => report.verdict_on(path),
-            None => {
-                save(&options.output, &report.file(here)).map(|()| report.advice(&options.output))
-            }
-        };
-        options.svg.iter().try_for_each(|path| report.plot().save(path))?;
-        crate::output::print(verdict?.as_bytes())?;
-    }
-    job.leave()
+    let report = Report { findings: &findings, nccl: &start.version, is_verbose: options.verbose };
+    // All ranks have the same findings, and so the same verdict.
+    let verdict = options.verify.as_deref().map(|path| report.verdict_on(path));
+    let is_written = !is_leader || write(options, &report, here, verdict.as_ref());
+    let has_failed = job.holds_anywhere(!is_written)?;
+    job.leave()?;
+    verdict.transpose()?;
+    ensure!(!has_failed, "rank 0 could not write all of its results, and has said why");
+    Ok(())
+}
+
+/// Prints and saves all that it can, and says whether that was everything. It prints its errors at
+/// once, since a launcher may end this rank as soon as another has failed.
+fn write(
+    options: &Options,
+    report: &Report<'_>,
+    here: TunerFile,
+    verdict: Option<&Result<String>>,
+) -> bool {
+    let print = |text: &str| crate::output::print(text.as_bytes());
+    let results = [
+        print(&report.to_string()),
+        match verdict {
+            Some(verdict) => verdict.iter().try_for_each(|text| print(text)),
+            None => save(&options.output, &report.file(here))
+                .and_then(|()| print(&report.advice(&options.output))),
+        },
+        options.svg.iter().try_for_each(|path| report.plot().save(path)),
+    ];
+    let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
+    errors.iter().for_each(|error| eprintln!("weft: {error:#}"));
+    errors.is_empty()
 }
 
 /// Checks on rank 0, before any time is spent, that the files can be read or written. Gives the

@@ -6,7 +6,7 @@ use weft_tuner::{Choice, Question, Rule};
 use super::findings::{Findings, Row};
 use super::plan::{Plan, Progress};
 use super::station::Station;
-use super::timing::{Allowance, Bench, Point};
+use super::timing::{Allowance, Bench, Point, Purpose, compare};
 
 /// A choice for the sizes from one station to the next.
 pub struct Span<'a> {
@@ -130,9 +130,8 @@ pub fn verify(
         let Some(choice) = choice.filter(|&choice| !station.is_nccls(choice)) else { continue };
         let allowance = Allowance { deadline: plan.budget, shares: points.len() - done };
         let mut row = station.prove(bench, rules, choice, allowance)?;
-        // Among many sizes, one may lose by chance.
-        if row.as_ref().is_some_and(|row| row.comparison.is_loss()) {
-            row = station.prove(bench, rules, choice, allowance)?.or(row);
+        if let Some(first) = row.take_if(|row| row.comparison.seems_slower()) {
+            row = look_again(bench, first, rules, allowance)?;
         }
         match row {
             Some(row) => findings.rows.push(row),
@@ -140,4 +139,19 @@ pub fn verify(
         }
     }
     Ok(findings)
+}
+
+/// Among many sizes, some seem slower by chance, so such a size is timed afresh and for longer. If
+/// there is no time for that, the `first` timing stands only if it is a loss.
+fn look_again(
+    bench: &mut impl Bench,
+    first: Row,
+    rules: &[Rule],
+    allowance: Allowance,
+) -> Result<Option<Row>> {
+    let seconds = f64::midpoint(first.comparison.without[0], first.comparison.with[0]);
+    Ok(match compare(bench, first.point, seconds, &[rules.to_vec()], allowance, Purpose::Loss)? {
+        Some(timed) => Some(Row { comparison: timed[0], ..first }),
+        None => first.comparison.is_loss().then_some(first),
+    })
 }

@@ -186,6 +186,31 @@ fn verifying_finds_the_sizes_at_which_a_file_is_slower() {
     assert_eq!(rows, [(512 * KIB, false), (MIB, false), (2 * MIB, true), (4 * MIB, true)]);
 }
 
+/// Of 3,800 sizes at which a rule takes `factor` times as long, how many `verify` calls slower.
+fn losses_in_noise(factor: f64, noise: f64) -> usize {
+    let mut model = Model { noise, ..Model::new(|_, _| factor) };
+    let (plan, rules) = (plan(f64::MAX), [rule(0, usize::MAX, TREE)]);
+    let rows =
+        (0..200).flat_map(|_| proof::verify(&mut model, &plan, &rules, &mut |_| {}).unwrap().rows);
+    rows.filter(|row| row.comparison.is_loss()).count()
+}
+
+#[test]
+fn verifying_tells_a_loss_from_noise() {
+    let false_alarms = [0.1, 0.4, 2.0].map(|noise| losses_in_noise(1.0, noise));
+    let found = [(1.1, 0.1), (1.4, 1.0), (2.0, 2.0)].map(|(by, noise)| losses_in_noise(by, noise));
+    println!("{false_alarms:?} false alarms, and {found:?} losses found");
+    assert!(false_alarms.iter().all(|&it| it <= 3) && found.iter().all(|&it| it >= 3400));
+}
+
+#[test]
+fn a_loss_for_which_there_is_no_second_timing_does_not_pass() {
+    let mut model = Model::new(|_, _| 1.3);
+    let rules = [rule(1024 * MIB, 1024 * MIB, TREE)];
+    let findings = proof::verify(&mut model, &plan(30.0), &rules, &mut |_| {}).unwrap();
+    assert!(findings.rows[0].comparison.is_loss() && model.clock < 30.0);
+}
+
 #[test]
 fn a_large_gain_is_clear_although_its_spread_is_larger_still() {
     let of = |p25, median, p75| Comparison {
@@ -194,6 +219,7 @@ fn a_large_gain_is_clear_although_its_spread_is_larger_still() {
         with: [0.0; 3],
     };
     assert!(of(8.0, 20.0, 40.0).is_win() && of(1.0 / 40.0, 1.0 / 20.0, 1.0 / 8.0).is_loss());
+    assert!(of(0.43, 0.72, 0.94).is_loss() && !of(0.43, 0.72, 1.01).is_loss());
     assert!(of(1.28, 1.3, 1.83).is_win());
     assert!(!of(1.02, 1.1, 1.2).is_win() && !of(0.99, 1.3, 1.3).is_win());
 }

@@ -12,6 +12,9 @@ use crate::size::Size;
 /// The number of rounds. In each round every entry runs one burst, so that the machine's drift
 /// cancels out.
 const ROUNDS: usize = 5;
+/// The number of rounds that decide whether a file is slower. An entry that is no slower than
+/// NCCL's choice loses three quarters of them less than once in a thousand times.
+const ROUNDS_FOR_A_LOSS: usize = 41;
 /// The time for which a burst should last. A longer burst gains little precision.
 const BURST_SECONDS: f64 = 0.01;
 const MAX_REPEATS: usize = 100;
@@ -82,8 +85,10 @@ pub enum Purpose {
     /// The comparison is to find a winner. Only samples of the data are checked, and a hopeless
     /// entry is dropped.
     Search,
-    /// The comparison is to confirm a winner.
+    /// The comparison is to confirm a winner. All of the data is checked.
     Proof,
+    /// The comparison is to decide whether an entry that seemed slower is so.
+    Loss,
 }
 
 impl Point {
@@ -112,9 +117,14 @@ impl Comparison {
         self.gain.median >= MARGIN && self.gain.p25.powi(2) > self.gain.median
     }
 
-    /// Whether the entry is clearly slower, by the same test as for a win.
+    /// Whether the entry is slower by the margin, which may be by chance.
+    pub fn seems_slower(&self) -> bool {
+        self.gain.median <= 1.0 / MARGIN
+    }
+
+    /// Whether the entry is slower by the margin, and by more than the spread.
     pub fn is_loss(&self) -> bool {
-        self.gain.median <= 1.0 / MARGIN && self.gain.p75.powi(2) < self.gain.median
+        self.seems_slower() && self.gain.p75 < 1.0
     }
 }
 
@@ -129,7 +139,8 @@ pub fn compare(
     purpose: Purpose,
 ) -> Result<Option<Vec<Comparison>>> {
     let left = allowance.deadline - bench.elapsed();
-    let bursts = ((entries.len() + 1) * (ROUNDS + 1)) as f64;
+    let rounds = if purpose == Purpose::Loss { ROUNDS_FOR_A_LOSS } else { ROUNDS };
+    let bursts = ((entries.len() + 1) * (rounds + 1)) as f64;
     if left < bursts * seconds {
         return Ok(None);
     }
@@ -145,7 +156,7 @@ pub fn compare(
         [&[][..]].into_iter().chain(entries.iter().map(Vec::as_slice)).collect();
     let mut times = vec![Rounds::new(); all.len()];
     let mut running: Vec<_> = (0..all.len()).collect();
-    for round in 0..ROUNDS {
+    for round in 0..rounds {
         let rules: Vec<_> = running.iter().map(|&entry| all[entry]).collect();
         for (&entry, seconds) in running.iter().zip(bench.round(point, &rules, repeats)?) {
             times[entry].push(vec![seconds]);

@@ -5,8 +5,7 @@ use weft_topology::Platform;
 use weft_tuner::faults::{FORGETS_PLUGIN, PAT_AVERAGES};
 use weft_tuner::protocols::{self, Order, integer};
 use weft_tuner::{
-    Circumstances, Collective, Condition, Conditions, Guard, Nccl, Policy, Release, Rule, Standing,
-    TunerFile,
+    Circumstances, Condition, Conditions, Guard, Nccl, Policy, Rule, Standing, TunerFile,
 };
 
 use super::{file, report};
@@ -51,9 +50,7 @@ impl Tuning {
         let &Site { nccl, settings, order, .. } = site;
         let has_tuner = nccl::comes_here_for("tuner", user_value(TUNER_PLUGIN).as_deref(), nccl);
         let conditions = conditions(site);
-        let mut rules =
-            file.map_or(Vec::new(), |file| admit(file, conditions.clone(), site, has_tuner));
-        drop_unsafe_channels(&mut rules, nccl);
+        let rules = file.map_or(Vec::new(), |file| admit(file, &conditions, site, has_tuner));
         let steps_aside = has_tuner && steps_aside(site, &rules);
         let guard = guard(nccl, settings, site.is_on_efa, has_tuner && !steps_aside);
 
@@ -147,40 +144,28 @@ fn conditions(site: &Site<'_>) -> Conditions {
         // A condition that has no value, as with an NCCL that hides its version, is left out.
         let _ = conditions.set(condition, &value);
     }
+    if site.platform.nvlink_spans_hosts {
+        // A host of an NVLink domain that has lost a NIC must still choose as the other hosts do.
+        conditions.remove(Condition::Provider);
+        conditions.remove(Condition::Rails);
+    }
     conditions
 }
 
 /// The rules of `file`, or none if they were measured under other conditions than those `here`, or if
 /// NCCL does not take Weft's tuner.
-fn admit(file: TunerFile, mut here: Conditions, site: &Site<'_>, has_tuner: bool) -> Vec<Rule> {
-    if site.platform.nvlink_spans_hosts {
-        // A host of an NVLink domain that has lost a NIC must still choose as the other hosts do.
-        here.remove(Condition::Provider);
-        here.remove(Condition::Rails);
-    }
+fn admit(mut file: TunerFile, here: &Conditions, site: &Site<'_>, has_tuner: bool) -> Vec<Rule> {
     let displaced = || format!("NCCL does not take Weft's tuner; see {TUNER_PLUGIN}");
-    let Some(why) = file.conditions.difference(&here).or_else(|| (!has_tuner).then(displaced))
+    let Some(why) = file.conditions.difference(here).or_else(|| (!has_tuner).then(displaced))
     else {
+        if let Some(change) = file.make_safe_for(site.nccl) {
+            report::inform(&format!("WEFT_TUNER_FILE: {change}"));
+        }
         return file.rules;
     };
     let path = site.settings.tuner_file.clone().unwrap_or_default();
     report::warn(&format!("WEFT_TUNER_FILE={} is passed over: {why}", path.display()));
     Vec::new()
-}
-
-/// Removes the channels from all-gather rules where they are unsafe. From 2.29.2, NCCL asks about a
-/// group of broadcasts as if it were an all-gather. If a rule names more channels than the
-/// communicator has, NCCL then takes that many, and crashes.
-fn drop_unsafe_channels(rules: &mut [Rule], nccl: Nccl) {
-    if nccl.release().is_some_and(|release| release < Release::new(29, 2)) {
-        return;
-    }
-    let gathers = rules.iter_mut().filter(|rule| rule.collective == Collective::AllGather);
-    if gathers.filter_map(|rule| rule.choice.channels.take()).count() > 0 {
-        report::inform(
-            "WEFT_TUNER_FILE: the channels of allgather rules are left to NCCL, which can crash on them",
-        );
-    }
 }
 
 /// Whether to have NCCL load no tuner at all. While it has any tuner, NCCL ignores an

@@ -8,6 +8,8 @@ mod text;
 use std::fmt;
 
 pub use self::conditions::{Condition, Conditions};
+use crate::names::Collective;
+use crate::release::{Nccl, Release};
 use crate::rule::Rule;
 
 /// The rules of a file, and the conditions under which they hold.
@@ -42,6 +44,19 @@ impl TunerFile {
             true => text::parse(&lines),
             false => spreadsheet::parse(&lines).map(|rules| Self { rules, ..Self::default() }),
         }
+    }
+
+    /// Removes from the rules what is unsafe under `nccl`, and says what that was, if anything.
+    ///
+    /// From 2.29.2, NCCL asks about a group of broadcasts as if it were an all-gather. If a rule
+    /// names more channels than the communicator has, NCCL then takes that many, and crashes.
+    pub fn make_safe_for(&mut self, nccl: Nccl) -> Option<&'static str> {
+        if nccl.release().is_some_and(|release| release < Release::new(29, 2)) {
+            return None;
+        }
+        let gathers = self.rules.iter_mut().filter(|rule| rule.collective == Collective::AllGather);
+        (gathers.filter_map(|rule| rule.choice.channels.take()).count() > 0)
+            .then_some("the channels of allgather rules are left to NCCL, which can crash on them")
     }
 }
 

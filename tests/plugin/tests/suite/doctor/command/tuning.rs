@@ -84,6 +84,32 @@ fn it_writes_rules_for_both_shapes_that_beat_a_slow_choice_and_verifies_them() {
 }
 
 #[test]
+fn verifying_times_the_rules_as_a_job_applies_them() {
+    let site = site("none");
+    fs::write(site.root.join("file"), "allgather,0,-1,ring,ll,4,-1,-1").unwrap();
+    // Without its channels, the rule is NCCL's own choice.
+    let outputs = tune(&site, &["a", "b"], &["--verify=file"], &[]);
+    assert_contains(report(&outputs), "changes none of these collectives");
+}
+
+#[test]
+fn a_failure_at_the_end_is_that_of_every_rank() {
+    let (site, hosts) = (site("slow"), ["a", "b"]);
+    let rules = ["allreduce", "allgather", "reducescatter"];
+    let rules = rules.map(|it| format!("{it} any any 0 any ring simple\n")).concat();
+    fs::write(site.root.join("file"), format!("weft-tuner 1\n{rules}")).unwrap();
+    // The stand-in's sleeps alone outlast this budget.
+    assert_all_fail(&tune(&site, &hosts, &["--verify=file", "--budget=1"], &[]), "raise --budget");
+
+    fs::create_dir(site.root.join("folder")).unwrap();
+    let outputs =
+        tune(&site, &hosts, &["--collectives=allgather", "--budget=1", "--svg=folder"], &[]);
+    assert_all_fail(&outputs, "rank 0 could not write");
+    assert_contains(text(&outputs[0].stderr), "folder");
+    assert_contains(text(&outputs[0].stdout), "weft.tuner");
+}
+
+#[test]
 fn wrong_data_on_one_rank_stops_all_and_leaves_no_file() {
     let site = site("tree");
     assert_all_fail(

@@ -1,6 +1,5 @@
 //! Reads saved snapshots, and what `weft status --json` has printed on other hosts.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -8,6 +7,7 @@ use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::documents::parse;
 use super::survey::Survey;
 use crate::text::excerpt;
 
@@ -78,50 +78,4 @@ fn load(path: &Path) -> Result<Vec<u8>> {
     source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} GiB", MAX_FILE_BYTES >> 30);
     Ok(bytes)
-}
-
-/// Adds each document of a file to `surveys`. Lines between them, such as a launcher's, are skipped.
-pub(super) fn parse(bytes: &[u8], surveys: &mut Vec<Survey>) -> Result<()> {
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let known = surveys.len();
-    if document_start(&text).is_some() {
-        parse_stream(&text, surveys)?;
-    } else {
-        let streams = unlabel(&text).into_values();
-        Vec::from_iter(streams.map(|it| parse_stream(&it, surveys)))
-            .into_iter()
-            .collect::<Result<()>>()?;
-    }
-    ensure!(surveys.len() > known, "it holds no output of `weft status --json`");
-    Ok(())
-}
-
-fn parse_stream(mut text: &str, surveys: &mut Vec<Survey>) -> Result<()> {
-    while let Some(start) = document_start(text) {
-        let mut documents =
-            serde_json::Deserializer::from_str(&text[start..]).into_iter::<Survey>();
-        let Some(survey) = documents.next().transpose()? else { break };
-        ensure!(survey.is_sound(), "a snapshot names a peer or a rail that it does not have");
-        surveys.push(survey);
-        text = &text[start + documents.byte_offset()..];
-    }
-    Ok(())
-}
-
-/// Gives the offset of the first `{` that begins a line.
-fn document_start(text: &str) -> Option<usize> {
-    let begins_line = |&at: &usize| {
-        let before = text[..at].trim_end_matches([' ', '\t']);
-        before.is_empty() || before.ends_with(['\n', '\r'])
-    };
-    text.match_indices('{').map(|(at, _)| at).find(begins_line)
-}
-
-/// Sorts the lines of `srun --label`, `mpirun --tag-output` or `pdsh` by their labels, which it strips.
-fn unlabel(text: &str) -> BTreeMap<&str, String> {
-    let mut streams = BTreeMap::<_, String>::new();
-    for (label, line) in text.split_inclusive('\n').filter_map(|line| line.split_once(':')) {
-        *streams.entry(label).or_default() += line;
-    }
-    streams
 }

@@ -1,5 +1,6 @@
 //! Finds the processes of this host, and gets a fresh snapshot of each.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -32,17 +33,26 @@ pub fn pids(procfs: &Path) -> Result<Vec<u32>> {
     Ok(pids)
 }
 
-pub fn one(pid: u32) -> Result<Snapshot, Error> {
-    Ok(Question::put(PROCFS.as_ref(), pid)?.answer()?.0)
+/// Gives a snapshot of each of the processes `pids`, or the reason why it could not be read.
+pub fn some(pids: &BTreeSet<u32>) -> impl Iterator<Item = (u32, Result<Snapshot, Error>)> {
+    let answers = ask(PROCFS.as_ref(), pids.iter().copied());
+    answers.map(|(pid, answer)| (pid, answer.map(|(snapshot, _)| snapshot)))
+}
+
+/// Asks all processes before it waits for any, so that their snapshots are of about one moment.
+fn ask(
+    procfs: &Path,
+    pids: impl IntoIterator<Item = u32>,
+) -> impl Iterator<Item = (u32, Result<Answer, Error>)> {
+    let questions = Vec::from_iter(pids.into_iter().map(|pid| (pid, Question::put(procfs, pid))));
+    questions.into_iter().map(|(pid, question)| (pid, question.and_then(Question::answer)))
 }
 
 /// Gives a snapshot of each process that runs Weft, or the reason why it could not be read.
 pub fn all(procfs: &Path) -> Result<(Vec<Answer>, Vec<Unread>)> {
-    let questions =
-        Vec::from_iter(pids(procfs)?.into_iter().map(|it| (it, Question::put(procfs, it))));
     let (mut answers, mut unread) = (Vec::new(), Vec::new());
-    for (pid, question) in questions {
-        match question.and_then(Question::answer) {
+    for (pid, answer) in ask(procfs, pids(procfs)?) {
+        match answer {
             Ok(answer) => answers.push(answer),
             Err(Error::Gone | Error::Absent) => {}
             Err(Error::Forbidden) if !Reader::runs_weft(procfs, pid) => {}

@@ -1,5 +1,6 @@
 //! `weft status`: what jobs have moved and what they wait for, on one host or on all.
 
+mod documents;
 mod files;
 mod findings;
 mod hosts;
@@ -10,10 +11,12 @@ mod prometheus;
 pub mod summary;
 mod survey;
 mod table;
+pub mod tags;
 #[cfg(test)]
 mod tests;
 mod text;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -26,7 +29,7 @@ use serde::Serialize;
 use weft_status::{Error, Format};
 
 use self::findings::Finding;
-use self::survey::{Scope, Survey};
+use self::survey::{Scope, Survey, Unread};
 use self::table::{History, Tables};
 use crate::cluster;
 
@@ -38,7 +41,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
     mut_arg("rendezvous_port", |port| port.help("Meet at this port [default: 2 above MASTER_PORT, or 29502]")),
 )]
 pub struct Options {
-    /// The id of a process, or files and folders of saved status, with - for stdin [default: every
+    /// The ids of processes, or files and folders of saved status, with - for stdin [default: every
     /// process on this host that uses Weft]
     #[arg(value_name = "PID|PATH", value_parser = OsStringValueParser::new().try_map(Subject::parse))]
     subjects: Vec<Subject>,
@@ -86,6 +89,13 @@ impl Subject {
         }
     }
 
+    fn pid(&self) -> Option<u32> {
+        match self {
+            Self::Process(pid) => Some(*pid),
+            Self::Path(_) => None,
+        }
+    }
+
     fn path(&self) -> Option<&Path> {
         match self {
             Self::Process(_) => None,
@@ -108,17 +118,20 @@ struct Json<'a> {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let whole_job = match &options.subjects[..] {
-        [] if options.all_hosts => hosts::gather(&options.cluster, options.timeout, this_host)?,
-        [] => return follow(options, None),
-        &[Subject::Process(pid)] => return follow(options, Some(pid)),
-        subjects => {
-            let Some(paths) = subjects.iter().map(Subject::path).collect::<Option<Vec<_>>>() else {
-                bail!("a process id must stand alone; write a path that is a number as ./NUMBER");
-            };
-            ensure!(options.watch.is_none(), "--watch cannot follow files");
-            Some(files::read(&paths)?)
-        }
+    let subjects = || options.subjects.iter();
+    let pids = BTreeSet::from_iter(subjects().filter_map(Subject::pid));
+    let paths = Vec::from_iter(subjects().filter_map(Subject::path));
+    let whole_job = if options.all_hosts {
+        hosts::gather(&options.cluster, options.timeout, this_host)?
+    } else if paths.is_empty() {
+        return follow(options, &pids);
+    } else {
+        ensure!(
+            pids.is_empty(),
+            "a process id must stand alone or among other ids; write a path that is a number as ./NUMBER"
+        );
+        ensure!(options.watch.is_none(), "--watch cannot follow files");
+        Some(files::read(&paths)?)
     };
     let Some(survey) = whole_job else { return Ok(()) };
     crate::output::print(render(options, &survey, Scope::Job, &mut History::default())?.as_bytes())
@@ -132,22 +145,41 @@ fn this_host() -> Result<Survey> {
     Ok(survey)
 }
 
-/// Shows the process `pid` or this whole host, once or again and again.
-fn follow(options: &Options, pid: Option<u32>) -> Result<()> {
+/// Reads the processes `pids`. One that cannot be read is a finding, and is an error only if none
+/// can be. Gives `None` once all have ended.
+fn these_processes(pids: &BTreeSet<u32>, is_first: bool) -> Result<Option<Survey>> {
+    let (mut survey, mut ended) = (Survey::default(), 0);
+    for (pid, answer) in local::some(pids) {
+        match answer {
+            Ok(process) => survey.processes.push(process),
+            Err(Error::Gone) if !is_first => ended += 1,
+            // A job may be between two communicators.
+            Err(Error::Absent) if !is_first => {}
+            Err(error) => {
+                let mut text = format!("process {pid} {error}");
+                if Path::new(&pid.to_string()).exists() {
+                    text += &format!("; for the file or folder of that name, write ./{pid}");
+                }
+                survey.unread.push(Unread { host: Some(local::host_name()), pid: Some(pid), text });
+            }
+        }
+    }
+    if survey.unread.len() == pids.len() {
+        bail!("{}", Vec::from_iter(survey.unread.into_iter().map(|it| it.text)).join("; "));
+    }
+    Ok((ended < pids.len()).then_some(survey))
+}
+
+/// Shows the processes `pids`, or else this whole host, once or again and again.
+fn follow(options: &Options, pids: &BTreeSet<u32>) -> Result<()> {
     let (mut history, mut is_first) = (History::default(), true);
     loop {
         let start = Instant::now();
-        let survey = match pid.map(|pid| (pid, local::one(pid))) {
-            None => this_host()?,
-            Some((_, Ok(process))) => Survey::of(vec![process]),
-            Some((_, Err(Error::Gone))) if !is_first => return Ok(()),
-            // A job may be between two communicators.
-            Some((_, Err(Error::Absent))) if !is_first => Survey::default(),
-            Some((pid, Err(error))) if Path::new(&pid.to_string()).exists() => {
-                bail!("process {pid} {error}; for the file or folder of that name, write ./{pid}")
-            }
-            Some((pid, Err(error))) => bail!("process {pid} {error}"),
+        let survey = match pids.is_empty() {
+            true => Some(this_host()?),
+            false => these_processes(pids, is_first)?,
         };
+        let Some(survey) = survey else { return Ok(()) };
         let text = render(options, &survey, Scope::Host, &mut history)?;
         match io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),

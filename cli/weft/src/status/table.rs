@@ -13,7 +13,7 @@ use super::findings::{self, Finding};
 use super::summary::{self, RailKey};
 use super::survey::{Scope, Survey};
 use super::text::{NAMED, name, rate, seconds};
-use crate::text::{counted, excerpt};
+use crate::text::{counted, excerpt, nic_name};
 
 /// The most peers, stalls, findings of one kind and processes of many hosts that are listed.
 const LISTED: usize = 8;
@@ -90,14 +90,13 @@ impl fmt::Display for Tables<'_> {
             return Ok(());
         }
         match findings::unseen_ranks(self.survey) {
-            0 => writeln!(
+            None => writeln!(
                 f,
                 "Found no slow or failed rail, and no stalled request. Waits over NVLink or in NCCL's bootstrap, as in a split, cannot be seen."
             ),
-            unseen => writeln!(
+            Some(unseen) => writeln!(
                 f,
-                "Found nothing wrong here, but did not see {} of the job; --all-hosts reads all.",
-                counted(unseen, "rank")
+                "Found nothing wrong here, but did not see {unseen} of the job; --all-hosts reads all."
             ),
         }
     }
@@ -124,7 +123,7 @@ impl Tables<'_> {
             headings.extend([">SENDING", ">RECEIVING"]);
         }
         let rows = rails.iter().map(|(&key, rail)| {
-            let (device, nic) = (excerpt(key.0), excerpt(rail.nic));
+            let (device, nic) = (excerpt(key.0), excerpt(nic_name(rail.nic)));
             let mut row = vec![device, key.1.to_string(), nic, rail.state().to_string()];
             row.extend(cells(rail.traffic));
             row.push(rail.speed().map_or("-".to_owned(), rate));

@@ -9,7 +9,7 @@ use super::view::ending;
 use crate::status::summary::{self, party_of};
 use crate::status::survey::party;
 use crate::status::text::{few, name, names, rate, seconds, within};
-use crate::text::{counted, excerpt};
+use crate::text::{counted, excerpt, nic_name};
 
 pub fn of(process: &Snapshot) -> Vec<Finding> {
     let mut findings = [conditions, failures, rails]
@@ -123,7 +123,8 @@ fn rails(process: &Snapshot) -> Vec<Finding> {
             if peers.is_empty() {
                 continue;
             }
-            let mut what = format!("rail {index} ({}) is {state} to ", excerpt(rail.nic));
+            let nic = excerpt(nic_name(rail.nic));
+            let mut what = format!("rail {index} ({nic}) is {state} to ");
             what += &some_of(&peers, rail.peer_count());
             let others =
                 rails.range((device, 0)..=(device, u8::MAX.into())).filter(|it| it.0.1 != index);

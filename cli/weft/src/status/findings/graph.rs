@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
-use weft_status::{Awaited, CommunicatorId, Party, Stall};
+use weft_status::{Awaited, CommunicatorId, Party, Peer, Stall};
 
 use super::meetings::Meeting;
 use super::view::{View, is_frozen};
@@ -50,13 +50,13 @@ pub fn awaits_nic(stall: &Stall) -> bool {
 type Edges = BTreeMap<(Node, Node), Edge>;
 
 /// Gives each process one number, whether it is known from its own snapshot or from a peer's.
-struct Directory<'a> {
+pub struct Directory<'a> {
     places: HashMap<(&'a str, Option<u32>, Option<u32>), usize>,
     parties: Vec<Party>,
 }
 
 impl<'a> Directory<'a> {
-    fn of(view: &'a View) -> Self {
+    pub fn of(view: &'a View) -> Self {
         let mut places = HashMap::new();
         for (place, Party { host, pid, rank }) in view.parties.iter().enumerate() {
             // Containers may share a name and a process id. A peer of an old release has no rank.
@@ -64,6 +64,10 @@ impl<'a> Directory<'a> {
             places.insert((&**host, *pid, *rank), place);
         }
         Self { places, parties: view.parties.clone() }
+    }
+
+    pub fn knows(&self, peer: &Peer) -> bool {
+        self.places.contains_key(&(&*peer.host, peer.pid, peer.rank))
     }
 
     fn place(&mut self, host: &'a str, pid: Option<u32>, rank: Option<u32>) -> usize {

@@ -3,6 +3,7 @@
 mod cycles;
 mod faults;
 mod finding;
+mod gaps;
 mod graph;
 mod meetings;
 mod roots;
@@ -24,12 +25,12 @@ pub fn of(survey: &Survey, scope: Scope) -> Vec<Finding> {
     findings.extend(meetings.iter().map(|meeting| meeting.finding(&view)));
     findings.extend(roots::of(&view, &graph));
     findings.extend(roots::of_nics(&view));
-    findings.extend(view.gaps());
+    findings.extend(gaps::of(&view));
     findings.sort_by_key(|finding| (finding.is_effect, finding.kind));
     findings
 }
 
-/// Counts the ranks of the survey's jobs that are not in the survey.
-pub fn unseen_ranks(survey: &Survey) -> u64 {
-    View::of(survey, Scope::Host).jobs.values().map(view::Job::unseen_count).sum()
+/// Says how many ranks are not in the survey, if any is known to be missing.
+pub fn unseen_ranks(survey: &Survey) -> Option<String> {
+    gaps::unseen_ranks(&View::of(survey, Scope::Host))
 }

@@ -1,14 +1,13 @@
-//! Arranges a survey by job and by rank, and finds what is missing from it.
+//! Arranges a survey by job and by rank.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use weft_status::{Communicator, Occasion, Party, Snapshot};
 
-use super::finding::{Finding, Kind};
 use crate::status::summary::party_of;
 use crate::status::survey::{Scope, Survey, party};
-use crate::status::text::{self, names, seconds, verb, within};
+use crate::status::text::{self, seconds, verb, within};
 use crate::text::excerpt;
 
 /// A job's name and its number of ranks.
@@ -39,6 +38,13 @@ pub struct Job {
 impl Job {
     pub fn unseen_count(&self) -> u64 {
         self.unseen.iter().map(|range| u64::from(range.end() - range.start()) + 1).sum()
+    }
+
+    /// Whether `rank` is unseen or idle.
+    pub fn lacks(&self, rank: u32) -> bool {
+        let range = self.unseen.get(self.unseen.partition_point(|range| *range.end() < rank));
+        range.is_some_and(|range| range.contains(&rank))
+            || self.idle.binary_search_by_key(&Some(rank), |party| party.rank).is_ok()
     }
 
     pub fn unseen_ranks(&self) -> impl Iterator<Item = u32> {
@@ -125,48 +131,6 @@ impl<'a> View<'a> {
         } else {
             "it waits for nothing on the network, so look at its stack".to_owned()
         }
-    }
-
-    /// Gives a finding for everything that the survey could not see.
-    pub fn gaps(&self) -> Vec<Finding> {
-        let unread = self.survey.unread.iter().map(|it| Finding {
-            host: it.host.clone(),
-            pid: it.pid,
-            ..Finding::new(Kind::Unreadable, excerpt(&it.text))
-        });
-        let mut findings: Vec<_> = unread.collect();
-        for (&(_, size), job) in &self.jobs {
-            let size = size.unwrap_or(0);
-            if !job.idle.is_empty() {
-                let (idle, has) = (Vec::from_iter(&job.idle), verb(job.idle.len(), "has", "have"));
-                let text =
-                    format!("{} of a job of {size} {has} no communicator on Weft", names(&idle));
-                findings.push(Finding::new(Kind::Unseen, text).about(&idle));
-            }
-            if self.scope == Scope::Job && !job.unseen.is_empty() {
-                let text =
-                    format!("{} of a job of {size} gave no status", text::ranks(&job.unseen));
-                findings.push(Finding::new(Kind::Unseen, text).about_ranks(job.unseen_ranks()));
-            }
-            findings.extend(self.mixture(job));
-        }
-        findings.into_iter().map(|finding| finding.effect_if(true)).collect()
-    }
-
-    /// Reports a survey that mixes several runs. That shows when one process started after another
-    /// process with the same rank was last seen.
-    fn mixture(&self, job: &Job) -> Option<Finding> {
-        let mut lives = BTreeMap::new();
-        let mut processes =
-            job.free.iter().chain(&job.waiting).map(|&at| &self.survey.processes[at]);
-        let rank = processes.find_map(|it| {
-            let (start, end) = lives.insert(it.rank?, (it.started_unix_us, it.taken_unix_us))?;
-            it.rank.filter(|_| end < it.started_unix_us || it.taken_unix_us < start)
-        })?;
-        let text = format!(
-            "rank {rank} comes twice, so these findings mix several runs; give each run a folder of its own"
-        );
-        Some(Finding::new(Kind::Mixed, text).about_ranks([rank].into_iter()))
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::hangs::Job;
 use super::*;
-use crate::status::files;
+use crate::status::{documents, files};
 
 /// Each must open in every later release, so none may be changed.
 const UNVERSIONED: &str = include_str!("samples/unversioned.json");
@@ -15,7 +15,7 @@ const FORMAT_1: &str = include_str!("samples/format-1.json");
 
 fn answer(bytes: impl AsRef<[u8]>) -> Result<Vec<String>, String> {
     let mut surveys = Vec::new();
-    files::parse(bytes.as_ref(), &mut surveys).map_err(|error| error.to_string())?;
+    documents::parse(bytes.as_ref(), &mut surveys).map_err(|error| error.to_string())?;
     Ok(findings::of(&Survey::merge(surveys), Scope::Job).into_iter().map(|it| it.text).collect())
 }
 
@@ -64,6 +64,19 @@ fn the_answer_is_the_same_however_the_output_was_collected() {
         lines.sort();
         lines.into_iter().map(|(_, line)| line).collect::<String>()
     };
+    // Open MPI tags each piece that it reads, and the pieces of all ranks take turns.
+    let tagged = |piece_bytes| {
+        let pieces = pretty.iter().enumerate().flat_map(|(rank, text)| {
+            let tag = move |line| format!("[1,{rank}]<stdout>:{line}");
+            let pieces = text.as_bytes().chunks(piece_bytes).map(|it| str::from_utf8(it).unwrap());
+            pieces.map(move |it| String::from_iter(it.split_inclusive('\n').map(tag))).enumerate()
+        });
+        let mut pieces = Vec::from_iter(pieces);
+        pieces.sort();
+        Vec::from_iter(pieces.into_iter().map(|it| it.1)).join("[1,0]<stderr>:a warning\n")
+    };
+    let label = |rank: usize| pretty[rank].lines().map(move |line| format!("h{rank}: {line}\n"));
+    let mixed = pretty[0].clone() + &String::from_iter(label(1)) + &documents()[2].to_string();
     let utf_16 =
         format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
     for bytes in [
@@ -74,6 +87,15 @@ fn the_answer_is_the_same_however_the_output_was_collected() {
         utf_16,
         labelled(|rank| format!("{rank:2}: ")).into_bytes(),
         labelled(|rank| format!("[1,{rank}]<stdout>:")).into_bytes(),
+        labelled(|rank| format!("[prterun-a-7@1,{rank}]<stdout>: ")).into_bytes(),
+        labelled(|rank| format!("[{rank}] ")).into_bytes(),
+        labelled(|rank| format!("[pod/worker-{rank}/main] ")).into_bytes(),
+        labelled(|rank| format!("h{}\t", 10_usize.pow(rank as u32))).into_bytes(),
+        tagged(1).into_bytes(),
+        tagged(333).into_bytes(),
+        mixed.into_bytes(),
+        Value::from(documents()).to_string().into_bytes(),
+        format!("{:#}", Value::from(documents())).into_bytes(),
         format!("pdsh@login: h9: ssh exited\n{}", labelled(|rank| format!("h{rank}: ")))
             .into_bytes(),
     ] {
@@ -92,13 +114,28 @@ fn what_cannot_be_read_says_why() {
         (String::new(), "no output of `weft status --json`"),
         ("h0 process 1 (python): 1 port".into(), "no output of `weft status --json`"),
         (r#"{"name": "other"}"#.into(), "missing field `processes`"),
-        (documents()[0].to_string()[..200].into(), "EOF"),
+        (documents()[0].to_string()[..200].into(), "a document is cut short"),
+        ("09:00:01 {\n09:00:02 }\n".into(), "`09:00:01` is cut short, or its lines have different"),
         (r#"{"format": 2, "processes": 7}"#.into(), "only a later release"),
         (changed("/processes/0/ports/0/stalls/0/peer", json!(5)), "names a peer"),
         (changed("/processes/0/communicators/0/id", json!("a")), "named like 0x1f"),
     ] {
         let error = answer(&text).unwrap_err();
         assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_document_that_is_cut_anywhere_is_reported_and_hides_no_other() {
+    let pretty = Vec::from_iter(documents().iter().map(|it| format!("{it:#}\n")));
+    for cut in (1..pretty[1].len() - 2).step_by(23) {
+        for end in ["", "\n"] {
+            let text = [&pretty[0], &pretty[1][..cut], end, &pretty[2]].concat();
+            let mut surveys = Vec::new();
+            let outcome = documents::parse(text.as_bytes(), &mut surveys);
+            let ranks = Vec::from_iter(Survey::merge(surveys).processes.iter().map(|it| it.rank));
+            assert!(outcome.is_err() && ranks == [Some(0), Some(2)], "{outcome:?}: {text}");
+        }
     }
 }
 
@@ -138,7 +175,7 @@ fn a_bad_file_in_a_folder_is_a_finding_and_two_runs_in_one_are_pointed_out() {
     write("log.txt", "no status");
     assert!(format!("{:#}", read(folder.path()).unwrap_err()).contains("no *.json file"));
     write("cut\x1b.json", "{");
-    assert!(read(folder.path()).unwrap_err().to_string().contains("cut\\u{1b}.json: EOF"));
+    assert!(read(folder.path()).unwrap_err().to_string().contains("cut\\u{1b}.json: a document"));
 
     let mut documents = documents();
     documents.push(documents[2].clone());
@@ -149,7 +186,7 @@ fn a_bad_file_in_a_folder_is_a_finding_and_two_runs_in_one_are_pointed_out() {
     let texts = Vec::from_iter(read(folder.path()).unwrap().into_iter().map(|it| it.text));
     assert!(texts[0].starts_with("rank 2 (h1 process 102) has kept"), "{texts:#?}");
     assert!(
-        texts[1].contains("cut\\u{1b}.json: EOF") && texts[2].contains("several runs"),
+        texts[1].contains("cut\\u{1b}.json: a document") && texts[2].contains("several runs"),
         "{texts:#?}"
     );
 }

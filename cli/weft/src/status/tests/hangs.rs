@@ -243,6 +243,29 @@ fn nothing_that_has_failed_or_was_not_seen_gets_the_all_clear() {
 }
 
 #[test]
+fn a_peer_with_no_snapshot_is_unseen_though_no_launcher_gave_it_a_rank() {
+    let job = |change: fn(&mut Snapshot)| {
+        let job = Job::of(3).with(&[0, 1, 2], change).waits(A, &[(0, 1), (0, 2), (1, 2)]);
+        job.with(&[0, 1], |it| it.ports[0].stalls.clear())
+    };
+    let unranked = || job(|it| (it.rank, it.ranks) = (None, None));
+    assert_eq!(unranked().texts(), [""; 0]);
+    assert_eq!(
+        unranked().without(2).texts(),
+        ["h1 process 102 is connected to the job, and gave no status"]
+    );
+    let here = tables(&Survey::of(unranked().without(2).0), Scope::Host, &History::default());
+    assert!(here.contains("nothing wrong here, but did not see at least 1 rank"), "{here}");
+
+    assert_eq!(job(|_| ()).without(2).texts(), ["rank 2 of a job of 3 gave no status"]);
+    let launched_alone = job(|it| (it.rank, it.ranks) = (Some(0), Some(1)));
+    assert_eq!(
+        launched_alone.without(2).texts(),
+        ["rank 0 (h1 process 102) is connected to the job, and gave no status"]
+    );
+}
+
+#[test]
 fn any_waits_at_all_give_a_finding() {
     for seed in 0..2000 {
         let mut random = SmallRng::seed_from_u64(seed);

@@ -24,7 +24,7 @@ fn process(pid: u32, peers: impl IntoIterator<Item = u32>) -> Snapshot {
     };
     let peers: Vec<_> = peers.into_iter().map(peer).collect();
     let port = Port {
-        rails: vec![Rail { nic: "nic".into(), ..Rail::default() }],
+        rails: vec![Rail { nic: "nic-rdm".into(), ..Rail::default() }],
         stalls: (0..peers.len()).map(|peer| stall(peer, None)).collect(),
         peers,
         ..Port::default()

@@ -252,6 +252,11 @@ fn it_is_kept_from_other_users_and_from_children_and_has_no_name_to_leave_behind
         assert_eq!(inherited, [0, 0]);
         assert_contains(&complaint(weft_status().arg(forked.to_string())), "does not exist");
 
+        let several =
+            stdout(weft_status().args([forked, pid].map(|it| it.to_string())).output().unwrap());
+        assert_contains(&several, &format!(" process {pid} ("));
+        assert_contains(&several, &format!("! process {forked} does not exist"));
+
         drop((ends, context));
         assert_contains(&complaint(weft_status().arg(pid.to_string())), "has no communicator open");
     });

@@ -35,11 +35,12 @@ fn impair(faults: &str, warning: &str, state: &str, check: impl Fn(&Value) + Syn
 
             let (findings, table) = (json(pid)["findings"].take(), show(pid, &[]));
             let nic = port["rails"][BAD_RAIL]["nic"].as_str().unwrap();
-            assert_contains(nic, &Profile::named(PROFILE).unwrap().nics()[BAD_RAIL].ibdev);
+            let ibdev = Profile::named(PROFILE).unwrap().nics()[BAD_RAIL].ibdev.clone();
+            assert_contains(nic, &ibdev);
             let found: Vec<_> =
                 items(&findings).iter().map(|it| [&it["kind"], &it["nic"]]).collect();
             assert_eq!(found, [[&json!(format!("rail_{state}")), &json!(nic)]]);
-            assert_contains(&table, &format!("rail {BAD_RAIL} ({nic}) is {state} to "));
+            assert_contains(&table, &format!("rail {BAD_RAIL} ({ibdev}) is {state} to "));
             let peers = values(&metrics(pid), &format!("weft_rail_{state}_peers"), "");
             assert_eq!(peers, [0.0, 0.0, 1.0, 0.0]);
             eprintln!("{table}");

@@ -24,7 +24,7 @@ const SHOWN_FINDINGS: usize = 40;
 pub struct Report {
     /// Whether there is no error.
     pub ok: bool,
-    /// Whether a job avoids every error by using only the hosts that are not excluded.
+    /// Whether some hosts are not excluded, and a job avoids every error by using only those.
     rest_ok: bool,
     version: &'static str,
     /// The hosts to leave out of a job.
@@ -132,13 +132,12 @@ impl Report {
                 label,
             }
         };
+        let is_avoidable = |it: &Finding| it.severity != Severity::Error || !it.exclude.is_empty();
         let named =
             |finding: Finding| Named { hosts: names_of(&mut finding.ranks.iter()), finding };
         Self {
             ok: findings.iter().all(|finding| finding.severity != Severity::Error),
-            rest_ok: findings
-                .iter()
-                .all(|it| it.severity != Severity::Error || !it.exclude.is_empty()),
+            rest_ok: excluded.len() < names.len() && findings.iter().all(is_avoidable),
             version: env!("CARGO_PKG_VERSION"),
             exclude: names_of(&mut excluded.iter()),
             findings: findings.into_iter().map(named).collect(),
@@ -237,6 +236,9 @@ impl Display for Report {
             }
             (0, _) => format!("No fault in {all}."),
             (_, 0) => format!("{} in {all}, with no host to single out.", counted(errors, "fault")),
+            _ if bad == self.hosts.len() => {
+                format!("{} in {all}; no host is left.", counted(errors, "fault"))
+            }
             _ => format!("{}; leave out {bad} of {all}.", counted(errors, "fault")),
         };
         let bold = Style::new().bold();

@@ -11,7 +11,7 @@ use super::heat_map;
 use super::order::Outcome;
 use super::plan::{self, MAX_ROUNDS};
 use super::report::Report;
-use super::rounds::Member;
+use super::rounds::{Dropout, Member};
 use super::survey::{Nic, Survey};
 use crate::severity::Severity;
 use crate::share::Share;
@@ -227,6 +227,19 @@ fn hosts_that_differ_are_named_but_not_for_how_a_value_is_spelt() {
     assert!(text.contains("n5: NCCL_PROTO is Simple, but not set on 5 hosts"), "{text}");
     assert!(text.contains("warning") && text.ends_with("\n--exclude=n1,n4,n5\n"), "{text}");
     assert!(!text.contains("[untested]"), "{text}");
+}
+
+#[test]
+fn the_rest_is_not_ok_if_no_host_is_left() {
+    for broken in [2, 3] {
+        let mut members = members(3, 1);
+        for (rank, member) in members.iter_mut().enumerate().take(broken) {
+            member.dropout = Some(Dropout::Broken(format!("error {rank}")));
+        }
+        let report = check(&members, |_, _| None).report;
+        assert_eq!(serde_json::to_value(&report).unwrap()["rest_ok"], broken < 3);
+        assert_eq!(report.to_string().contains("no host is left"), broken == 3, "{report}");
+    }
 }
 
 #[test]

@@ -124,6 +124,19 @@ fn a_run_that_checked_nothing_or_did_not_finish_fails() {
 }
 
 #[test]
+fn a_missing_size_fails_but_one_that_nccl_tests_rounds_or_gives_up_does_not() {
+    let one = |changes| {
+        run_on(b"a:1,b:1,c:1", "", &[("MOCK_WEFT", &format!("every_size=yes {changes}"))])
+    };
+    one("lost=8").expect(1, "FAIL all_reduce: it printed no result for 8 B");
+    one("lost=1048576").expect(1, "no result for 1 MiB").expect(1, "0 of 4");
+    one("lost=1073741824 every_size=").expect(1, "no result for 1 GiB").expect(1, "0 of 4");
+    one("only=all_gather unit=48").expect(0, "4 of 4 passed");
+    one("reduced=700000000").expect(0, "4 of 4 passed");
+    one("reduced=700000000 lost=536870912").expect(1, "no result for 512 MiB");
+}
+
+#[test]
 fn traffic_that_did_not_use_efa_fails() {
     weft("provider=tcp").expect(1, "not EFA: Weft used the provider tcp");
     weft("network=Socket").expect(1, "not EFA: NCCL used Socket");
@@ -212,6 +225,42 @@ fn a_baseline_that_did_not_use_efa_is_no_baseline() {
 }
 
 #[test]
+fn weft_is_no_baseline_under_any_name() {
+    for changes in ["network=Weft", "network=Weft alias=Libfabric"] {
+        let outcome = run(&format!("{BASELINE} --ranks-per-host 1"), &[("MOCK_BASELINE", changes)]);
+        outcome.expect(1, "baseline.so is Weft itself").expect(1, "0 of 4");
+    }
+}
+
+#[test]
+fn neither_plugin_runs_with_the_others_tuner_or_with_what_weft_has_published() {
+    let calls = |variables| {
+        let outcome = run(&format!("{BASELINE} --ranks-per-host 1"), variables);
+        outcome.expect(0, "4 of 4 passed");
+        [0, 1].map(|run| outcome.calls[run].clone())
+    };
+    let tuner = |call: &str| {
+        let value = call.split(' ').find_map(|word| word.strip_prefix("NCCL_TUNER_PLUGIN="));
+        value.unwrap().rsplit('/').next().unwrap().to_owned()
+    };
+    assert_eq!(calls(&[("NCCL_TUNER_PLUGIN", "ofi")]).map(|it| tuner(&it)), ["weft.so", "ofi"]);
+
+    let after_weft_env = calls(&[
+        ("NCCL_TUNER_PLUGIN", "libnccl-net-weft.so"),
+        ("NCCL_GIN_PLUGIN", "/gin.so"),
+        ("NCCL_BUFFSIZE", "8"),
+        ("NCCL_PROTO", "LL"),
+        ("WEFT_PUBLISHED", "NCCL_GIN_PLUGIN=/gin.so NCCL_BUFFSIZE=8 NCCL_PROTO=Simple"),
+    ]);
+    assert_eq!(after_weft_env.each_ref().map(|it| tuner(it)), ["weft.so", "baseline.so"]);
+    for call in after_weft_env {
+        let is_clean =
+            ["NCCL_GIN", "BUFFSIZE", "PUBLISHED"].iter().all(|name| !call.contains(name));
+        assert!(is_clean && call.contains("NCCL_PROTO=LL"), "{call}");
+    }
+}
+
+#[test]
 fn a_rehearsal_gives_each_rank_its_own_host_id_and_says_what_it_is() {
     let outcome = run_on(b"localhost\nlocalhost\n", "--one-gpu --max-bytes 4MiB", &[]);
     outcome.expect(0, "4 of 4 passed. This was a rehearsal");
@@ -243,6 +292,7 @@ fn host_lists_are_read_as_people_save_them() {
     ] {
         run_on(hosts, "--dry-run", &[]).expect(0, &format!("--host n01:{slots},n02:{slots} "));
     }
+    run("--dry-run --hosts node-a,ip-10-0-0-1,private,server", &[]).expect(0, " -np 32 ");
     run("--dry-run --hosts nid[000101-000102]", &[]).expect(0, "--host nid000101:8,nid000102:8 ");
 }
 
@@ -267,6 +317,11 @@ fn a_bad_host_list_or_option_names_its_cause_and_launches_nothing() {
         ("n1,n2", "--min-bytes 2G", "above --max-bytes"),
     ] {
         assert!(run_on(hosts.as_bytes(), options, &[]).expect(2, cause).calls.is_empty());
+    }
+    let headings = "NODELIST NODE_ADDR HOSTNAMES NodeHost PrivateIpAddress PrivateDnsName \
+        InstanceId INTERNAL-IP ip_addresses FQDN";
+    for heading in headings.split(' ') {
+        run_on(format!("{heading}\ngpu[1-2]\n").as_bytes(), "", &[]).expect(2, "like a heading");
     }
     let padded = format!("n[{}1-2]", "0".repeat(70_000));
     run_on(padded.as_bytes(), "", &[]).expect(2, "longer than 255 bytes");

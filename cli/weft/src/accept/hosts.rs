@@ -20,7 +20,12 @@ patterns! {
     HOST = r"^([^:=]+)(?::(\d{1,9}))?$";
     /// A name has a letter in it, and an address has four numbers. Either may follow `user@`.
     NAME = r"^(\w[\w.-]*@)?((\w[\w.-]*)?[a-z][\w.-]*|\d+(\.\d+){3})$";
-    HEADING = r"^((host|node)(_?name)?s?|name|ip|address|slots)$";
+    /// The title of a column, as Slurm, kubectl, the AWS CLI or a person writes it.
+    HEADING = &{
+        let noun = "host|node|name|list|ip|ipv4|addr|address|fqdn|slot";
+        let other = "private|public|internal|external|instance|dns";
+        format!("^((({noun}|{other})[-_]?)*({noun})(e?s)?|(host|node|instance)[-_]?ids?)$")
+    };
 }
 
 pub struct Hosts {

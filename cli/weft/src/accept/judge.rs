@@ -1,6 +1,7 @@
 //! Judges a run. It passes if its values were right, its traffic went over EFA, and its speed was
 //! high enough and yet possible.
 
+use std::iter;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -119,9 +120,14 @@ fn check_possible(run: &Run<'_>, output: &Output, devices: Devices) -> Result<()
 }
 
 /// Carries out `run` with the baseline plugin. If that plugin does not load, NCCL uses its own
-/// networks, which any plugin would beat, so such a run is refused.
+/// networks, which any plugin would beat, so such a run is refused. So is a run with Weft, which
+/// can be installed under another plugin's file names.
 fn with_baseline(run: &Run<'_>, logs: &Path, attempt: usize) -> Result<Output> {
     let output = complete(run, Plugin::Baseline, logs, attempt)?;
+    let is_weft = output.has_weft || output.networks.contains(NET_NAME);
+    if let (true, Some(path)) = (is_weft, &run.setup.options.baseline) {
+        bail!("{} is Weft itself, or a link to it", path.display());
+    }
     let networks = output.networks.iter().filter(|name| ["Socket", "IB"].contains(&name.as_str()));
     let others: Vec<_> =
         networks.chain(output.providers.iter().filter(|it| *it != "efa")).cloned().collect();
@@ -151,6 +157,9 @@ fn complete(run: &Run<'_>, plugin: Plugin, logs: &Path, attempt: usize) -> Resul
     let has_rows = matches!(run.work, Work::Trial(_)) || !output.figures.is_empty();
     let is_complete = output.has_wrong_values.is_some() && has_rows && !output.has_gaps;
     ensure!(is_complete, "it printed no complete, checked results; see {}", stdout.display());
+    if let Some(size) = missing_size(run, &output) {
+        bail!("it printed no result for {size}; see {}", stdout.display());
+    }
     let is_timed = output.figures.values().flatten().all(|figure| figure.time_us > 0.0);
     ensure!(is_timed, "nccl-tests timed nothing; see {}", stdout.display());
     ensure!(
@@ -158,4 +167,22 @@ fn complete(run: &Run<'_>, plugin: Plugin, logs: &Path, attempt: usize) -> Resul
         "not EFA: no channel crossed a network; was nccl-tests built with MPI=1?"
     );
     Ok(output)
+}
+
+/// Gives a size of the sweep that has no row. Of output that lacks nccl-tests' heading, only the
+/// largest size is asked, by which the speed is judged.
+fn missing_size(run: &Run<'_>, output: &Output) -> Option<Size> {
+    let Work::Sweep { collective, .. } = run.work else { return None };
+    let (options, hosts) = (run.setup.options, &run.setup.hosts);
+    let ranks = hosts.names.len() as u64 * u64::from(hosts.ranks_per_host);
+    // nccl-tests rounds a size down to whole floats, or to as much as 16 bytes for each rank. So a
+    // size below that unit may become 0, and any other keeps more than half of its bytes.
+    let unit = if collective == "all_reduce" { 4 } else { 16 * ranks };
+    let most = output.lowered_max_bytes.unwrap_or(options.max_bytes as u64);
+    let sizes = iter::successors(Some(most.min(options.min_bytes as u64)), |size| {
+        size.checked_mul(2).filter(|next| (1..=most).contains(next))
+    });
+    let mut due = sizes.filter(|&size| size >= unit && (output.has_heading || size > most / 2));
+    let missing = due.find(|&size| output.figures.range(size / 2 + 1..=size).next().is_none());
+    missing.map(|size| Size(size as usize))
 }

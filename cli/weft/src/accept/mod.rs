@@ -4,6 +4,7 @@
 //! nccl-tests cannot do. Its [output] is kept in files, and then [judged](judge).
 
 mod hosts;
+mod inherited;
 mod judge;
 mod options;
 mod output;

@@ -12,26 +12,25 @@ use regex_lite::Regex;
 
 use super::patterns::patterns;
 use super::trials::WRONG_VALUES;
+use crate::status::tags::Joiner;
 
-const MAX_LINE_BYTES: u64 = 4096;
+const MAX_LINE_BYTES: usize = 64 << 10;
 /// The most sizes, networks or providers that are kept. A sweep has at most 64 sizes.
 const MAX_KEPT: usize = 100;
 
 const NUMBER: &str = r"(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|-?nan|inf)";
 
 patterns! {
-    /// The tag that `mpirun --tag-output` puts before each piece of a line. The labels of `srun`
-    /// need no such pattern, since `ROW` allows for them.
-    TAG = r"(\[[^\[\]]*\])*<std(out|err)>:";
     /// A row of results. It has the size, and then the time, algbw, busbw and the count of wrong
-    /// values, first out of place and then in place.
+    /// values, first out of place and then in place. A label of `srun` may come before it.
     ROW = &{
         let result = format!(r" +({NUMBER}) +{NUMBER} +({NUMBER}) +({NUMBER}|N/A)");
         format!(r"(?:^|[\s:\]])(\d{{1,19}}) +\d+ +[a-z].*?{result}{result}\s*$")
     };
     VERDICT = r"Out of bounds values\s*: (\d+)";
+    LOWERED = r"Reducing maxBytes to (\d+)";
     CHANNEL = r" via NET/([\w ]+)/\d";
-    INIT = r"NET/Weft \S+ provider ([^,]+),(?:.* (\d+) devices?,.* (\d+)(?:\.\d+)? Gb/s)?";
+    INIT = r"NET/Weft \S+ provider ([\w;]+),(?:.* (\d+) devices?,.* (\d+)(?:\.\d+)? Gb/s)?";
     OTHER_PROVIDER = r"(?i)Selected provider is ([\w;]+)";
 }
 
@@ -59,6 +58,10 @@ impl Devices {
 pub struct Output {
     /// For each size, the result out of place and the result in place.
     pub figures: BTreeMap<u64, [Figure; 2]>,
+    /// Whether nccl-tests has printed its heading, and so has promised a row for each size.
+    pub has_heading: bool,
+    /// The largest size that nccl-tests will run, if it has found too little memory for more.
+    pub lowered_max_bytes: Option<u64>,
     /// The first size that had wrong values.
     pub wrong_at: Option<u64>,
     /// Whether a row was not checked, or has a figure that is no number.
@@ -67,6 +70,8 @@ pub struct Output {
     pub has_wrong_values: Option<bool>,
     /// The networks that NCCL's channels went through.
     pub networks: BTreeSet<String>,
+    /// Whether Weft has logged its start. It may go by another plugin's name in `networks`.
+    pub has_weft: bool,
     /// The libfabric providers that the plugin says it uses.
     pub providers: BTreeSet<String>,
     /// The devices of the host with the most bandwidth. Hosts with less are held to that too.
@@ -84,10 +89,13 @@ impl Output {
             let file =
                 File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
             let (mut reader, mut line) = (BufReader::new(file), Vec::new());
-            while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
-                output.add(String::from_utf8_lossy(&line).trim_end());
+            let mut joiner = Joiner::new(MAX_LINE_BYTES);
+            let mut add = |_tag: &str, line: &str| output.add(line.trim_end());
+            while reader.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line)? > 0 {
+                joiner.add(&String::from_utf8_lossy(&line), &mut add);
                 line.clear();
             }
+            joiner.finish(add);
         }
         Ok(output)
     }
@@ -97,16 +105,19 @@ impl Output {
         if line.contains("NCCL INFO") || line.contains("NCCL WARN") {
             return;
         }
-        let line = TAG.replace_all(line, "");
         if let Some((_, error)) = line.split_once("weft: ") {
             // The other ranks may report the loss of a rank before that rank reports its wrong
             // values.
             if self.error.is_none() || error.ends_with(WRONG_VALUES) {
                 self.error = Some(error.into());
             }
-        } else if let Some(verdict) = VERDICT.captures(&line) {
+        } else if line.contains(" minBytes ") {
+            self.has_heading = true;
+        } else if let Some(lowered) = LOWERED.captures(line) {
+            self.lowered_max_bytes = lowered[1].parse().ok();
+        } else if let Some(verdict) = VERDICT.captures(line) {
             *self.has_wrong_values.get_or_insert(false) |= verdict[1].bytes().any(|it| it != b'0');
-        } else if let Some(row) = ROW.captures(&line) {
+        } else if let Some(row) = ROW.captures(line) {
             let number = |group: usize| row[group].parse::<f64>().ok();
             self.add_row(row[1].parse().unwrap_or(u64::MAX), [2, 3, 4, 5, 6, 7].map(number));
         }
@@ -158,6 +169,7 @@ impl Output {
         } else if let Some(channel) = find(" via NET/", &CHANNEL) {
             keep(&mut self.networks, &channel[1]);
         } else if let Some(init) = find(": provider ", &INIT) {
+            self.has_weft = true;
             keep(&mut self.providers, &init[1]);
             let number = |group| init.get(group)?.as_str().parse().ok();
             if let (Some(count), Some(gbps_each)) = (number(2), number(3)) {

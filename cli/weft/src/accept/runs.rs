@@ -14,19 +14,13 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, geteuid, kill_process, set_parent_process_death_signal};
 
 use super::hosts::Hosts;
+use super::inherited::Inherited;
 use super::options::{Options, Part};
 use super::trials::{self, Trial};
 use crate::child::wait_for;
-use crate::selection::{LIBRARY_PATH, NET, NET_NAME, NET_PLUGIN, REF_COUNT};
+use crate::selection::{NET, NET_NAME, NET_PLUGIN, REF_COUNT};
 
 const COLLECTIVES: [&str; 4] = ["all_reduce", "all_gather", "reduce_scatter", "alltoall"];
-/// The caller's variables that start with these are given to the ranks. A launcher does not carry
-/// variables to other hosts unless it is told to.
-const FORWARDED_PREFIXES: [&str; 4] = ["NCCL_", "FI_", "WEFT_", "OFI_NCCL_"];
-/// The caller's values of these are dropped, since they would change what is being judged, or which
-/// rank is which.
-const DROPPED: [&str; 6] =
-    [NET, "NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK", "RANK", "WORLD_SIZE", "MASTER_ADDR"];
 /// How long a launcher has to end its ranks.
 const TIME_TO_END: Duration = Duration::from_secs(20);
 /// The arguments that keep Open MPI on loopback in a rehearsal.
@@ -39,6 +33,7 @@ pub struct Setup<'a> {
     pub hosts: Hosts,
     pub plugin: PathBuf,
     pub launcher: PathBuf,
+    inherited: Inherited,
 }
 
 pub struct Run<'a> {
@@ -74,7 +69,7 @@ impl<'a> Setup<'a> {
     pub fn new(options: &'a Options, hosts: Hosts, plugin: PathBuf) -> Result<Self> {
         let usual = if env::var_os("SLURM_JOB_ID").is_some() { "srun" } else { "mpirun" };
         let launcher = options.launcher.clone().unwrap_or_else(|| usual.into());
-        let setup = Self { options, hosts, plugin, launcher };
+        let setup = Self { options, hosts, plugin, launcher, inherited: Inherited::read() };
         ensure!(!(options.one_gpu && setup.uses_srun()), "--one-gpu needs --launcher mpirun");
         Ok(setup)
     }
@@ -120,14 +115,8 @@ impl Run<'_> {
     }
 
     fn variables(&self, plugin: Plugin) -> BTreeMap<String, OsString> {
-        let Setup { options, hosts, .. } = self.setup;
-        let is_forwarded = |name: &str| {
-            let is_ours = FORWARDED_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-            (is_ours || name == LIBRARY_PATH) && !DROPPED.contains(&name)
-        };
-        let named =
-            env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
-        let mut variables: BTreeMap<_, _> = named.filter(|(name, _)| is_forwarded(name)).collect();
+        let Setup { options, hosts, inherited, plugin: weft, .. } = self.setup;
+        let mut variables = inherited.forwarded();
         let mut set = |name: &str, value: &dyn AsRef<OsStr>| {
             variables.insert(name.into(), value.as_ref().into());
         };
@@ -137,10 +126,14 @@ impl Run<'_> {
         set("NCCL_DEBUG_FILE", &"/dev/stderr");
         // Otherwise the hosts of one NVLink domain would not use the network.
         set("NCCL_MNNVL_ENABLE", &"0");
+        // A companion is replaced and not unset, since one of NCCL's files may set it too.
         match (plugin, &options.baseline) {
-            (Plugin::Baseline, Some(baseline)) => set(NET_PLUGIN, baseline),
+            (Plugin::Baseline, Some(baseline)) => {
+                let wefts = inherited.companions().filter(|name| inherited.names_weft(name, weft));
+                wefts.chain([NET_PLUGIN]).for_each(|name| set(name, baseline));
+            }
             _ => {
-                set(NET_PLUGIN, &self.setup.plugin);
+                inherited.companions().chain([NET_PLUGIN]).for_each(|name| set(name, weft));
                 set(NET, &NET_NAME);
                 set("WEFT_STRICT", &"1");
             }
@@ -233,7 +226,7 @@ impl Run<'_> {
         let mut command = Command::new(&line[0]);
         command.args(&line[1..]).stdin(Stdio::null());
         command.stdout(File::create(&stdout)?).stderr(File::create(&stderr)?);
-        DROPPED.iter().for_each(|name| _ = command.env_remove(name));
+        self.setup.inherited.dropped().into_iter().for_each(|name| _ = command.env_remove(name));
         // If this process is killed, the launcher gets SIGTERM, and then ends its ranks.
         let end_with_us =
             || set_parent_process_death_signal(Some(Signal::TERM)).map_err(io::Error::from);

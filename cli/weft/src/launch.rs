@@ -28,9 +28,6 @@ pub struct Options {
     overrides: bool,
 }
 
-/// The variables that make NCCL take its tuner, GIN or RMA from another library than Weft's.
-const COMPANIONS: [&str; 3] = ["NCCL_TUNER_PLUGIN", "NCCL_GIN_PLUGIN", "NCCL_RMA_PLUGIN"];
-
 #[derive(clap::Args)]
 pub struct RunOptions {
     #[command(flatten)]
@@ -70,7 +67,7 @@ fn variables(options: &Options) -> Result<Variables> {
 
     let mut displaced = Vec::new();
     if options.overrides {
-        displaced.extend(COMPANIONS.into_iter().filter(|name| environment.users(name).is_some()));
+        displaced.extend(environment.companions());
         [NET_PLUGIN, NET, REF_COUNT].iter().chain(&displaced).for_each(|it| environment.remove(it));
     }
 

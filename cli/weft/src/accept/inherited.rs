@@ -18,8 +18,6 @@ const FORWARDED_PREFIXES: [&str; 4] = ["NCCL_", "FI_", "WEFT_", "OFI_NCCL_"];
 /// rank is which.
 const DROPPED: [&str; 6] =
     [NET, "NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK", "RANK", "WORLD_SIZE", "MASTER_ADDR"];
-/// The variables that make NCCL take its tuner, GIN or RMA from a library of their own.
-const COMPANIONS: [&str; 3] = ["NCCL_TUNER_PLUGIN", "NCCL_GIN_PLUGIN", "NCCL_RMA_PLUGIN"];
 
 pub struct Inherited(Environment);
 
@@ -49,9 +47,9 @@ impl Inherited {
         named.filter(|(name, _)| is_forwarded(name)).collect()
     }
 
-    /// The companions that the caller or NCCL's files have set.
+    /// See [`Environment::companions`].
     pub fn companions(&self) -> impl Iterator<Item = &'static str> {
-        COMPANIONS.into_iter().filter(|name| self.0.users(name).is_some())
+        self.0.companions()
     }
 
     /// Whether the variable `name` leads to `plugin`, or to another copy of Weft.

@@ -24,6 +24,8 @@ pub const REF_COUNT: &str = "NCCL_NET_PLUGIN_REF_COUNT";
 /// The library in which NCCL looks for GIN before it looks in the net plugin's.
 pub const DEFAULT_GIN: &str = "libnccl-gin.so";
 
+/// The variables that make NCCL take its tuner, GIN or RMA from a library of their own.
+const COMPANIONS: [&str; 3] = ["NCCL_TUNER_PLUGIN", "NCCL_GIN_PLUGIN", "NCCL_RMA_PLUGIN"];
 const CONF_FILE: &str = "NCCL_CONF_FILE";
 const SYSTEM_CONF: &str = "/etc/nccl.conf";
 const USER_CONF: &str = ".nccl.conf";
@@ -107,6 +109,11 @@ impl Environment {
     /// The value of a variable, unless it is empty.
     pub fn filled(&self, name: &str) -> Option<&OsStr> {
         self.get(name).filter(|value| !value.is_empty())
+    }
+
+    /// Which of the variables for a tuner, GIN or RMA library the user or NCCL's files have set.
+    pub fn companions(&self) -> impl Iterator<Item = &'static str> {
+        COMPANIONS.into_iter().filter(|name| self.users(name).is_some())
     }
 
     /// The value that the user has given a variable. An empty value, or a default that Weft has

@@ -14,5 +14,6 @@ mod injection;
 mod limits;
 mod posting;
 mod process;
+mod rings;
 mod scrambling;
 mod software;

@@ -1,5 +1,7 @@
 //! How messages are matched, packed and spread.
 
+use weft_protocol::MAX_CONNECTIONS;
+
 use super::*;
 
 #[test]
@@ -139,4 +141,16 @@ fn an_upload_that_waits_for_room_is_not_taken_for_dropped() {
     assert_eq!(rig.received(pipe, request), Ok(None));
     rig.net().scenario.refusals = 0.0;
     assert_eq!(rig.until(|rig| rig.received(pipe, request).unwrap()), [8]);
+}
+
+#[test]
+fn a_listener_past_the_limit_is_refused_until_another_closes() {
+    let mut rig = Rig::new(1, calm(2));
+    let (first, _) = rig.listen(0);
+    rig.on(0, |it, nic| {
+        assert!((1..MAX_CONNECTIONS).all(|_| it.listen(nic, OWNER).is_ok()));
+        assert_eq!(it.listen(nic, OWNER).err(), Some(Failure::TooManyConnections(MAX_CONNECTIONS)));
+        it.close_listener(nic, first);
+        assert!(it.listen(nic, OWNER).is_ok());
+    });
 }

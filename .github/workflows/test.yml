@@ -28,6 +28,19 @@ jobs:
       - run: make lint
         if: ${{ !cancelled() }}
 
+  protocol:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: scripts/plant-bugs
+      - run: scripts/fuzz 30
+        if: ${{ !cancelled() }}
+      - run: scripts/memcheck
+        if: ${{ !cancelled() }}
+
   aarch64:
     runs-on: ubuntu-24.04
     timeout-minutes: 15

@@ -599,8 +599,12 @@ impl Comm for RecvComm {
         }
     }
 
-    /// The `efa` fabric never ends an upload whose copy into GPU memory has failed.
+    /// The `efa` fabric never ends an upload whose copy into GPU memory has failed. Where rails fail
+    /// over, the NIC reports each failure, and the retries may take longer than this deadline.
     fn watch(&mut self, transport: &Transport) -> Result {
+        if transport.config.fails_over {
+            return Ok(());
+        }
         let is_posted =
             |slot: &Slot| matches!(slot.stage, Stage::Uploading(it) if transport.is_posted(it));
         let oldest = self.slots.iter().find(|(_, slot)| is_posted(slot)).map(|(seq, _)| seq);

@@ -220,6 +220,7 @@ impl Scenario {
         }
         if !(scenario.keepalive || scenario.fails_over || gin) && rng.random_bool(0.3) {
             let (share, rank) = (rng.random_range(0.0..1.0), rng.random_range(0..ranks));
+            scenario.strikes.retain(|strike| !matches!(strike.fault, Fault::Evict(_)));
             scenario.strikes.push(Strike { share, after: 0, rank, fault: Fault::Drop { lasts } });
         }
         scenario
@@ -229,6 +230,11 @@ impl Scenario {
     pub fn delays_last_words(&self) -> bool {
         let holds_sums = self.checksums && self.receives < usize::MAX;
         self.lateness > 0.0 || self.reaction > 300 || self.fails_rails() || holds_sums
+    }
+
+    /// On tcp and on the `efa` fabric, only closing the rails frees memory that is in use.
+    pub fn can_evict(&self) -> bool {
+        !self.keepalive && self.count(|it| matches!(it, Fault::Drop { .. })) == 0
     }
 
     pub fn fails_rails(&self) -> bool {

@@ -446,8 +446,7 @@ impl Workload for Streams {
         match orphans.iter().find(|it| it.2 <= now) {
             None if ends.is_empty() && orphans.is_empty() && pinned.is_empty() => Turn::Finished,
             None => turn,
-            // On tcp, only closing the rails frees memory that is in use.
-            Some(_) if nic.net().scenario.keepalive => Turn::Aborted,
+            Some(_) if !nic.net().scenario.can_evict() => Turn::Aborted,
             Some(&(_, owner, _)) => {
                 self.evict(nic, owner);
                 Turn::Advanced

@@ -74,6 +74,26 @@ fn an_eager_message_reaches_the_gpu_after_each_rail_has_failed_in_turn() {
     assert!(before == Some(1) && timeouts(&rig) > before && rig.read(1, target) == [7; 8]);
 }
 
+#[test]
+fn an_upload_fails_over_however_long_the_nic_takes_to_time_out() {
+    let waits = (0..4).map(|seed| {
+        let scenario = Scenario { fails_over: true, timeout: 60 * SECOND, ..calm(2) };
+        let (mut rig, pipe) = Rig::pair(seed, scenario);
+        rig.deliver(pipe, vec![7; 8]);
+        rig.settle();
+        let (_, receive) = rig.expect(pipe, 8, false);
+        let now = rig.net().now;
+        rig.host(1).rails.iter_mut().for_each(|rail| rail.outages.push(now..now + 1000));
+        let is_done = |_: &u64| {
+            rig.net().run_for(SECOND);
+            (0..100).for_each(|_| rig.step());
+            rig.received(pipe, receive).unwrap().is_some()
+        };
+        (0..70).find(is_done).expect("it hangs")
+    });
+    assert!(waits.max() > Some(20), "no timeout has outlasted the peer timeout");
+}
+
 /// By the time of a later insert the peer may have died, and its address may be another peer's.
 #[test]
 fn every_address_of_a_peer_is_inserted_as_it_connects() {

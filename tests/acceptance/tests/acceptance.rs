@@ -323,6 +323,9 @@ fn a_bad_host_list_or_option_names_its_cause_and_launches_nothing() {
     for heading in headings.split(' ') {
         run_on(format!("{heading}\ngpu[1-2]\n").as_bytes(), "", &[]).expect(2, "like a heading");
     }
+    let alike = "namenode\ninternal-node\nprivate-host\ndns-host\n";
+    run_on(alike.as_bytes(), "--dry-run", &[])
+        .expect(0, "namenode:8,internal-node:8,private-host:8");
     let padded = format!("n[{}1-2]", "0".repeat(70_000));
     run_on(padded.as_bytes(), "", &[]).expect(2, "longer than 255 bytes");
 }

@@ -21,11 +21,12 @@ patterns! {
     /// A name has a letter in it, and an address has four numbers. Either may follow `user@`.
     NAME = r"^(\w[\w.-]*@)?((\w[\w.-]*)?[a-z][\w.-]*|\d+(\.\d+){3})$";
     /// The title of a column, as Slurm, kubectl, the AWS CLI or a person writes it.
-    HEADING = &{
-        let noun = "host|node|name|list|ip|ipv4|addr|address|fqdn|slot";
-        let other = "private|public|internal|external|instance|dns";
-        format!("^((({noun}|{other})[-_]?)*({noun})(e?s)?|(host|node|instance)[-_]?ids?)$")
-    };
+    HEADING = r"(?x)^(
+        (host|node)(_?name)?s? | name | ip | address | slots | fqdn
+        | (host|node|instance)[-_]?(list|addr|address|host|ids?)
+        | (private|public|internal|external)[-_]?(ip|ipv4|dns)([-_]?(address|name))?
+        | ip[-_]?address(es)?
+    )$";
 }
 
 pub struct Hosts {

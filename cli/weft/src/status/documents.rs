@@ -55,9 +55,17 @@ fn unlabel<'a>(line: &'a str, known: &BTreeMap<String, String>) -> (&'a str, &'a
     let trimmed = line.trim_start();
     let new = trimmed.trim_end().strip_suffix('{').map(str::trim_end);
     let new = new.filter(|label| !label.contains('"') && label.contains(char::is_alphanumeric));
+    // The longest label that fits is the nearest before the line, or a prefix of that one.
     let old = || {
-        let (label, _) = known.range::<str, _>((Unbounded, Included(trimmed))).next_back()?;
-        (!label.is_empty() && trimmed.starts_with(label)).then_some(label.len())
+        let mut start = trimmed;
+        loop {
+            let (label, _) = known.range::<str, _>((Unbounded, Included(start))).next_back()?;
+            let shared = label.chars().zip(start.chars()).take_while(|(a, b)| a == b);
+            start = &start[..shared.map(|(a, _)| a.len_utf8()).sum()];
+            if start == label {
+                return (!label.is_empty()).then_some(label.len());
+            }
+        }
     };
     new.map(str::len).or_else(old).map_or(("", line), |length| trimmed.split_at(length))
 }

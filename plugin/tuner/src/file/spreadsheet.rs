@@ -45,7 +45,7 @@ pub(super) fn parse(lines: &[Line<'_>]) -> Result<Vec<Rule>, BadLine> {
     for (index, (number, cells)) in rows.iter().enumerate() {
         let Some(first) = cells.iter().find(|cell| !cell.is_empty()) else { continue };
         let is_title = Some(index) < first_heading && !looks_like_a_rule(first, cells);
-        if first.starts_with('#') || first.starts_with("sep=") || is_title {
+        if before_comment(first).is_empty() || first.starts_with("sep=") || is_title {
             continue;
         }
         let bad = |problem| BadLine { number: *number, problem };

@@ -145,6 +145,7 @@ fn a_bad_line_is_named_by_its_number_and_its_cause() {
         (CSV, "numPipeOps,regBuff", ",", 2, "column 9 has no heading"),
         (CSV, "16,-1,1", "16,-1,1,,4", 4, "column 12 has no heading"),
         (CSV, "regBuff", "regBuf", 2, "\"regBuf\" has a number, and the heading has no regBuff"),
+        (CSV, "\nallreduce,0,", "\n#REF!,0,", 2, "no collective"),
         (CSV, "regBuff", "nodes", 1, "two columns for nNodes"),
         (CSV, "-1,1,0", "-1,#N/A,0", 3, "pipelined is \"#N/A\""),
         (CSV, "-1,1,0", "-1,1,#REF!", 3, "registered is \"#REF!\""),

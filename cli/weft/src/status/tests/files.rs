@@ -139,6 +139,15 @@ fn a_document_that_is_cut_anywhere_is_reported_and_hides_no_other() {
     }
 }
 
+#[test]
+fn a_line_of_the_job_that_seems_to_open_a_document_hides_none() {
+    let pretty = format!("config {{\n{:#}", documents()[0]);
+    let text = String::from_iter(pretty.lines().map(|line| format!("0: {line}\n")));
+    let mut surveys = Vec::new();
+    let error = documents::parse(text.as_bytes(), &mut surveys).unwrap_err().to_string();
+    assert!(surveys.len() == 1 && error.contains("labelled `0: config`"), "{error}");
+}
+
 /// Puts the largest number that fits in place of each count, id and age.
 fn inflate(value: &mut Value, name: &str) {
     match value {

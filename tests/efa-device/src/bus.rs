@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Mutex};
 use efa_model::cuda::stand_in::Run;
 use efa_model::cuda::{Copier, Imported};
 use efa_model::error::Result;
-use efa_model::hidden::HiddenWrites;
+use efa_model::hidden::{HiddenWrites, overlay};
 use efa_model::nic::NicId;
 use efa_model::time::Time;
 
@@ -93,16 +93,31 @@ struct Hidden {
 #[derive(Default)]
 pub struct Bus {
     hidden: HiddenWrites<Hidden>,
+    /// The hidden writes that are on their way into a real GPU. A small copy waits for a time slice of
+    /// the GPU, so a read does not wait for these, and takes their bytes from here.
+    revealed: Vec<Hidden>,
     is_copying: bool,
 }
 
 impl Bus {
     pub fn read(&mut self, memory: &Memory, offset: u64, out: &mut [u8]) -> Result<()> {
         if memory.is_on_gpu() && !out.is_empty() {
-            self.flush(memory.nic);
+            self.hidden.flush(memory.nic).for_each(|write| self.reveal(write));
         }
         if let (Place::Gpu(imported), 1..) = (&memory.place, out.len()) {
             imported.memory.read_now(offset as usize, out);
+            for write in &self.revealed {
+                if let Place::Gpu(target) = &write.memory.place
+                    && Rc::ptr_eq(&write.memory.process, &memory.process)
+                {
+                    overlay(
+                        out,
+                        imported.address + offset,
+                        &write.bytes,
+                        target.address + write.offset,
+                    );
+                }
+            }
         }
         let mut spans = memory.spans(offset, out.len());
         spans.try_for_each(|(address, range)| memory.process.read(address, &mut out[range]))
@@ -140,9 +155,10 @@ impl Bus {
         self.hidden.due()
     }
 
-    fn reveal(&mut self, Hidden { memory, offset, bytes }: Hidden) {
+    fn reveal(&mut self, write: Hidden) {
         // An error means that the process has died, and then nobody needs the write.
-        let _ = self.place(&memory, offset, &bytes);
+        let _ = self.place(&write.memory, write.offset, &write.bytes);
+        self.revealed.push(write);
     }
 
     fn place(&mut self, memory: &Memory, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -159,5 +175,6 @@ impl Bus {
         if std::mem::take(&mut self.is_copying) {
             COPIER.lock().unwrap().finish();
         }
+        self.revealed.clear();
     }
 }

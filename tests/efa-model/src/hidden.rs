@@ -41,3 +41,11 @@ impl<W> HiddenWrites<W> {
         self.0.front().map_or(Time::NEVER, |&(_, due, _)| due)
     }
 }
+
+/// Changes `read`, the bytes at `read_at`, as a write of `written` to `written_at` changes memory.
+pub fn overlay(read: &mut [u8], read_at: u64, written: &[u8], written_at: u64) {
+    let start = read_at.max(written_at);
+    let read = read.iter_mut().skip((start - read_at) as usize);
+    read.zip(written.iter().skip((start - written_at) as usize))
+        .for_each(|(out, &byte)| *out = byte);
+}

@@ -53,6 +53,8 @@ entry_points! {
 /// How another process can open a range of GPU memory.
 #[derive(Serialize, Deserialize)]
 pub struct Shared {
+    /// The range's address in the process that owns it.
+    address: u64,
     device: c_int,
     /// The offset of the range from the start of what is shared. It may be slightly negative.
     offset: i64,
@@ -91,7 +93,10 @@ impl Shared {
                     (base, Parts::Allocation(handle), Vec::new())
                 }
             };
-            Ok((Self { device, offset: start.wrapping_sub(base) as i64, parts }, files))
+            Ok((
+                Self { address: start, device, offset: start.wrapping_sub(base) as i64, parts },
+                files,
+            ))
         };
         let exported = driver.context_of(anchor).and_then(|context| driver.within(context, export));
         Some(exported.map_err(explain))
@@ -111,7 +116,7 @@ impl Shared {
                 let start = opened.base.wrapping_add_signed(self.offset);
                 let memory =
                     DeviceMemory { channel, start, anchor: start, buffer_id: None, whole_blocks };
-                Ok(Imported { memory, _opened: opened })
+                Ok(Imported { memory, address: self.address, _opened: opened })
             })
         };
         import().map_err(explain)
@@ -156,6 +161,8 @@ impl Sharing {
 pub struct Imported {
     /// The range that was shared.
     pub memory: DeviceMemory,
+    /// The range's address in the process that owns it.
+    pub address: u64,
     _opened: Opened,
 }
 

@@ -260,3 +260,14 @@ fn a_registration_can_be_made_to_fail_by_its_kind() {
         assert_eq!([errors(), errors()], [(None, Some(FI_ENOMEM)), (None, None)]);
     });
 }
+
+/// The device does this on a real GPU alone, where a flushed write lands only at the end of a turn.
+#[test]
+fn a_read_sees_the_part_of_a_flushed_write_that_it_overlaps() {
+    for written_at in 0..12 {
+        let (mut memory, mut read) = ([0; 16], [0; 4]);
+        memory[written_at..][..3].copy_from_slice(&[1, 2, 3]);
+        efa_model::hidden::overlay(&mut read, 5, &[1, 2, 3], written_at as u64);
+        assert_eq!(read, memory[5..9]);
+    }
+}

@@ -150,6 +150,11 @@ impl Bus {
         self.wait_for_copies();
     }
 
+    /// Whether [`Self::finish`] will have to wait for a real GPU.
+    pub fn is_copying(&self) -> bool {
+        self.is_copying
+    }
+
     /// When a hidden write next lands by itself.
     pub fn due(&self) -> Time {
         self.hidden.due()

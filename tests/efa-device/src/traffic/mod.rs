@@ -30,6 +30,9 @@ const RNR_BACKOFF: [Duration; 2] = [Duration::from_micros(50), Duration::from_mi
 const NOT_WORTH_A_SLEEP: Duration = Duration::from_micros(25);
 /// After this long a turn ends, so that completions and commands are not held up by large copies.
 const LONGEST_TURN: Duration = Duration::from_millis(1);
+/// A turn that has copied into a real GPU ends by waiting about this long for a time slice. So it may
+/// take as long, and many small copies share that wait.
+const LONGEST_TURN_ON_GPU: Duration = Duration::from_millis(10);
 
 enum Event {
     Advance(Box<Work>),
@@ -74,7 +77,9 @@ impl Traffic {
                     was_active = true;
                 }
             }
-            if Time::now().since(start) > LONGEST_TURN {
+            let longest =
+                if self.landing.bus.is_copying() { LONGEST_TURN_ON_GPU } else { LONGEST_TURN };
+            if Time::now().since(start) > longest {
                 break;
             }
         }
